@@ -1,11 +1,14 @@
 """Pins the public API. `python -m tests.test_public_api` records it anew."""
 
 import argparse
+import ast
 import dataclasses
 import importlib
 import inspect
 import pkgutil
 import re
+import textwrap
+import typing
 
 import polyaccel
 from polyaccel import cli, plugin
@@ -14,6 +17,7 @@ from tests.processes import ROOT
 RECORD = ROOT / "tests" / "public_api.txt"
 MODULES = ("polyaccel", "polyaccel.errors", "polyaccel.compat.vega", "polyaccel.testing")
 ROWS = {"torch": "Torch", "jax": "Jax", "tensorflow": "TensorFlow", "numpy": "Numpy"}
+SPECIAL_METHODS = {"__bool__", "__call__", "__enter__", "__getitem__", "__iter__", "__len__"}
 
 
 def signature(function):
@@ -44,6 +48,67 @@ def describe(name, value):
             yield f"{name}.{key}{signature(member)}{must}"
         elif isinstance(member, property):
             yield f"{name}.{key}"
+    yield from attributes(name, value)
+
+
+def shown(value):
+    """A default as text that is the same in every process."""
+    if isinstance(value, set | frozenset):
+        return "{" + ", ".join(sorted(map(repr, value))) + "}"
+    return re.sub(r" at 0x\w+", "", repr(value))
+
+
+def field_defaults(name, cls):
+    for field in dataclasses.fields(cls):
+        if field.name == "api_version":  # Its default is the current version, which may grow.
+            continue
+        if field.default is not dataclasses.MISSING:
+            yield f"{name}.{field.name} = {shown(field.default)}"
+        elif field.default_factory is not dataclasses.MISSING:
+            yield f"{name}.{field.name} = {shown(field.default_factory())}"
+
+
+def attributes(name, cls):
+    """Defaults, class attributes, special methods, and what methods assign to `self`."""
+    if dataclasses.is_dataclass(cls):
+        yield from field_defaults(name, cls)
+    fields = {*getattr(cls, "__dataclass_fields__", ()), *getattr(cls, "_fields", ())}
+    definition = ast.parse(textwrap.dedent(inspect.getsource(cls))).body[0]
+    found = set()
+    for node in definition.body:
+        match node:
+            case ast.AnnAssign(target=ast.Name(id=key)) | ast.Assign(targets=[ast.Name(id=key)]):
+                if key not in fields and not key.startswith("_"):
+                    found.add(f"{key} = {shown(vars(cls)[key])}" if key in vars(cls) else key)
+            case ast.FunctionDef(name=key) if key in SPECIAL_METHODS or not (
+                key.startswith("_") or isinstance(vars(cls)[key], property | type(shown))
+            ):
+                found.add(key)
+    for node in ast.walk(definition):
+        match node:
+            case ast.Attribute(value=ast.Name(id="self"), attr=key, ctx=ast.Store()):
+                if not key.startswith("_") and key not in vars(cls):
+                    found.add(key)
+    yield from (f"{name}.{line}" for line in sorted(found))
+
+
+def returned_classes():
+    """The classes that users get from a call, and never import."""
+
+    def own_classes(hint):
+        if inspect.isclass(hint) and hint.__module__.startswith("polyaccel."):
+            yield hint
+        for inner in typing.get_args(hint):
+            yield from own_classes(inner)
+
+    found = set()
+    for value in (getattr(polyaccel, name) for name in polyaccel.__all__):
+        members = vars(value).items() if inspect.isclass(value) else [("", value)]
+        for key, member in members:
+            if inspect.isfunction(member) and not key.startswith("_"):
+                found.update(own_classes(typing.get_type_hints(member).get("return")))
+    exported = {*polyaccel.__all__, *plugin.__all__}
+    return sorted((c for c in found if c.__name__ not in exported), key=lambda c: c.__name__)
 
 
 def names_in(module):
@@ -59,7 +124,10 @@ def options(command, parser):
             for name, inner in action.choices.items():
                 yield from options(f"{command} {name}", inner)
         elif action.dest != "help":
-            yield f"{command} {'/'.join(action.option_strings) or action.dest}"
+            option = f"{command} {'/'.join(action.option_strings) or action.dest}"
+            yield option
+            if action.default not in (None, False):
+                yield f"{option} = {shown(action.default)}"
 
 
 def public_api():
@@ -74,6 +142,9 @@ def public_api():
     for backend, title in ROWS.items():
         row = getattr(importlib.import_module(f"polyaccel_{backend}"), f"{title}Device")
         yield next(describe(f"polyaccel_{backend}.{title}Device", row))
+        yield from field_defaults(f"polyaccel_{backend}.{title}Device", row)
+    for cls in returned_classes():
+        yield from describe(f"returned {cls.__name__}", cls)
     yield f"capabilities: {', '.join(sorted(plugin.CAPABILITIES))}"
     for command in cli._COMMANDS:
         parser = argparse.ArgumentParser()
