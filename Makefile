@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 # tensorflow-cpu stands in for the tensorflow extra: it is the same library, without CUDA.
-DEVELOPMENT := tensorflow-cpu keras optax flax mpich attrs psutil cryptography transformers \
+DEVELOPMENT := tensorflow-cpu keras optax flax mpich attrs safetensors cryptography transformers \
 	accelerate lightning-fabric orbax-checkpoint matplotlib \
 	'moto[s3]' flask flask-cors s3fs aiobotocore boto3 \
 	pytest pytest-xdist pytest-timeout hypothesis ruff mypy import-linter build hatchling

@@ -27,8 +27,8 @@ from xxhash import xxh3_64_digest
 import polyaccel
 from benchmarks.clipping import Shapes, gpt2_shapes
 from benchmarks.harness import OURS, Case, Contender, Result, Settings, Target
-from polyaccel.checkpoint.datafile import BLOCK
-from polyaccel.checkpoint.local import MappedFile
+from polyaccel.checkpoint.format.datafile import BLOCK
+from polyaccel.checkpoint.storage.local import MappedFile
 from polyaccel.checkpoint.threads import for_each
 
 LIMIT = "write+fsync"

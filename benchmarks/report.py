@@ -10,7 +10,7 @@ from importlib import metadata
 from pathlib import Path
 
 from benchmarks.harness import OURS, Result
-from polyaccel.host import cpu_name
+from polyaccel.base.host import cpu_name
 
 _PACKAGES = ("torch", "jax", "tensorflow-cpu", "accelerate", "lightning-fabric", "orbax-checkpoint")
 _UNITS = {

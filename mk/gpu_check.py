@@ -17,7 +17,7 @@ SITE = Path("build/gpu-check").absolute()
 FRAMEWORKS = ("torch", "jax")
 # The frameworks were built against these, so the machine's own stay if they will do.
 BUILT_AGAINST = ("numpy", "ml_dtypes")
-CARRIED = (*BUILT_AGAINST, "safetensors", "xxhash", "rich", "pytest", "pytest-timeout")
+CARRIED = (*BUILT_AGAINST, "psutil", "safetensors", "xxhash", "rich", "pytest", "pytest-timeout")
 
 
 def has_gpu():

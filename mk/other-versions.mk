@@ -7,7 +7,7 @@ ON_XLA := PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1
 
 test-xla: .venv-xla/.ready
 	$(ON_XLA) .venv-xla/bin/polyaccel conformance --backend torch --device xla
-	$(ON_XLA) .venv-xla/bin/python -m pytest tests/vendors/xla_checks.py $(ARGS)
+	$(ON_XLA) .venv-xla/bin/python -m pytest tests/backends/xla_checks.py $(ARGS)
 
 # About 7 GB: this torch is a CUDA build.
 .venv-xla/.ready: pyproject.toml

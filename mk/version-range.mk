@@ -2,7 +2,7 @@
 NEWEST_PYTHON ?= python3.12
 OLDEST_TORCH := 2.11.0
 TESTING := '.[torch,jax,mpi,remote]' --editable backends/simnpu tensorflow-cpu keras optax flax \
-	mpich attrs psutil cryptography transformers scikit-learn tqdm \
+	mpich attrs safetensors cryptography transformers scikit-learn tqdm \
 	pytest pytest-xdist pytest-timeout hypothesis hatchling
 
 .PHONY: test-newest test-oldest-torch

@@ -8,8 +8,8 @@ from importlib.machinery import PathFinder
 import pytest
 
 import polyaccel
-from polyaccel import request as requests
-from polyaccel import seeds, selection
+from polyaccel.devices import request as requests
+from polyaccel.devices import seed_replay, selection
 from tests.processes import SETTINGS
 
 FRAMEWORKS = ("torch", "jax", "tensorflow", "numpy")
@@ -71,7 +71,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def fresh_selection(monkeypatch):
     monkeypatch.setattr(selection, "_current", None)
-    monkeypatch.setattr(seeds, "_seed", None)
+    monkeypatch.setattr(seed_replay, "_seed", None)
     monkeypatch.setattr(requests, "_warned", set())
 
 

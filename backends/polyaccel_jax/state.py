@@ -14,6 +14,7 @@ import numpy as np
 from polyaccel.plugin import DType, errors
 from polyaccel.plugin.state import Held, Read, Region, Shard, State, Stateful
 from polyaccel_jax.tensors import TENSORS
+from polyaccel_keras import keras_adapter
 
 _ALIGNMENT = 64  # JAX's CPU client adopts a buffer that is aligned so, without copying it again.
 
@@ -72,11 +73,8 @@ class GraphState(Stateful):
 
 class JaxState(State):
     def adapter(self, cls: type) -> Callable[[Any], Stateful] | None:
-        if any(base.__module__.startswith("keras.") for base in cls.__mro__):
-            # Keras's objects are the same on each of its backends, and that module needs only it.
-            from polyaccel_tensorflow.keras_state import keras_adapter
-
-            return keras_adapter(cls)
+        if found := keras_adapter(cls):
+            return found
         nnx = sys.modules.get("flax.nnx")
         if nnx is not None and issubclass(cls, nnx.Variable):
             return VariableState

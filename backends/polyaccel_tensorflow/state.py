@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from polyaccel.plugin import DType, errors
 from polyaccel.plugin.state import Read, State, Stateful
+from polyaccel_keras import keras_adapter
 from polyaccel_tensorflow.tensors import TENSORS
 
 
@@ -35,22 +36,14 @@ class GeneratorState(Stateful):
 
 
 def _is_keras(cls: type) -> bool:
-    return _keras_adapter(cls) is not None
-
-
-def _keras_adapter(cls: type) -> Callable[[Any], Stateful] | None:
-    if not any(base.__module__.startswith("keras.") for base in cls.__mro__):
-        return None
-    from polyaccel_tensorflow.keras_state import keras_adapter
-
-    return keras_adapter(cls)
+    return keras_adapter(cls) is not None
 
 
 class TensorFlowState(State):
     def adapter(self, cls: type) -> Callable[[Any], Stateful] | None:
         if issubclass(cls, tf.random.Generator):
             return GeneratorState
-        return _keras_adapter(cls) or (ModuleState if issubclass(cls, tf.Module) else None)
+        return keras_adapter(cls) or (ModuleState if issubclass(cls, tf.Module) else None)
 
     def parser(self, cls: type) -> Callable[[str], Any] | None:
         if issubclass(cls, tf.DType):  # It is spelled <dtype: 'float32'>.

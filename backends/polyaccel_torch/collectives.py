@@ -14,12 +14,12 @@ from datetime import timedelta
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 import torch.distributed as dist
 
 from polyaccel.plugin import Array, DeviceSpec, errors
 from polyaccel.plugin.collectives import Collectives, DeviceCollectives, Directory, Rendezvous
-from polyaccel_torch.interfaces import interface_of
 from polyaccel_torch.tensors import TENSORS
 
 _HOST_ENGINE = "gloo"
@@ -128,8 +128,10 @@ class TorchCollectives(Collectives):
         if not dist.is_available():
             raise errors.UnsupportedError("This build of torch has no torch.distributed.")
         # gloo would listen where the host's name resolves, which the others may not reach.
-        if interface := interface_of(rendezvous.hosts[rendezvous.rank]):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        own = (socket.AF_INET, rendezvous.hosts[rendezvous.rank])
+        for interface, addresses in psutil.net_if_addrs().items():
+            if any((entry.family, entry.address) == own for entry in addresses):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         dist.init_process_group(
             row.collectives or _HOST_ENGINE,
             store=_open_store(rendezvous),

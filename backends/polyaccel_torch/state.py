@@ -15,6 +15,7 @@ from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defin
 
 from polyaccel.plugin import Array, DType, errors
 from polyaccel.plugin.state import Held, Read, Region, Shard, State, Stateful
+from polyaccel_keras import keras_adapter
 from polyaccel_torch.stateful import ModuleState, OptimizerState
 from polyaccel_torch.tensors import TENSORS, as_tensor, numpy_dtype
 
@@ -78,11 +79,8 @@ class GeneratorState(Stateful):
 
 class TorchState(State):
     def adapter(self, cls: type) -> Callable[[Any], Stateful] | None:
-        if any(base.__module__.startswith("keras.") for base in cls.__mro__):
-            # Keras's objects are the same on each of its backends, and that module needs only it.
-            from polyaccel_tensorflow.keras_state import keras_adapter
-
-            return keras_adapter(cls)
+        if found := keras_adapter(cls):
+            return found
         if issubclass(cls, torch.nn.Module):
             return ModuleState
         if issubclass(cls, torch.optim.Optimizer):

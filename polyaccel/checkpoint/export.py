@@ -11,14 +11,14 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from polyaccel import table
-from polyaccel.checkpoint.datafile import DTYPE_CODES, header
+from polyaccel.base.arguments import suggest
 from polyaccel.checkpoint.foreign.safetensors_file import HEADER_LIMIT
+from polyaccel.checkpoint.format.datafile import DTYPE_CODES, header
+from polyaccel.checkpoint.format.source import ByRank, LazyTensor, Source, entries, named_leaves
 from polyaccel.checkpoint.progress import progress_bar
-from polyaccel.checkpoint.source import ByRank, LazyTensor, Source, entries, named_leaves
 from polyaccel.errors import CheckpointError, InvalidValueError
-from polyaccel.names import suggest
 from polyaccel.plugin.tensors import Array
+from polyaccel.registry import table
 
 
 class Exported(NamedTuple):

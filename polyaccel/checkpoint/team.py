@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar, cast
 
 from polyaccel import errors
 from polyaccel.distributed.collectives import all_gather_object, broadcast_object
-from polyaccel.distributed.group import active_group
+from polyaccel.distributed.join import active_group
 
 T = TypeVar("T")
 

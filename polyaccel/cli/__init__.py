@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from polyaccel import __version__
+from polyaccel.base.version import __version__
 from polyaccel.errors import PolyaccelError
 
 _COMMANDS = {

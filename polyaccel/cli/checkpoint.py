@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from polyaccel.checkpoint.export import WRITERS, export, select
-from polyaccel.checkpoint.folders import committed_steps
-from polyaccel.checkpoint.opening import open_source
-from polyaccel.checkpoint.source import ByRank, LazyTensor, entries, join, named_leaves
-from polyaccel.checkpoint.storage import open_storage
+from polyaccel.checkpoint.format.folders import committed_steps
+from polyaccel.checkpoint.format.source import ByRank, LazyTensor, entries, join, named_leaves
+from polyaccel.checkpoint.load.opening import open_source
+from polyaccel.checkpoint.storage.locations import open_storage
 from polyaccel.errors import CheckpointError, InvalidValueError
 
 _SHOWN = 20  # Entries of one container.

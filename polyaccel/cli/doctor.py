@@ -8,12 +8,13 @@ import os
 import platform
 from dataclasses import asdict, dataclass, replace
 
-from polyaccel import __version__, table
+from polyaccel.base.version import __version__
 from polyaccel.cli.survey import Choice, FrameworkReport, RowReport, survey
 from polyaccel.cli.table import asked_for, configure, grid, show
-from polyaccel.distributed.launchers import detect
+from polyaccel.devices.request import choose_framework
 from polyaccel.errors import PolyaccelError
-from polyaccel.request import choose_framework
+from polyaccel.launch.detect import detect
+from polyaccel.registry import table
 
 __all__ = ["configure", "run"]
 

@@ -27,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if os.name != "posix":
         raise UnsupportedError("polyaccel run needs Linux or macOS. Use torchrun or mpiexec.")
-    from polyaccel.distributed.supervisor import Supervisor, rank_environments
+    from polyaccel.launch.supervisor import Supervisor, rank_environments
 
     words = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not 1 <= args.ranks <= MAX_RANKS:
@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
         raise InvalidValueError(f"There is no script {words[0]!r}. For a module, use -m.")
     base = dict(os.environ)
     if args.backend:
-        from polyaccel.table import get_framework
+        from polyaccel.registry.table import get_framework
 
         base["POLYACCEL_BACKEND"] = get_framework(args.backend).name
     if args.device:

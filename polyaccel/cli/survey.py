@@ -17,8 +17,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from polyaccel import selection, table
+from polyaccel.devices import selection
 from polyaccel.plugin import DeviceSpec, Framework
+from polyaccel.registry import table
 
 DEFAULT_TIMEOUT = 120.0
 _IMPORT, _ROWS, _SELECT, _PLUGINS = "import", "rows", "select", "plugins"

@@ -10,9 +10,9 @@ from dataclasses import asdict
 from rich.console import Console
 from rich.table import Column, Table
 
-from polyaccel import table
 from polyaccel.cli.survey import DEFAULT_TIMEOUT, survey
 from polyaccel.plugin import Framework
+from polyaccel.registry import table
 
 _FIELDS = ("kind", "aliases", "priority", "requires", "collectives", "visible_devices", "lacks")
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from polyaccel import selection
+from polyaccel.devices import selection
 
 __all__ = [
     "get_devices",

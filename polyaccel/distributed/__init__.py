@@ -1,1 +1,1 @@
-"""Several processes, one job. This file imports nothing, because selection reads `launchers`."""
+"""`init_distributed`, and the collectives that ranks call together."""

@@ -11,14 +11,15 @@ from typing import Any, Literal, NoReturn, TypeVar
 import numpy as np
 
 from polyaccel import tree as trees
+from polyaccel.base.arguments import suggest
+from polyaccel.base.tracing import untraced
 from polyaccel.distributed import reduction
-from polyaccel.distributed.group import Group, active_group
-from polyaccel.distributed.leaves import Leaf, by_dtype, cut, is_traced, path_names, read_leaves
-from polyaccel.distributed.rounds import INLINE_BYTES, Signature, exchange
+from polyaccel.distributed.agreement import INLINE_BYTES, Signature, exchange
+from polyaccel.distributed.join import active_group
+from polyaccel.distributed.packing import Leaf, by_dtype, cut, is_traced, path_names, read_leaves
 from polyaccel.errors import DistributedError, InvalidValueError, UnsupportedError
-from polyaccel.names import suggest
+from polyaccel.job.state import Group
 from polyaccel.plugin import Array, Framework
-from polyaccel.tracing import untraced
 
 _T = TypeVar("_T")
 _BUCKET_BYTES = 2**25

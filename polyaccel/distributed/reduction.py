@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from polyaccel import dtypes
-from polyaccel.distributed.group import Group
-from polyaccel.distributed.leaves import Leaf
-from polyaccel.distributed.rounds import gather_equal
+from polyaccel.base import dtypes
+from polyaccel.distributed.agreement import gather_equal
+from polyaccel.distributed.packing import Leaf
 from polyaccel.errors import ConversionError, InvalidTypeError
+from polyaccel.job.state import Group
 from polyaccel.plugin import Array, DType
 
 OPS = ("sum", "mean", "max", "min")

@@ -5,12 +5,13 @@ The interfaces of the optional parts are in the submodules of the same names: `s
 """
 
 from polyaccel import errors
-from polyaccel.dtypes import by_name as dtype_by_name
-from polyaccel.dtypes import is_complex, is_floating, is_numeric
+from polyaccel.base.dtypes import by_name as dtype_by_name
+from polyaccel.base.dtypes import is_complex, is_floating, is_numeric
 from polyaccel.plugin.device import CAPABILITIES, Devices, DeviceSpec, MemoryStats
-from polyaccel.plugin.framework import API_VERSION, Framework
+from polyaccel.plugin.framework import Framework
 from polyaccel.plugin.tensors import Array, DType, Node, Placement, Tensors
-from polyaccel.table import register_device, register_framework
+from polyaccel.plugin.version import API_VERSION
+from polyaccel.registry.table import register_device, register_framework
 
 __all__ = [
     "API_VERSION",

@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from polyaccel.base.arguments import suggest
+from polyaccel.base.probing import probe
 from polyaccel.errors import InvalidTypeError, InvalidValueError
-from polyaccel.names import suggest
-from polyaccel.plugin.framework import API_VERSION
+from polyaccel.plugin.version import API_VERSION
 
 CAPABILITIES = frozenset(
     {
@@ -101,9 +102,8 @@ class DeviceSpec:
 
     def why_unavailable(self) -> str | None:
         """Why this process cannot use the device, or None if it can. Never raises."""
-        from polyaccel.probing import why_unavailable
-
-        return why_unavailable(self)
+        absence = probe(self)
+        return absence.reason if absence else None
 
     def load(self) -> None:
         """Import what the device needs."""
@@ -147,13 +147,13 @@ class DeviceSpec:
 
     def memory_stats(self, index: int) -> MemoryStats:
         """The device's memory."""
-        from polyaccel.host import host_memory
+        from polyaccel.base.host import host_memory  # psutil is slow to import.
 
-        return host_memory() if self.is_host else MemoryStats()
+        return MemoryStats(**host_memory()) if self.is_host else MemoryStats()
 
     def device_name(self, index: int) -> str | None:
         """The product's name, such as "NVIDIA H100"."""
-        from polyaccel.host import cpu_name
+        from polyaccel.base.host import cpu_name
 
         return cpu_name() if self.is_host else None
 

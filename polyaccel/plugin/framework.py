@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from polyaccel.errors import FrameworkUnavailableError, UnsupportedError
+from polyaccel.plugin.version import API_VERSION as API_VERSION
 
 if TYPE_CHECKING:
     from polyaccel.plugin.collectives import Collectives
@@ -21,8 +22,6 @@ if TYPE_CHECKING:
     from polyaccel.plugin.seeding import Seeding
     from polyaccel.plugin.state import State
     from polyaccel.plugin.tensors import Tensors
-
-API_VERSION = 1
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -9,7 +9,7 @@ from unittest import SkipTest
 import numpy as np
 
 import polyaccel as pa
-from polyaccel import selection
+from polyaccel.devices import selection
 from polyaccel.errors import ConversionError, UnsupportedError
 from polyaccel.testing.results import Area
 from polyaccel.testing.subject import (

@@ -14,11 +14,11 @@ import numpy as np
 import numpy.typing as npt
 
 import polyaccel as pa
-from polyaccel import dispatch, table
-from polyaccel.dtypes import by_name, is_complex
+from polyaccel.base.dtypes import by_name, is_complex
 from polyaccel.plugin import Array
 from polyaccel.plugin.gradients import Gradients
 from polyaccel.plugin.probes import Model, Probes
+from polyaccel.registry import dispatch, table
 
 T = TypeVar("T")
 

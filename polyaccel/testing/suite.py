@@ -10,9 +10,9 @@ from pathlib import Path
 from unittest import SkipTest
 
 import polyaccel as pa
+from polyaccel.base.arguments import suggest
+from polyaccel.devices.request import DEVICE_VARIABLE
 from polyaccel.errors import InvalidValueError, PluginError
-from polyaccel.names import suggest
-from polyaccel.request import DEVICE_VARIABLE
 from polyaccel.testing import (
     capabilities,
     checkpoints,

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import polyaccel as pa
-from polyaccel import errors, selection
+from polyaccel import errors
+from polyaccel.devices import selection
 
 
 def test_the_world_has_one_rank_and_selects_nothing(capsys):

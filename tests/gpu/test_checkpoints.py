@@ -3,7 +3,7 @@ import pytest
 
 import polyaccel
 from polyaccel import load_checkpoint, save_checkpoint
-from polyaccel.checkpoint import staging
+from polyaccel.checkpoint.save import staging
 
 pytestmark = pytest.mark.gpu
 

@@ -1,5 +1,5 @@
-from tests.gradients.test_processes import FIRST_CALL
 from tests.processes import python
+from tests.tensors.gradients.test_processes import FIRST_CALL
 
 
 def test_clipping_through_torchs_default_compiler():

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 from polyaccel import latest_step, load_checkpoint, save_checkpoint, set_backend
-from polyaccel.checkpoint.storage import open_storage
+from polyaccel.checkpoint.storage.locations import open_storage
 from polyaccel.cli import main
 from polyaccel.errors import CheckpointDamagedError, CheckpointError
 from tests.checkpoint.durability import MANIFEST, generation, loaded_number

@@ -16,8 +16,8 @@ from typing import IO
 import numpy as np
 
 from polyaccel.checkpoint.foreign.extents import Contents, Extent, ExtentTensor, File, is_possible
-from polyaccel.checkpoint.source import Origin
-from polyaccel.checkpoint.spool import BLOCK
+from polyaccel.checkpoint.format.source import Origin
+from polyaccel.checkpoint.storage.spool import BLOCK
 from polyaccel.errors import CheckpointError
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")

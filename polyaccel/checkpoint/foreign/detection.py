@@ -18,8 +18,8 @@ from polyaccel.checkpoint.foreign.torch_file import (
     read_torch_legacy,
     read_torch_zip,
 )
-from polyaccel.checkpoint.source import Source
-from polyaccel.checkpoint.storage import Storage
+from polyaccel.checkpoint.format.source import Source
+from polyaccel.checkpoint.storage.base import Storage
 from polyaccel.errors import CheckpointDamagedError
 
 # In order of preference. Each may instead be split into shards, listed in "<name>.index.json".

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from polyaccel.checkpoint.format.source import LazyTensor, Origin, Request, Source
 from polyaccel.checkpoint.progress import Advance, ignore
-from polyaccel.checkpoint.source import LazyTensor, Origin, Request, Source
-from polyaccel.checkpoint.storage import Blob
+from polyaccel.checkpoint.storage.base import Blob
 from polyaccel.checkpoint.threads import for_each
 from polyaccel.errors import CheckpointDamagedError, CheckpointError, PolyaccelError
 from polyaccel.plugin.state import Region

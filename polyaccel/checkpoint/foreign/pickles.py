@@ -15,7 +15,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from polyaccel import dtypes
+from polyaccel.base import dtypes
 from polyaccel.checkpoint.foreign.extents import is_possible
 from polyaccel.errors import CheckpointError
 from polyaccel.plugin.tensors import Array, DType

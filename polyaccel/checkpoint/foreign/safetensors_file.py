@@ -8,9 +8,9 @@ from __future__ import annotations
 import json
 import math
 
-from polyaccel import dtypes
-from polyaccel.checkpoint.datafile import DTYPE_CODES
+from polyaccel.base import dtypes
 from polyaccel.checkpoint.foreign.extents import Contents, Extent, ExtentTensor, File, is_possible
+from polyaccel.checkpoint.format.datafile import DTYPE_CODES
 from polyaccel.errors import CheckpointError
 
 HEADER_LIMIT = 100_000_000  # The format's own.

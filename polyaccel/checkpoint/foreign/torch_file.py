@@ -18,8 +18,8 @@ from polyaccel.checkpoint.foreign.pickles import (
     UnsafePickleError,
     read_pickle,
 )
-from polyaccel.checkpoint.source import ArrayTensor, Origin
-from polyaccel.checkpoint.values import MAX_DEPTH
+from polyaccel.checkpoint.format.source import ArrayTensor, Origin
+from polyaccel.checkpoint.format.values import MAX_DEPTH
 from polyaccel.errors import CheckpointError
 from polyaccel.plugin.state import Region
 from polyaccel.plugin.tensors import Array

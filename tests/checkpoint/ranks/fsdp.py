@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 
 import polyaccel
 from polyaccel import load_checkpoint, save_checkpoint
-from polyaccel.checkpoint import writing
+from polyaccel.checkpoint.save import writing
 
 polyaccel.set_backend("torch", "cpu")
 WORLD = polyaccel.init_distributed()

@@ -9,7 +9,8 @@ from cases import run
 
 import polyaccel
 from polyaccel import PerRank, load_checkpoint, save_checkpoint
-from polyaccel.checkpoint import relay, writing
+from polyaccel.checkpoint.load import relay
+from polyaccel.checkpoint.save import writing
 
 polyaccel.set_backend("numpy")
 RANK = polyaccel.init_distributed().rank

@@ -19,7 +19,7 @@ import numpy as np
 
 import polyaccel as pa
 from polyaccel import errors
-from polyaccel.distributed import reduction, rounds
+from polyaccel.distributed import agreement, reduction
 
 CHECKS = {}
 LENGTHS = (6, 3000)  # Inside the first round, and beyond it.
@@ -190,8 +190,8 @@ def every_dtype_broadcasts_bit_for_bit(rank, size):
 
 @check()
 def data_larger_than_a_chunk_arrives_whole(rank, size):
-    limits = rounds._CHUNK_BYTES, reduction._GATHERED_BYTES, reduction._SUMMED_VALUES
-    rounds._CHUNK_BYTES, reduction._GATHERED_BYTES, reduction._SUMMED_VALUES = 4096, 8192, 1024
+    limits = agreement._CHUNK_BYTES, reduction._GATHERED_BYTES, reduction._SUMMED_VALUES
+    agreement._CHUNK_BYTES, reduction._GATHERED_BYTES, reduction._SUMMED_VALUES = 4096, 8192, 1024
     try:
         rows = np.array([values(r, np.dtype("f4"), 3000) for r in range(size)])
         same(pa.all_reduce(rows[rank]), rows.sum(0), rows)
@@ -199,7 +199,7 @@ def data_larger_than_a_chunk_arrives_whole(rank, size):
         same(pa.all_gather(rows[rank]), rows.reshape(-1))
         same(pa.broadcast(rows[rank], 1), rows[1])
     finally:
-        rounds._CHUNK_BYTES, reduction._GATHERED_BYTES, reduction._SUMMED_VALUES = limits
+        agreement._CHUNK_BYTES, reduction._GATHERED_BYTES, reduction._SUMMED_VALUES = limits
 
 
 @check()

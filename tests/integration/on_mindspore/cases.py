@@ -10,9 +10,10 @@ from mindspore import nn, ops
 from mindspore.experimental import optim
 
 import polyaccel as pa
-from polyaccel import errors, table
+from polyaccel import errors
+from polyaccel.registry import table
 from polyaccel.testing import CHECKS, Suite
-from tests.conformance.skips import SKIPS
+from tests.testing.skips import SKIPS
 
 X = np.random.default_rng(0).normal(size=(8, 3)).astype(np.float32)
 

@@ -1,0 +1,116 @@
+"""The state of Keras's objects.
+
+A variable's path carries counters that depend on what else the process has built. So its key is
+its position and its own name, such as `0.kernel`.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import keras
+
+from polyaccel.plugin import errors
+from polyaccel.plugin.state import Context, Held, Stateful
+
+_COUNTER = re.compile(r"_\d+$")
+
+
+def _held(variable: Any) -> Held:
+    return Held(lambda: variable.value, variable.assign)
+
+
+def _by_position(variables: Iterable[Any]) -> dict[str, Held]:
+    return {f"{i}.{_COUNTER.sub('', v.name)}": _held(v) for i, v in enumerate(variables)}
+
+
+def _shapes(variables: Iterable[Any]) -> str:
+    return " ".join(str(list(v.shape)).replace(" ", "") for v in variables)
+
+
+class VariableState(Stateful):
+    def __init__(self, variable: Any) -> None:
+        self._variable = variable
+
+    def state(self) -> Held:
+        return _held(self._variable)
+
+
+class VariablesState(Stateful):
+    """A metric or a seed generator."""
+
+    def __init__(self, owner: Any) -> None:
+        self._variables = owner.variables if hasattr(owner, "variables") else [owner.state]
+
+    def state(self) -> dict[str, Held]:
+        return _by_position(self._variables)
+
+
+class LayerState(Stateful):
+    """A model's weights, and the seed state of its dropout."""
+
+    def __init__(self, layer: Any) -> None:
+        self._layer = layer
+
+    def state(self) -> dict[str, Held]:
+        weights = self._layer.weights
+        known = set(map(id, weights))
+        seeds = [variable for variable in self._layer.variables if id(variable) not in known]
+        return _by_position(weights) | {f"seeds.{i}": _held(v) for i, v in enumerate(seeds)}
+
+    def template(self, context: Context) -> dict[str, Held]:
+        if not self._layer.built and not self._layer.weights and "0" in _first_keys(context):
+            raise errors.CheckpointMismatchError(
+                "it has no weights yet. Call its build, or run one batch through it, first"
+            )
+        return self.state()
+
+
+def _first_keys(context: Context) -> set[str]:
+    return {name.partition(".")[0] for name in context.saved()}
+
+
+class OptimizerState(Stateful):
+    """An optimizer's variables. A fresh one is built on the model that is loaded beside it."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = optimizer
+
+    def state(self) -> dict[str, Any]:
+        optimizer = self._optimizer
+        # The names of slots are made from their variables' paths.
+        variables = {str(i): _held(v) for i, v in enumerate(optimizer.variables)}
+        built_for = _shapes(optimizer._trainable_variables) if optimizer.built else None
+        return {"variables": variables, "built_for": built_for}
+
+    def template(self, context: Context) -> dict[str, Any]:
+        wanted = context.saved().get("built_for")
+        if wanted is not None and not self._optimizer.built:
+            self._optimizer.build(self._find_variables(wanted, context.peers()))
+        return self.state()
+
+    def _find_variables(self, wanted: str, peers: Sequence[Any]) -> list[Any]:
+        layers = [peer for peer in peers if isinstance(peer, keras.Layer)]
+        compiled = [m for m in layers if getattr(m, "optimizer", None) is self._optimizer]
+        choices = [layer.trainable_variables for layer in compiled or layers]
+        bare = [peer for peer in peers if getattr(peer, "trainable", 0) and hasattr(peer, "assign")]
+        choices += [[v for choice in choices for v in choice] + bare, bare]
+        fits = {tuple(map(id, c)): c for c in choices if _shapes(c) == wanted}
+        if len(fits) != 1:
+            raise errors.CheckpointMismatchError(
+                f"it is not built, and {len(fits) or 'none'} of the models beside it have the "
+                "shapes that it was saved for. Call its build(model.trainable_variables) first"
+            )
+        return list(fits.popitem()[1])
+
+
+def adapter(cls: type) -> Callable[[Any], Stateful] | None:
+    if issubclass(cls, keras.Layer):
+        return LayerState
+    if issubclass(cls, keras.Optimizer):
+        return OptimizerState
+    if issubclass(cls, keras.Variable):
+        return VariableState
+    return VariablesState if issubclass(cls, keras.Metric | keras.random.SeedGenerator) else None

@@ -1,0 +1,1 @@
+"""What every other layer uses: arguments, dtypes, and facts about the host."""

@@ -1,0 +1,139 @@
+"""The names of a checkpoint's files, and what a listing of them says.
+
+Each save has a `Stamp`, which is in the name of every file that it makes. So two saves never
+share a file, polyaccel knows its own files from the user's, and a run folder's order of commits
+is known without reading a manifest.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from polyaccel.checkpoint.format.manifest import MANIFEST, read_manifest
+from polyaccel.checkpoint.storage.base import Storage
+from polyaccel.errors import CheckpointError
+
+_STEP = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})")
+_OURS = re.compile(
+    r"(?:data|saving)-([0-9]{1,18})-([0-9a-f]{12})"
+    r"(?:-[0-9]{1,9}-[0-9]{1,9}\.safetensors|(?:-[0-9]+)?\.(?:open|healthy|receipt|draft))"
+)
+
+
+class Stamp(NamedTuple):
+    """One save. `sequence` is above that of every file it found; `token` is random."""
+
+    sequence: int
+    token: str
+
+    def __str__(self) -> str:
+        return f"{self.sequence}-{self.token}"
+
+    def data(self, rank: int, number: int) -> str:
+        return f"data-{self}-{rank}-{number}.safetensors"
+
+    @property
+    def marker(self) -> str:
+        """Made first and removed last: it tells an unfinished save from a lost manifest."""
+        return f"saving-{self}.open"
+
+    @property
+    def healthy(self) -> str:
+        """A rank that fails in the background removes it, which works on a full disk too."""
+        return f"saving-{self}.healthy"
+
+    def receipt(self, rank: int) -> str:
+        """What a rank wrote in the background, for rank 0 to put in the manifest."""
+        return f"saving-{self}-{rank}.receipt"
+
+    def draft(self, rank: int) -> str:
+        return f"saving-{self}-{rank}.draft"
+
+
+UNDATED = Stamp(0, "")
+"""Of a checkpoint with no data files and a damaged manifest."""
+
+
+def stamp_of(name: str) -> Stamp | None:
+    """The save that made a file; None if polyaccel did not."""
+    match = _OURS.fullmatch(name)
+    return Stamp(int(match[1]), match[2]) if match else None
+
+
+def is_data(name: str) -> bool:
+    return name.startswith("data-") and stamp_of(name) is not None
+
+
+def step_folder(root: Storage, step: int | None) -> Storage:
+    """The folder of one step of a run; with no step, `root` itself."""
+    return root if step is None else root.child(f"step-{step:08d}")
+
+
+@dataclass
+class Listing:
+    """The files of one checkpoint's folder, at one moment."""
+
+    folder: Storage
+    step: int | None
+    names: list[str]
+
+    @property
+    def has_manifest(self) -> bool:
+        return MANIFEST in self.names
+
+    @cached_property
+    def ours(self) -> dict[str, Stamp]:
+        return {name: stamp for name in self.names if (stamp := stamp_of(name))}
+
+    @cached_property
+    def committed(self) -> Stamp | None:
+        """The save that the manifest belongs to; None if there is none, or it cannot be read."""
+        if not self.has_manifest:
+            return None
+        stamps = {stamp for name, stamp in self.ours.items() if is_data(name)}
+        if len(stamps) == 1 and not any(stamp.marker in self.ours for stamp in stamps):
+            return stamps.pop()
+        try:
+            return stamp_of(read_manifest(self.folder)["files"][0]["name"])
+        except (CheckpointError, LookupError, TypeError):
+            return None
+
+    @cached_property
+    def finished(self) -> Stamp | None:
+        """The last save that was committed here, even if its manifest is now damaged or gone."""
+        stamps = set(self.ours.values())
+        if self.has_manifest:
+            return self.committed or max(stamps, default=UNDATED)
+        whole = (s for s in stamps if s.data(0, 0) in self.ours and s.marker not in self.ours)
+        return max(whole, default=None)
+
+
+def list_folder(root: Storage, step: int | None) -> Listing:
+    folder = step_folder(root, step)
+    return Listing(folder, step, folder.names())
+
+
+def list_steps(root: Listing) -> list[Listing]:
+    """Every step folder of a run, committed or not."""
+    matches = (_STEP.fullmatch(name) for name in root.names)
+    return [list_folder(root.folder, int(match[1])) for match in matches if match]
+
+
+def in_commit_order(steps: list[Listing]) -> list[Listing]:
+    """The committed steps, oldest first.
+
+    One without a manifest is what a rotation left, unless it is newer than all that have one.
+    Then its manifest was lost, and it counts, so that a load reports the damage.
+    """
+    ordered = sorted((s for s in steps if s.finished), key=lambda s: (s.finished, s.step))
+    last = max((i for i, step in enumerate(ordered) if step.has_manifest), default=-1)
+    return [step for i, step in enumerate(ordered) if step.has_manifest or i > last]
+
+
+def committed_steps(root: Storage) -> list[int]:
+    """The steps of a run folder, oldest commit first."""
+    steps = in_commit_order(list_steps(list_folder(root, None)))
+    return [listing.step for listing in steps if listing.step is not None]

@@ -1,0 +1,222 @@
+"""The tensors that a load reads: whether each fits its template, and what becomes of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from polyaccel.base import dtypes
+from polyaccel.checkpoint.format.source import ArrayTensor, LazyTensor, Origin, Request
+from polyaccel.checkpoint.progress import Advance, ignore
+from polyaccel.checkpoint.state.kinds import Tensor
+from polyaccel.checkpoint.threads import copy_all
+from polyaccel.devices import selection
+from polyaccel.plugin import Array, DType, Framework
+from polyaccel.plugin.state import Region, State
+from polyaccel.registry import table
+
+Make = Callable[[], Any]
+
+
+class Misfit(Exception):
+    """What was saved does not fit a template's tensor. The message says how."""
+
+
+class _Check(NamedTuple):
+    problem: str
+    holds: Callable[[], bool]
+
+
+def _converts_exactly(saved: LazyTensor, dtype: DType) -> bool:
+    values = saved.read()
+    with np.errstate(all="ignore"):
+        return bool((values.astype(dtype) == values).all())
+
+
+def _equal(one: _Fill, other: _Fill) -> bool:
+    regions = one.state.regions(one.tensor)
+    for region in [None] if regions is None else regions:
+        left, right = (np.ascontiguousarray(f.read(region)).reshape(-1) for f in (one, other))
+        if left.view(np.uint8).data != right.view(np.uint8).data:
+            return False
+    return True
+
+
+@dataclass(slots=True)
+class _Reader:
+    """Reads one tensor for a template. Small, as a plan holds one for every tensor."""
+
+    reads: Reads
+    saved: LazyTensor
+    dtype: DType
+
+    def read(self, region: Region | None = None, /) -> Array:
+        array = np.asarray(self.saved.read(region), self.dtype)
+        self.reads.advance(array.nbytes)
+        return array
+
+
+@dataclass(slots=True)
+class _Fill(_Reader):
+    state: State
+    tensor: Any
+    name: str
+
+    def identity(self) -> Hashable:
+        return self.state.identity(self.tensor)
+
+    def __call__(self) -> Any:
+        if id(self) not in self.reads.repeats:
+            self.state.fill(self.tensor, self.read)
+        return self.tensor
+
+
+class Reads:
+    """Collects what a load will read. Each method gives a call that is made after verification.
+
+    Attributes:
+        checks: Conditions on saved values, which can be tested only once those are verified.
+        casts: The floating tensors whose precision a load that is not strict will change.
+        repeats: The ids of the fills whose tensor an earlier one writes.
+    """
+
+    def __init__(self, *, strict: bool) -> None:
+        self.checks: list[_Check] = []
+        self.casts: list[str] = []
+        self.repeats: set[int] = set()
+        self.advance: Advance = ignore
+        self._strict = strict
+        self._whole: list[LazyTensor] = []
+        self._regions: list[Request] = []
+        self._fills: list[_Fill] = []
+        self._made: dict[Hashable, Any] = {}
+
+    def requests(self) -> Iterator[Request]:
+        """All that must be verified."""
+        yield from (saved.request() for saved in self._whole)
+        yield from self._regions
+
+    def fit(self, kind: Tensor, like: Any, dtype: DType | None, saved: Any, name: str) -> _Reader:
+        """The reader of `saved` for a template, or `Misfit`."""
+        own, shape = kind.state.describe(like)
+        dtype = own if dtype is None else dtype
+        if isinstance(saved, int | float | complex | np.number | np.bool_):
+            saved = ArrayTensor(np.asarray(saved))
+            if saved.dtype.hasobject:
+                raise Misfit("was saved as an integer that is too large for a tensor")
+        elif isinstance(saved, LazyTensor):
+            regions = kind.state.regions(like) if saved.shape == shape else ()
+            if regions is None or saved.dtype != dtype:
+                self._whole.append(saved)
+            else:
+                self._regions += map(saved.request, regions)
+        else:
+            raise Misfit(f"is a tensor here, and was saved as a {type(saved).__name__}")
+        if saved.shape != shape:
+            raise Misfit(f"has shape {shape} here, and was saved with {saved.shape}")
+        if saved.dtype != dtype:
+            self._convert(saved, dtype, kind.framework, name)
+        return _Reader(self, saved, dtype)
+
+    def _convert(self, saved: LazyTensor, dtype: DType, framework: Framework, name: str) -> None:
+        difference = f"is {dtype} here, and was saved as {saved.dtype}"
+        real = all(dtypes.is_numeric(d) and d.kind != "c" for d in (saved.dtype, dtype))
+        floating = dtypes.is_floating(saved.dtype) and dtypes.is_floating(dtype)
+        # Frameworks differ on the width of integers, and on the dtype of a step count.
+        crosses = saved.origin is None or saved.origin.framework != framework.name
+        integers = saved.dtype.kind in "iu" and dtype.kind in "iu"
+        if floating and not self._strict:
+            self.casts.append(f"{name} ({saved.dtype} to {dtype})")
+        elif real and crosses and (integers or not saved.shape):
+            problem = f"{name} {difference}, with values that would change"
+            self.checks.append(_Check(problem, partial(_converts_exactly, saved, dtype)))
+        else:
+            raise Misfit(difference + (" (strict=False converts it)" if floating else ""))
+
+    def in_place(self, kind: Tensor, tensor: Any, saved: Any, name: str) -> Make:
+        """Overwrite a tensor. Tied ones are written once, and must have been saved alike."""
+        kind.state.check_has_values(tensor)
+        reader = self.fit(kind, tensor, None, saved, name)
+        fill = _Fill(self, reader.saved, reader.dtype, kind.state, tensor, name)
+        self._fills.append(fill)
+        return fill
+
+    def find_ties(self) -> None:
+        """Call it after the last `in_place`. A dict of every tensor would take 80 bytes each."""
+        hashes = np.fromiter((hash(f.identity()) for f in self._fills), np.int64, len(self._fills))
+        ordered = np.sort(hashes)
+        repeated = set(ordered[1:][ordered[1:] == ordered[:-1]].tolist())
+        firsts: dict[Hashable, _Fill] = {}
+        for fill, code in zip(self._fills, hashes, strict=True):
+            if code not in repeated or (first := firsts.setdefault(fill.identity(), fill)) is fill:
+                continue
+            self.repeats.add(id(fill))
+            if first.saved is not fill.saved:
+                problem = (
+                    f"{fill.name} is tied to {first.name} here, and was saved with other values"
+                )
+                self.checks.append(_Check(problem, partial(_equal, fill, first)))
+
+    def filled(self) -> set[Hashable]:
+        """The identity of every tensor that is overwritten."""
+        return {fill.identity() for fill in self._fills}
+
+    def new(self, kind: Tensor, like: Any, saved: Any, name: str) -> Make:
+        """A new tensor that is placed as `like` is. What was tied, and is here, stays tied."""
+        make = self.slot(kind, like, None, saved, name)
+        return partial(self._once, (id(saved), kind.state.identity(like)), make)
+
+    def slot(self, kind: Tensor, like: Any, dtype: DType | None, saved: Any, name: str) -> Make:
+        """A new tensor that shares its memory with no other, whatever was tied."""
+        return partial(kind.state.restore, like, self.fit(kind, like, dtype, saved, name).read)
+
+    def as_array(self, saved: LazyTensor) -> Make:
+        self._whole.append(saved)
+        return partial(self._once, id(saved), partial(self._copy, saved))
+
+    def as_it_was(self, saved: LazyTensor, *, owned: bool) -> Make:
+        """A tensor with no template: a framework's if it was one, and on a device if it was.
+
+        One that a stateful object `owned` returns to its own framework, and any other goes to
+        the selected one. No framework is imported for it.
+        """
+        framework = _framework_for(saved.origin, owned)
+        if framework is None or framework.tensors.storable(saved.dtype) != saved.dtype:
+            return self.as_array(saved)
+        assert saved.origin is not None
+        backend = selection.current()
+        if (
+            backend
+            and backend.impl is framework
+            and (backend.row.is_host or not saved.origin.on_host)
+        ):
+            device = backend.device
+        else:
+            device = next(row for row in framework.devices.rows if row.is_host).native(0)
+        self._whole.append(saved)
+        create = partial(framework.state.create, _Reader(self, saved, saved.dtype).read, device)
+        return partial(self._once, id(saved), create)
+
+    def _copy(self, saved: LazyTensor) -> Array:
+        array = np.empty(saved.shape, saved.dtype)
+        copy_all([(_Reader(self, saved, saved.dtype).read(), array)])
+        return array
+
+    def _once(self, key: Hashable, make: Make) -> Any:
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
+
+
+def _framework_for(origin: Origin | None, owned: bool) -> Framework | None:
+    if origin is None:
+        return None
+    own = next((f for f in table.imported_frameworks() if f.name == origin.framework), None)
+    if own is not None and own.priority is None:  # It was a plain array.
+        return None
+    backend = selection.current()
+    return own if backend is None or (owned and own is not None) else backend.impl

@@ -1,0 +1,285 @@
+"""`load_checkpoint`: find, match and verify on every rank, and only then change anything."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from typing import Any, SupportsIndex
+
+from polyaccel.checkpoint.format.folders import step_folder
+from polyaccel.checkpoint.format.source import Request, Source, entries, named_leaves
+from polyaccel.checkpoint.load.filling import Reads
+from polyaccel.checkpoint.load.mapping import KeyMapping, apply_mapping
+from polyaccel.checkpoint.load.matching import Matcher, Report, Undoable
+from polyaccel.checkpoint.load.opening import (
+    Candidate,
+    check_step,
+    explained,
+    locate,
+    not_found,
+    open_other,
+)
+from polyaccel.checkpoint.load.relay import open_on_every_rank
+from polyaccel.checkpoint.progress import progress_bar
+from polyaccel.checkpoint.save.saving import await_background
+from polyaccel.checkpoint.state import randomness
+from polyaccel.checkpoint.storage.base import Storage
+from polyaccel.checkpoint.storage.locations import Location, open_storage
+from polyaccel.checkpoint.team import Team
+from polyaccel.errors import CheckpointDamagedError, CheckpointError, CheckpointMismatchError
+
+logger = logging.getLogger("polyaccel")
+
+_LISTED = 12
+_RETRIES = 20
+
+
+@dataclass(frozen=True)
+class _Options:
+    into: Any
+    strict: bool
+    mapping: KeyMapping | None
+    restore_rng: bool | None
+
+
+def _nbytes(request: Request) -> int:
+    tensor, region = request
+    if region is None:
+        return tensor.nbytes
+    return math.prod(axis.stop - axis.start for axis in region) * tensor.dtype.itemsize
+
+
+def _some(names: Sequence[str], separator: str = ", ") -> str:
+    more = [f"and {len(names) - _LISTED} more"] if len(names) > _LISTED else []
+    return separator.join([*names[:_LISTED], *more])
+
+
+def _differences(report: Report) -> list[str]:
+    return [
+        f"{label}: {_some(names)}"
+        for label, names in (
+            ("missing from the checkpoint", report.missing),
+            ("left over in the checkpoint", report.left_over),
+            ("not asked for", report.skipped if report.missing else []),
+        )
+        if names
+    ]
+
+
+class _Load:
+    """One attempt on one source. Making it, and `verify`, change nothing."""
+
+    def __init__(self, source: Source, options: _Options, team: Team, stack: ExitStack) -> None:
+        self._source, self._options, self._team, self._stack = source, options, team, stack
+        self._reads = Reads(strict=options.strict)
+        self._matcher = Matcher(options.into, team, self._reads)
+        self._restore_rng: Callable[[], None] = lambda: None
+        self._undo: list[Undoable] = []
+        self._result = None
+
+    def verify(self) -> None:
+        source, options, reads = self._source, self._options, self._reads
+        saved = apply_mapping(source.tree, options.mapping)
+        self._make = self._matcher.run(saved)
+        report = self._matcher.report
+        if report.misfits or (options.strict and (report.missing or report.left_over)):
+            raise self._mismatch(report.misfits)
+        whole = self._takes_all(saved)
+        # Even if the random state goes unused: all damage is then noticed.
+        rng = randomness.requests(source, self._team) if whole or options.restore_rng else []
+        # Each byte is verified, and then copied.
+        total = 2 * sum(map(_nbytes, chain(reads.requests(), rng)))
+        bar = progress_bar("Loading", total, enabled=self._team.rank == 0)
+        reads.advance = self._stack.enter_context(bar)
+        source.verify_with(chain(reads.requests(), rng), reads.advance)
+        if failed := [check.problem for check in reads.checks if not check.holds()]:
+            raise self._mismatch(failed)
+        resumes = whole and options.into is not None
+        if options.restore_rng or (options.restore_rng is None and resumes):
+            required = bool(options.restore_rng)
+            self._restore_rng = randomness.plan_restore(source, self._team, required=required)
+
+    def _takes_all(self, saved: Any) -> bool:
+        """Whether the load covers every top-level key, and its mapping drops nothing."""
+        if self._matcher.report.skipped:
+            return False
+        if self._options.mapping is None or entries(saved) is None:
+            return True
+        return len(list(named_leaves(saved))) == len(list(named_leaves(self._source.tree)))
+
+    def _mismatch(self, misfits: list[str]) -> CheckpointMismatchError:
+        lines = [_some(misfits, "\n  ")] if misfits else []
+        advice = "Rename, transpose or drop entries with mapping="
+        if self._options.strict and (differences := _differences(self._matcher.report)):
+            lines += differences
+            advice += ", or pass strict=False to load the keys that match"
+        return CheckpointMismatchError(
+            f"{self._source.location} does not fit what it is loaded into, so nothing was "
+            "changed.\n  " + "\n  ".join(lines) + f"\n{advice}."
+        )
+
+    def apply(self) -> Any:
+        """Change the objects. Those that may yet refuse go first, and are put back if one does."""
+        try:
+            self._team.gather(self._load_undoable)
+        except Exception:
+            for change in reversed(self._undo):
+                try:
+                    change.undo()
+                except Exception:
+                    logger.warning("An object refused to take back its own state.", exc_info=True)
+            raise
+        self._team.gather(self._load_rest)
+        report, casts = self._matcher.report, self._reads.casts
+        lines = _differences(report) + ([f"converted: {_some(casts)}"] if casts else [])
+        if lines and self._team.rank == 0:
+            logger.warning(
+                "Loaded %s in part.\n  %s",
+                self._source.location,
+                "\n  ".join(lines),
+                extra={"missing": report.missing, "left_over": report.left_over},
+            )
+        return self._result
+
+    def _load_undoable(self) -> None:
+        for change in self._matcher.undoable:
+            self._undo.append(change)
+            change.do()
+
+    def _load_rest(self) -> None:
+        self._result = self._make()
+        self._restore_rng()
+
+
+def _verified(source: Source, options: _Options, team: Team, stack: ExitStack) -> _Load:
+    load = _Load(source, options, team, stack)
+    team.gather(load.verify)
+    return load
+
+
+def _first_whole(
+    root: Storage, candidates: Sequence[Candidate], options: _Options, team: Team, stack: ExitStack
+) -> _Load:
+    """The verified load of the first candidate that is not damaged."""
+    first = None
+    for candidate in candidates:
+        folder = step_folder(root, candidate.step)
+        if first is not None and team.rank == 0:
+            logger.warning("Falling back to %s: %s", folder, first)
+        with ExitStack() as attempt:
+            try:
+                load = _verified(open_on_every_rank(folder, team, attempt), options, team, attempt)
+            except CheckpointDamagedError as error:
+                first = first or error
+                continue
+            stack.push(attempt.pop_all())
+            return load
+    assert first is not None
+    raise first
+
+
+def _foreign(root: Storage, options: _Options, team: Team, stack: ExitStack) -> _Load | None:
+    opened: list[Source] = []
+
+    def look() -> bool:
+        if source := open_other(root):
+            opened.append(stack.enter_context(source))
+        return bool(opened)
+
+    found = team.gather(look)
+    if not found[0]:
+        return None
+    if not all(found):
+        raise CheckpointError(
+            f"Rank {found.index(False)} cannot see {root}. A file from another library must be "
+            "where every rank can read it."
+        )
+    return _verified(opened[0], options, team, stack)
+
+
+def _prepare(
+    root: Storage, step: int | None, fallback: bool, options: _Options, stack: ExitStack
+) -> _Load | None:
+    """The verified load; None if nothing was ever committed."""
+    team = Team.current()
+    find = partial(team.lead, partial(locate, root, step))
+    candidates = find()
+    if not candidates:
+        return _foreign(root, options, team, stack) if step is None else None
+    retries = _RETRIES
+    while True:
+        try:
+            tried = candidates if fallback else candidates[:1]
+            return _first_whole(root, tried, options, team, stack)
+        except CheckpointDamagedError:
+            # It is no damage if another process has just replaced or rotated the checkpoint.
+            earlier, candidates = candidates, find()
+            retries -= 1
+            if not (candidates and retries) or candidates[0] == earlier[0]:
+                raise
+
+
+def load_checkpoint(
+    path: Location,
+    *,
+    into: Any = None,
+    step: SupportsIndex | None = None,
+    strict: bool = True,
+    mapping: KeyMapping | None = None,
+    restore_rng: bool | None = None,
+    missing_ok: bool = False,
+    fallback: bool = False,
+) -> Any:
+    """Load a checkpoint, after verifying on every rank all that is to be read. All ranks call.
+
+    Args:
+        path: A checkpoint, a run folder, another library's file, or the URL of one.
+        into: A template. Its stateful objects are restored in place, and its tensors say where
+            the loaded ones go. It may have only some of the checkpoint's top-level keys.
+        step: The step of a run folder; by default the one that was committed last.
+        strict: If False, keys that are missing or left over are logged and are no error, and
+            floating tensors take their template's precision.
+        mapping: New names for dotted prefixes of the checkpoint's names: a name, a pair of a name
+            and an order of axes, or None to drop. Or a function from each leaf's name to those.
+        restore_rng: By default the random state is restored if `into` covers the checkpoint and
+            the framework, kind of device and world size are the same.
+        missing_ok: Return None if no checkpoint was ever committed at `path`.
+        fallback: If the checkpoint is damaged, load the newest whole one before it.
+
+    Returns:
+        `into`, filled. Without it, the saved tree, with NumPy arrays for its tensors.
+
+    Raises:
+        CheckpointNotFoundError: There is no such checkpoint.
+        CheckpointDamagedError: One of its files is not as it was written.
+        CheckpointMismatchError: It does not fit `into`.
+    """
+    root = open_storage(path)
+    wanted = check_step(step)
+    options = _Options(into, strict, mapping, restore_rng)
+    await_background(collective=True)
+    with ExitStack() as stack:
+        with explained(root):
+            load = _prepare(root, wanted, fallback, options, stack)
+        if load is not None:
+            return load.apply()
+    if missing_ok:
+        return None
+    raise not_found(root)
+
+
+def latest_step(path: Location) -> int | None:
+    """The step that was committed last to a run folder; None if none was.
+
+    It is no collective: it looks at the folder as this process sees it.
+    """
+    await_background(collective=False)
+    root = open_storage(path)
+    with explained(root):
+        candidates = locate(root, None)
+    return candidates[0].step if candidates else None

@@ -1,0 +1,125 @@
+"""Finds the checkpoint that a path and a step mean, and opens it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple, SupportsIndex
+
+from polyaccel.base.arguments import check_integer
+from polyaccel.checkpoint.format.folders import (
+    UNDATED,
+    Stamp,
+    in_commit_order,
+    list_folder,
+    list_steps,
+    step_folder,
+)
+from polyaccel.checkpoint.format.manifest import MANIFEST
+from polyaccel.checkpoint.format.reader import NativeSource
+from polyaccel.checkpoint.format.source import Source
+from polyaccel.checkpoint.storage.base import Storage
+from polyaccel.checkpoint.storage.locations import Location, open_storage
+from polyaccel.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    InvalidValueError,
+    PolyaccelError,
+)
+
+
+class Candidate(NamedTuple):
+    """A native checkpoint. Its stamp changes when it is replaced."""
+
+    step: int | None
+    stamp: Stamp | None
+
+
+def check_step(step: SupportsIndex | None) -> int | None:
+    return None if step is None else check_integer("step", step, bits=63)
+
+
+def _shows_file(place: Storage) -> bool:
+    """A server that keeps its listings private answers "forbidden" for whatever is not a file."""
+    try:
+        return place.is_file()
+    except PermissionError:
+        return False
+
+
+def locate(root: Storage, step: int | None) -> list[Candidate]:
+    """The native checkpoint that is meant, then those committed before it; none if none was."""
+    if _shows_file(root):
+        if step is not None:
+            raise InvalidValueError(f"{root} is a file and has no steps. Leave out step=.")
+        return []
+    top = list_folder(root, None)
+    steps = [Candidate(s.step, s.finished) for s in reversed(in_commit_order(list_steps(top)))]
+    # Nothing says when a step that lost both its data and its manifest's text was committed.
+    # If it is the highest it may be the last, and so it is not passed over in silence.
+    highest = max(steps, key=lambda candidate: candidate.step or 0, default=None)
+    if highest is not None and highest.stamp == UNDATED:
+        steps.sort(key=lambda candidate: candidate is not highest)
+    if step is None and top.finished and (top.has_manifest or not steps):
+        return [Candidate(None, top.finished)]
+    for index, candidate in enumerate(steps):
+        if step in (None, candidate.step):
+            return steps[index:]
+    manifest = step_folder(root, step).child(MANIFEST)  # A web server gives no listing.
+    if _shows_file(manifest) if step is None else manifest.is_file():
+        return [Candidate(step, None)]
+    if steps:
+        known = sorted(candidate.step or 0 for candidate in steps)
+        shown = ", ".join(map(str, known if len(known) <= 10 else ["...", *known[-10:]]))
+        raise CheckpointNotFoundError(f"{root} has no step {step}. It has: {shown}.")
+    if top.has_manifest:
+        raise CheckpointNotFoundError(
+            f"{root} holds one checkpoint, which was saved without a step. Leave out step=."
+        )
+    return []
+
+
+def open_other(root: Storage) -> Source | None:
+    """A checkpoint that another library wrote, if there is one."""
+    from polyaccel.checkpoint.foreign import open_foreign
+
+    if _shows_file(root):
+        if root.location.endswith(MANIFEST):
+            raise InvalidValueError(f"{root} is a checkpoint's manifest. Pass its folder.")
+        return open_foreign(root)
+    # The data files of a save that was never committed are not another library's checkpoint.
+    source = None if list_folder(root, None).ours else open_foreign(root)
+    if source is None:
+        root.child(MANIFEST).is_file()  # With nothing found, "forbidden" is an error after all.
+    return source
+
+
+def not_found(root: Storage, *, for_cli: bool = False) -> CheckpointNotFoundError:
+    advice = "." if for_cli else ", or pass missing_ok=True to start afresh when there is none."
+    if root.location.startswith(("http://", "https://")):
+        option = "--step" if for_cli else "step="
+        advice += f" A web server lists no steps: for a run folder, pass {option}."
+    return CheckpointNotFoundError(f"No checkpoint was committed at {root}. Check the path{advice}")
+
+
+@contextmanager
+def explained(root: Storage) -> Iterator[None]:
+    """A storage that fails is neither damage nor absence, which a caller may choose to skip."""
+    try:
+        yield
+    except PolyaccelError:
+        raise
+    except OSError as error:
+        raise CheckpointError(f"Could not load {root}: {error}") from error
+
+
+def open_source(path: Location, step: int | None = None) -> Source:
+    """Open a checkpoint of any format, in this process alone. No tensor is read yet."""
+    root = open_storage(path)
+    with explained(root):
+        if candidates := locate(root, check_step(step)):
+            return NativeSource(step_folder(root, candidates[0].step))
+        source = open_other(root) if step is None else None
+    if source is None:
+        raise not_found(root, for_cli=True)
+    return source

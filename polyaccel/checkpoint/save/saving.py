@@ -1,0 +1,186 @@
+"""`save_checkpoint`, and the one save that may be running in the background."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, SupportsIndex
+
+from polyaccel.base.arguments import check_integer
+from polyaccel.checkpoint.save.writing import Save
+from polyaccel.checkpoint.storage.locations import Location, open_storage
+from polyaccel.checkpoint.team import Team
+from polyaccel.errors import CheckpointError, InvalidValueError
+from polyaccel.job import exit_policy
+
+
+class _Background:
+    """A save on its own thread."""
+
+    def __init__(self, save: Save) -> None:
+        self.save = save
+        self.error: BaseException | None = None
+        self._write_error: BaseException | None = None
+        self._written = threading.Event()
+        self._cancelled = threading.Event()
+        self._settled = False
+        self.thread = threading.Thread(target=self._run, name="polyaccel-save", daemon=False)
+
+    def _run(self) -> None:
+        try:
+            self.save.run_in_background(self._written.set, self._cancelled)
+        except BaseException as error:
+            self.error = error
+            if not self._written.is_set():
+                self._write_error = error
+            self.save.abort()
+        finally:
+            self._written.set()
+
+    def _await_write(self) -> None:
+        self._written.wait()
+        if self._write_error is not None:
+            raise self._write_error
+
+    def _await_commit(self) -> None:
+        self.thread.join()
+        if self.error is not None:
+            raise self.error
+
+    def settle(self) -> None:
+        """Wait, and learn the other ranks' outcome. The first call is a collective."""
+        if self._settled:
+            return
+        try:
+            self.save.team.gather(self._await_write)
+            self.save.team.gather(self._await_commit)
+        except Exception as error:
+            self._cancelled.set()
+            self.thread.join()
+            self.error = error
+            self.save.abort()  # Other ranks may have written on after rank 0 gave up.
+        self._settled = True
+
+
+_lock = threading.RLock()
+_busy = False
+_pending: _Background | None = None
+
+
+class SaveHandle:
+    """A save that has finished, or is running in the background.
+
+    Attributes:
+        path: The checkpoint's own folder; with a step, the one inside the run folder.
+    """
+
+    def __init__(self, path: str, background: _Background | None = None) -> None:
+        self.path = path
+        self._background = background
+
+    def wait(self) -> None:
+        """Return once the checkpoint is committed, or raise why it was not. All ranks call."""
+        if self._background is not None:
+            with _lock:
+                _report(self._background)
+
+    def __repr__(self) -> str:
+        return f"SaveHandle({self.path!r})"
+
+
+def _report(background: _Background) -> None:
+    global _pending
+    background.settle()
+    if _pending is background:
+        _pending = None
+    if background.error is not None:
+        raise background.error
+
+
+def await_background(*, collective: bool) -> None:
+    """Let a background save end. Its error stays for `wait`, the next save, or the exit."""
+    if (background := _pending) is not None:
+        with _lock:
+            background.settle() if collective else background.thread.join()
+
+
+@contextmanager
+def _turn() -> Iterator[None]:
+    global _busy
+    with _lock:
+        if _busy:  # It would wait for ever for the folder's lock.
+            raise CheckpointError(
+                "save_checkpoint was called during another save, perhaps by a signal handler. "
+                "Save from the training loop instead, when stop_requested() says so."
+            )
+        _busy = True
+        try:
+            yield
+        finally:
+            _busy = False
+
+
+def save_checkpoint(
+    path: Location,
+    state: Any,
+    *,
+    step: SupportsIndex | None = None,
+    keep: int | None = None,
+    blocking: bool = True,
+) -> SaveHandle:
+    """Save a state atomically, with checksums and each rank's random state. All ranks call.
+
+    Args:
+        path: A folder or a URL. With `step`, a run folder that holds one checkpoint per step.
+        state: A tree of tensors, plain values and stateful objects. What is neither sharded nor
+            wrapped in `PerRank` is taken from rank 0.
+        step: The step within the run folder.
+        keep: After the commit, remove all but the `keep` steps that were committed last.
+        blocking: If False, return once the state is copied, and write in the background. An
+            error then surfaces at `wait`, at the next save, or at exit.
+
+    Raises:
+        InvalidTypeError: The state holds something that cannot be stored.
+        CheckpointError: This save failed, or the one before it did in the background.
+    """
+    global _pending
+    root = open_storage(path)
+    step = None if step is None else check_integer("step", step, bits=63)
+    keep = None if keep is None else check_integer("keep", keep, 1, bits=63)
+    if keep is not None and step is None:
+        raise InvalidValueError("keep= counts the steps of a run folder, so it needs step= too.")
+    with _turn():
+        if _pending is not None:
+            _report(_pending)
+        save = Save(root, step, keep, Team.current())
+        try:
+            save.agree(save.team.gather(lambda: save.offer(state, blocking)))
+            if blocking:
+                save.run()
+                return SaveHandle(save.folder.location)
+        except BaseException:
+            save.abort()
+            raise
+        exit_policy.watch_saves(_wait_at_exit)
+        background = _Background(save)
+        background.thread.start()
+        _pending = background
+        return SaveHandle(save.folder.location, background)
+
+
+def _wait_at_exit() -> BaseException | None:
+    if (background := _pending) is None:
+        return None
+    background.thread.join()
+    return background.error
+
+
+def _forget_in_child() -> None:
+    global _lock, _busy, _pending
+    _lock, _busy, _pending = threading.RLock(), False, None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_in_child)

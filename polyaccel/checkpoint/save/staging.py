@@ -1,0 +1,91 @@
+"""The snapshot of a background save. Its buffers are kept: fresh pages cost more than the copy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from polyaccel.checkpoint.format.datafile import Entry
+from polyaccel.checkpoint.threads import copy_all
+from polyaccel.plugin import DeviceSpec
+from polyaccel.plugin.state import State
+from polyaccel.plugin.tensors import Array
+from polyaccel.registry import dispatch
+
+_ALIGNMENT = 64
+_SLAB = 256 << 20  # A power of two, to which allocators of pinned memory round up.
+_BATCH = 512 << 20
+
+# One save runs at a time, so one set of slabs for each kind of memory is enough.
+_slabs: dict[State | None, list[Array]] = {}
+
+
+def _padded(entry: Entry) -> int:
+    return -(-entry.nbytes // _ALIGNMENT) * _ALIGNMENT
+
+
+def _carve(
+    entries: Sequence[Entry], memory: State | None, allocate: Callable[[int], Array]
+) -> list[Array]:
+    """An array for each entry, within slabs that the last snapshot used where they fit."""
+    spare = _slabs.pop(memory, [])
+    used = _slabs[memory] = []
+    sizes = [_padded(entry) for entry in entries]
+    remaining = sum(sizes)
+    arrays = []
+    offset = 0
+    for entry, size in zip(entries, sizes, strict=True):
+        if not used or offset + size > used[-1].size:
+            while spare and spare[0].size < size:
+                del spare[0]
+            used.append(spare.pop(0) if spare else allocate(max(size, min(remaining, _SLAB), 1)))
+            offset = 0
+        arrays.append(np.ndarray(entry.shape, entry.dtype, used[-1].data, offset))
+        offset += size
+        remaining -= size
+    return arrays
+
+
+def _place(state: State, tensor: Any) -> tuple[DeviceSpec, int]:
+    return dispatch.row_of(tensor), state.tensors.device_of(tensor)[1]
+
+
+def _pins(entry: Entry) -> bool:
+    if entry.state is None or entry.origin.endswith(":host"):
+        return False
+    row, index = _place(entry.state, entry.tensor)
+    return row.supports("pinned_memory", index)
+
+
+def snapshot(entries: Sequence[Entry]) -> None:
+    """Point each entry at a copy of its tensor, which is valid until the next snapshot."""
+    groups: dict[State | None, list[Entry]] = {}
+    for entry in entries:
+        groups.setdefault(entry.state if _pins(entry) else None, []).append(entry)
+    for state, group in groups.items():
+        if state is None:
+            arrays = _carve(group, None, partial(np.empty, dtype=np.uint8))
+            _copy_through_host(group, arrays)
+        else:
+            arrays = _carve(group, state, partial(state.staging, tensor=group[0].tensor))
+            state.snapshot([(e.tensor, array) for e, array in zip(group, arrays, strict=True)])
+            for row, index in {_place(state, entry.tensor) for entry in group}:
+                row.synchronize(index)
+        for entry, array in zip(group, arrays, strict=True):
+            entry.tensor, entry.state = array, None
+
+
+def _copy_through_host(entries: Sequence[Entry], arrays: Sequence[Array]) -> None:
+    # In batches: `to_host` may itself copy, and those copies must not pile up.
+    batch: list[tuple[Any, Array]] = []
+    size = 0
+    for entry, array in zip(entries, arrays, strict=True):
+        batch.append((entry.to_host(), array))
+        size += array.nbytes
+        if size >= _BATCH:
+            copy_all(batch)
+            batch, size = [], 0
+    copy_all(batch)

@@ -1,0 +1,203 @@
+"""Takes a state apart: a JSON tree for the manifest, and the tensors for the data files."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, OrderedDict, deque
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from polyaccel.checkpoint.format.datafile import Entry, Window, dtype_name
+from polyaccel.checkpoint.format.source import join
+from polyaccel.checkpoint.format.values import (
+    MAX_DEPTH,
+    Json,
+    TensorName,
+    encode_plain,
+    is_json_key,
+    saved_form,
+)
+from polyaccel.checkpoint.state import randomness
+from polyaccel.checkpoint.state.kinds import (
+    Adapted,
+    PerRank,
+    Plain,
+    Spelled,
+    Tensor,
+    kind_of,
+    split,
+)
+from polyaccel.errors import InvalidTypeError, InvalidValueError
+from polyaccel.plugin import Node
+from polyaccel.plugin.state import Held
+from polyaccel.registry import table
+
+_NAME_LENGTH = 300
+_RESERVED = re.compile(r"rank\d+/|__metadata__$|$")
+
+
+@dataclass
+class Scope:
+    """Tensors that may be tied to each other, and whose names share a prefix."""
+
+    prefix: str
+    entries: list[Entry] = field(default_factory=list)
+    by_identity: dict[Hashable, Json] = field(default_factory=dict)
+    _names: dict[str, int] = field(default_factory=dict)
+
+    def claim(self, path: str) -> str:
+        """A name for the data files: the dotted path, unless it is taken or cannot be one."""
+        name = path[-_NAME_LENGTH:].replace("@[", "@(")  # That marks a shard.
+        if not name.isascii():
+            name = name.encode(errors="backslashreplace").decode()
+        name = self.prefix + ("/" + name if _RESERVED.match(name) else name)
+        unique = name
+        while unique in self._names:
+            self._names[name] += 1
+            unique = f"{name}#{self._names[name]}"
+        self._names[unique] = 1
+        return unique
+
+
+class Capture:
+    """One rank's view of a state. No tensor is copied.
+
+    Attributes:
+        tree: The state as JSON. Each `PerRank` is a hole in it, which `fill_holes` closes.
+        rng: This rank's random state, as JSON.
+        backend: The selected framework and kind of device.
+        per_rank: The JSON of each `PerRank`'s value, with its dotted name.
+        common: On rank 0 the unsharded tensors, and on every rank its own shards.
+        own: The tensors of `rng` and `per_rank`.
+        sharded: The name, dtype and shape of each sharded tensor.
+    """
+
+    def __init__(self, state: Any, rank: int) -> None:
+        self._rank = rank
+        self._common, self._own = Scope(""), Scope(f"rank{rank}/")
+        self._holes: list[list[Json]] = []
+        self._open: set[int] = set()
+        self._alive: list[Any] = []
+        self._origins: dict[tuple[str, str], str] = {}
+        self._shapes: dict[tuple[int, ...], tuple[int, ...]] = {}
+        self._refusal: InvalidTypeError | None = None
+        self.per_rank: list[tuple[str, Json]] = []
+        self.sharded: dict[str, tuple[str, tuple[int, ...]]] = {}
+        self.tree = self._encode(state, "", self._common)
+        if self._refusal is not None:
+            raise self._refusal
+        rng = randomness.current_state()
+        self.backend: tuple[str, str] = rng["framework"], rng["kind"]
+        self.rng = self._encode(rng, "rng", self._own)
+        self.common, self.own = self._common.entries, self._own.entries
+        del self._common, self._own, self._alive
+
+    def fill_holes(self, per_rank: Sequence[Sequence[tuple[str, Json]]]) -> None:
+        """Put every rank's `per_rank` into the tree."""
+        for values in per_rank:
+            for hole, (_, value) in zip(self._holes, values, strict=True):
+                hole.append(value)
+
+    def _encode(self, value: Any, path: str, scope: Scope) -> Json:
+        try:
+            if type(value) is Held:
+                value = value.get()
+            kind = kind_of(value)
+            if isinstance(kind, Tensor):
+                return self._tensor(value, kind, path, scope)
+            if isinstance(kind, Plain):
+                return encode_plain(value)
+            if isinstance(kind, Spelled):
+                return str(value)
+            if id(value) in self._open:
+                raise InvalidValueError(f"The state has a cycle: {path} contains itself.")
+            if len(self._open) >= MAX_DEPTH:
+                raise InvalidValueError(
+                    f"The state is nested deeper than {MAX_DEPTH} levels, at {path[:80]}..."
+                )
+            self._open.add(id(value))
+            try:
+                if isinstance(kind, Adapted):
+                    return self._encode(kind.adapt(value).state(), path, scope)
+                if isinstance(value, PerRank):
+                    return self._per_rank(value.value, path, scope)
+                return self._container(value, split(value), path, scope)
+            finally:
+                self._open.remove(id(value))
+        except InvalidTypeError as error:
+            # The walk goes on: a later `state_dict` may be a collective that other ranks enter.
+            self._refusal = self._refusal or InvalidTypeError(
+                f"Cannot save {path or 'the state'}: {error}. Nothing was written."
+            )
+            return None
+
+    def _per_rank(self, value: Any, path: str, scope: Scope) -> Json:
+        encoded = self._encode(value, path, self._own)
+        if scope is self._own:
+            return encoded
+        self.per_rank.append((path, encoded))
+        self._holes.append([])
+        return {"per_rank": self._holes[-1]}
+
+    def _container(self, value: Any, node: Node | None, path: str, scope: Scope) -> Json:
+        if node is None:
+            raise InvalidTypeError(
+                f"it is a {type(value).__qualname__}, and checkpoints hold no pickles. Convert "
+                "it to plain values, or give its class state_dict and load_state_dict"
+            )
+        children = [
+            self._encode(child, join(path, key), scope)
+            for key, child in zip(node.keys, node.children, strict=True)
+        ]
+        if isinstance(value, deque):
+            return {"deque": [value.maxlen, *children]}
+        if isinstance(node.keys, range) and not isinstance(value, Mapping):
+            return {"tuple": children} if isinstance(value, tuple) else children
+        if not isinstance(value, Mapping):
+            tag = "record"
+        elif isinstance(value, Counter):
+            tag = "counter"
+        else:
+            tag = "ordered" if isinstance(value, OrderedDict) else "dict"
+        pairs = zip(node.keys, children, strict=True)
+        if all(map(is_json_key, node.keys)):
+            return {tag: dict(pairs)}
+        if len(set(map(saved_form, node.keys))) < len(children):
+            raise InvalidTypeError("an enum key is saved as its value, and two keys would be equal")
+        return {tag: [[encode_plain(key), child] for key, child in pairs]}
+
+    def _tensor(self, tensor: Any, kind: Tensor, path: str, scope: Scope) -> Json:
+        state = kind.state
+        dtype, shape = state.describe(tensor)
+        shape = self._shapes.setdefault(shape, shape)
+        spelled = dtype_name(dtype)
+        state.check_has_values(tensor)
+        identity = state.identity(tensor)
+        if identity in scope.by_identity:
+            return scope.by_identity[identity]
+        self._alive.append(tensor)  # An identity is unique only while its tensor lives.
+        name = scope.claim(path)
+        shards = state.shards(tensor)
+        if shards is None:
+            if self._rank == 0 or scope is self._own:
+                origin = self._origin(tensor, kind)
+                scope.entries.append(Entry(name, dtype, shape, origin, tensor, state))
+        elif scope is self._own:
+            raise InvalidTypeError("it is sharded, and so saved by every rank. Leave out PerRank")
+        else:
+            self.sharded[name] = spelled, shape
+            for start, shard in shards:
+                part, origin = state.describe(shard)[1], self._origin(shard, kind)
+                window = Window(start, shape)
+                scope.entries.append(Entry(name, dtype, part, origin, shard, state, window))
+        node = scope.by_identity[identity] = TensorName(name)
+        return node
+
+    def _origin(self, tensor: Any, kind: Tensor) -> str:
+        framework = kind.framework
+        key = framework.name, kind.state.tensors.device_of(tensor)[0]
+        if key not in self._origins:
+            is_host = table.get_row(framework, key[1]).is_host
+            self._origins[key] = f"{framework.name}:{'host' if is_host else 'device'}"
+        return self._origins[key]

@@ -1,0 +1,88 @@
+"""The random state that goes with a checkpoint."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from polyaccel import tree
+from polyaccel.checkpoint.format.source import LazyTensor, Request, Source
+from polyaccel.checkpoint.team import Team
+from polyaccel.devices import seeding, selection
+from polyaccel.errors import CheckpointMismatchError
+from polyaccel.registry import table
+
+logger = logging.getLogger("polyaccel")
+
+
+def _selection() -> AbstractContextManager[object]:
+    """A script that has imported no framework must not have one imported for its checkpoint."""
+    if selection.current() is None:
+        first = next(iter(table.imported_frameworks()), None)
+        if first is not None and first.priority is None:
+            return selection.use_backend(first.name)
+    return nullcontext()
+
+
+def current_state() -> dict[str, Any]:
+    with _selection():
+        return seeding.get_rng_state()
+
+
+def _set_state(state: dict[str, Any]) -> None:
+    with _selection():
+        seeding.set_rng_state(state)
+
+
+def requests(source: Source, team: Team) -> list[Request]:
+    """This rank's share of the saved random states."""
+    leaves = tree.flatten(source.rng[team.rank :: team.size]).leaves
+    return [leaf.request() for leaf in leaves if isinstance(leaf, LazyTensor)]
+
+
+def plan_restore(source: Source, team: Team, *, required: bool) -> Callable[[], None]:
+    """The call that restores this rank's generators, if they fit, after `requests` are verified."""
+    if not source.rng:
+        if required:
+            raise CheckpointMismatchError(
+                f"restore_rng=True, but {source.location} holds no random state."
+            )
+        return lambda: None
+    with _selection():
+        backend = selection.get_backend()
+    saved = source.rng[team.rank % len(source.rng)]
+    then = f"{saved['framework']} on {saved['kind']} with {len(source.rng)} rank(s)"
+    now = f"{backend.framework} on {backend.kind} with {team.size} rank(s)"
+    if then != now:
+        reason = f"{source.location} was saved by {then}, and this is {now}"
+        if required:
+            raise CheckpointMismatchError(
+                f"restore_rng=True, but {reason}. Pass restore_rng=False, and call set_seed."
+            )
+
+        def warn() -> None:
+            if team.rank == 0:
+                logger.warning(
+                    "The random state was not restored: %s. restore_rng=False silences this.",
+                    reason,
+                )
+
+        return warn
+    state = tree.map_leaves(lambda x: np.array(x.read()) if isinstance(x, LazyTensor) else x, saved)
+    # Only the generators know what they accept, and a refusal must come before anything changes.
+    before = current_state()
+    try:
+        _set_state(state)
+    except Exception as error:
+        raise CheckpointMismatchError(
+            f"The random state in {source.location} does not fit this process's generators "
+            f"({type(error).__name__}: {error}). Pass restore_rng=False, and call set_seed."
+        ) from error
+    finally:
+        _set_state(before)
+    return partial(_set_state, state)

@@ -1,0 +1,31 @@
+"""Which storage a path or a URL means."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import TypeAlias
+
+from polyaccel.checkpoint.storage.base import Storage
+from polyaccel.checkpoint.storage.local import LocalStorage
+from polyaccel.checkpoint.storage.remote import open_remote
+from polyaccel.errors import InvalidTypeError, InvalidValueError
+
+Location: TypeAlias = str | os.PathLike[str]
+
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://|::)")
+
+
+def open_storage(path: Location) -> Storage:
+    """The storage for a path or a URL. Nothing is read or made."""
+    text = os.fspath(path) if isinstance(path, str | os.PathLike) else None
+    if not isinstance(text, str):
+        raise InvalidTypeError(
+            f"A checkpoint's path is a string or a Path, not a {type(path).__name__}. "
+            "The path is the first argument."
+        )
+    if not text:
+        raise InvalidValueError("The checkpoint's path is empty. For this folder, pass '.'.")
+    if _URL.match(text) and "://" in text:
+        return open_remote(text)
+    return LocalStorage(text)

@@ -1,0 +1,201 @@
+"""Storage behind a URL: any file system of fsspec's, such as s3:// and gs://."""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from polyaccel.base.arguments import read_variable, suggest
+from polyaccel.checkpoint.storage.base import Blob, Storage, Write
+from polyaccel.checkpoint.storage.local import LocalStorage
+from polyaccel.checkpoint.storage.spool import BLOCK, FetchedBlob, WholeBlob
+from polyaccel.errors import FrameworkUnavailableError, InvalidValueError
+
+# These have no folders, and no rename, but a copy replaces an object atomically.
+_OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss"}
+_PART = 16 << 20  # Of an upload. S3 takes 10,000 parts to a file.
+_VERSION_FIELDS = ("size", "ETag", "etag", "generation", "mtime", "created")
+_OPEN_ATTEMPTS = 5
+# Each client's own switch against asking a cloud metadata service for credentials, and the module,
+# if any, that reads it only when imported.
+_AWS = ("AWS_EC2_METADATA_DISABLED", "")
+_GOOGLE = ("NO_GCE_CHECK", "google.auth.compute_engine._metadata")
+_METADATA_SWITCHES = {"s3": _AWS, "s3a": _AWS, "gs": _GOOGLE, "gcs": _GOOGLE}
+_PASSWORD = re.compile(r"(://[^/:]*):[^/]*@")
+
+
+def _keep_off_metadata(scheme: str) -> None:
+    """A client may ask a metadata service only if the operator has said so."""
+    variable, reader = _METADATA_SWITCHES.get(scheme, ("", ""))
+    if not variable or read_variable(variable):
+        return
+    if reader in sys.modules:
+        raise InvalidValueError(
+            f"The {scheme}:// client is imported already, and may ask the cloud's metadata service "
+            f"for credentials. Start with {variable}=false to allow that, or {variable}=true."
+        )
+    os.environ[variable] = "true"
+
+
+def open_remote(url: str) -> Storage:
+    """The storage for a URL."""
+    scheme, _, rest = url.partition("://")
+    if scheme.lower() in ("http", "https"):
+        from polyaccel.checkpoint.storage.web import WebStorage
+
+        return WebStorage(url)
+    if scheme in ("file", "local"):
+        return LocalStorage(rest)
+    shown = _PASSWORD.sub(r"\1@", url).rstrip("/")
+    if "::" in url:
+        raise InvalidValueError(
+            f"Cannot use {shown}: a chained URL puts a cache or an archive in front of the storage,"
+            " and so could give a checkpoint that has been replaced. Pass the storage's own URL."
+        )
+    try:
+        import fsspec
+    except ImportError as error:
+        raise FrameworkUnavailableError(
+            f"{scheme}:// needs fsspec. Install it with: pip install 'polyaccel[remote]'"
+        ) from error
+    _keep_off_metadata(scheme)
+    try:
+        fsspec.get_filesystem_class(scheme)
+    except ImportError as error:
+        raise FrameworkUnavailableError(f"{scheme}:// needs another package. {error}") from error
+    except ValueError:
+        hint = suggest(scheme, fsspec.available_protocols())
+        raise InvalidValueError(f"fsspec has no storage called {scheme}://. {hint}") from None
+    with _as_os_error(shown):
+        system, path = fsspec.core.url_to_fs(url)
+    return RemoteStorage(system, path.rstrip("/"), shown)
+
+
+@contextmanager
+def _as_os_error(location: str) -> Iterator[None]:
+    """Each client has errors of its own for credentials and connections."""
+    try:
+        yield
+    except OSError:
+        raise
+    except Exception as error:
+        raise OSError(errno.EIO, f"{type(error).__name__}: {error}", location) from error
+
+
+class RemoteStorage(Storage):
+    """A path within an fsspec file system."""
+
+    def __init__(self, system: Any, path: str, location: str) -> None:
+        self._system = system
+        self._path = path
+        self.location = location
+        self._has_folders = location.partition("://")[0] not in _OBJECT_STORES
+
+    def child(self, name: str) -> RemoteStorage:
+        return RemoteStorage(self._system, f"{self._path}/{name}", f"{self.location}/{name}")
+
+    def _info(self) -> Mapping[str, Any]:
+        with _as_os_error(self.location):
+            self._system.invalidate_cache()
+            info: Mapping[str, Any] = self._system.info(self._path)
+        if info["type"] == "directory":
+            raise FileNotFoundError(errno.ENOENT, "Not a file", self.location)
+        return info
+
+    def is_file(self) -> bool:
+        try:
+            self._info()  # fsspec's own `isfile` answers False to any error.
+        except FileNotFoundError:
+            return False
+        return True
+
+    def names(self) -> list[str]:
+        try:
+            with _as_os_error(self.location):
+                self._system.invalidate_cache()
+                paths = self._system.ls(self._path, detail=False)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        # A file lists itself, and so does the marker that some tools leave for a folder.
+        others = (path for path in paths if path.strip("/") != self._path.strip("/"))
+        return [path.rstrip("/").rpartition("/")[2] for path in others]
+
+    def open(self) -> Blob:
+        for _ in range(_OPEN_ATTEMPTS - 1):
+            try:
+                return self._open()
+            except OSError as error:
+                if error.errno != errno.ESTALE:
+                    raise
+        return self._open()
+
+    def _open(self) -> Blob:
+        opened = self._info()
+
+        def fetch(start: int, stop: int) -> bytes:
+            with _as_os_error(self.location):
+                data = bytes(self._system.cat_file(self._path, start=start, end=stop))
+            now = self._info()
+            if any(now.get(field) != opened.get(field) for field in _VERSION_FIELDS):
+                message = "The file changed while it was being read"
+                raise OSError(errno.ESTALE, message, self.location)
+            return data
+
+        size = opened["size"]
+        head = fetch(0, min(size, BLOCK)) if size else b""
+        return WholeBlob(head) if size <= BLOCK else FetchedBlob(size, fetch, head)
+
+    def make_folder(self) -> None:
+        if self._has_folders:  # On an object store, `makedirs` would create a mistyped bucket.
+            with _as_os_error(self.location):
+                self._system.makedirs(self._path, exist_ok=True)
+
+    @contextmanager
+    def create(self) -> Iterator[Write]:
+        with _as_os_error(self.location):
+            file = self._system.open(self._path, "wb", block_size=_PART)
+
+        def write(data: bytes | memoryview) -> None:
+            with _as_os_error(self.location):
+                for start in range(0, len(data), BLOCK):  # The client buffers all it is given.
+                    file.write(data[start : start + BLOCK])
+
+        try:
+            yield write
+            with _as_os_error(self.location):
+                file.close()
+        except BaseException:
+            with suppress(Exception):
+                if self._has_folders:
+                    file.close()
+                else:  # The parts of an unfinished upload are not listed, but they are billed.
+                    file.closed = True
+                    file.discard()
+            raise
+
+    def replace(self, draft: Storage) -> None:
+        from fsspec import AbstractFileSystem
+
+        assert isinstance(draft, RemoteStorage)
+        with _as_os_error(self.location):
+            # fsspec's own `mv` is a copy that takes the [ ] * ? of a path for a pattern.
+            if self._has_folders and type(self._system).mv is not AbstractFileSystem.mv:
+                self._system.mv(draft._path, self._path)
+                return
+            self._system.cp_file(draft._path, self._path)
+        with suppress(OSError):  # The copy was the commit. A draft that stays is only debris.
+            draft.remove()
+
+    def remove(self) -> None:
+        with suppress(FileNotFoundError), _as_os_error(self.location):
+            self._system.rm_file(self._path)
+
+    def remove_folder(self) -> None:
+        if self._has_folders and not self.names():
+            with suppress(FileNotFoundError), _as_os_error(self.location):
+                self._system.rmdir(self._path)

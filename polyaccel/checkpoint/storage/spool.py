@@ -1,0 +1,78 @@
+"""A file that is somewhere else, fetched on demand into a temporary file."""
+
+from __future__ import annotations
+
+import errno
+import mmap
+import tempfile
+import threading
+from collections.abc import Callable, Iterable
+
+from polyaccel.checkpoint.storage.base import Blob
+
+BLOCK = 1 << 20  # The least that is fetched.
+_SEGMENT = 8  # Blocks: the most that one request fetches, and what one lock guards.
+
+
+class FetchedBlob(Blob):
+    """Fetches each block once. `fetch(start, stop)` gives a range, and `head` is the first."""
+
+    def __init__(self, size: int, fetch: Callable[[int, int], bytes], head: bytes) -> None:
+        self.size = size
+        self._fetch = fetch
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._file.truncate(size)
+        self._bytes = memoryview(mmap.mmap(self._file.fileno(), size, access=mmap.ACCESS_READ))
+        self._writing = threading.Lock()
+        self._segments: dict[int, threading.Lock] = {}
+        self._held: set[int] = set()
+        self._keep(0, BLOCK, head)
+
+    def view(self, offset: int, length: int) -> memoryview:
+        first, end = offset // BLOCK, -(-min(offset + length, self.size) // BLOCK)
+        for start in range(first - first % _SEGMENT, end if length else 0, _SEGMENT):
+            with self._segments.setdefault(start, threading.Lock()):
+                wanted = range(max(first, start), min(end, start + _SEGMENT))
+                if missing := [block for block in wanted if block not in self._held]:
+                    low, high = missing[0] * BLOCK, min((missing[-1] + 1) * BLOCK, self.size)
+                    self._keep(low, high, self._fetch(low, high))
+        return self._bytes[offset : offset + length]
+
+    def _keep(self, start: int, stop: int, data: bytes) -> None:
+        stop = min(stop, self.size)
+        if len(data) != stop - start:
+            raise OSError(errno.EIO, f"Asked for {stop - start} bytes, and got {len(data)}")
+        # Not through the mapping, where a full disk would be a SIGBUS.
+        with self._writing:
+            self._file.seek(start)
+            self._file.write(data)
+            self._file.flush()
+        self._held.update(range(start // BLOCK, -(-stop // BLOCK)))
+
+    def close(self) -> None:
+        self._bytes = memoryview(b"")
+        self._file.close()
+
+
+class WholeBlob(Blob):
+    """Bytes that are all at hand."""
+
+    def __init__(self, data: bytes | memoryview) -> None:
+        self.size = len(data)
+        self._bytes = memoryview(data)
+
+    def view(self, offset: int, length: int) -> memoryview:
+        return self._bytes[offset : offset + length]
+
+    def close(self) -> None:
+        self._bytes = memoryview(b"")
+
+
+def spool(pieces: Iterable[bytes]) -> memoryview:
+    """The pieces, joined on disk and mapped."""
+    with tempfile.TemporaryFile() as file:
+        file.writelines(pieces)
+        file.flush()
+        if not file.tell():
+            return memoryview(b"")
+        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))

@@ -1,6 +1,0 @@
-"""Batches that do not depend on the number of ranks, and metrics that count each sample once."""
-
-from polyaccel.data.loader import Loader
-from polyaccel.data.mean import Mean
-
-__all__ = ["Loader", "Mean"]

@@ -1,0 +1,1 @@
+"""Choosing a framework and a device, asking about them, and seeding them."""

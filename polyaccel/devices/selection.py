@@ -1,0 +1,323 @@
+"""The selected framework and device."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from polyaccel.base.probing import probe
+from polyaccel.devices import seed_replay
+from polyaccel.devices.request import (
+    ARGUMENT,
+    AUTO,
+    DEVICE_VARIABLE,
+    DeviceRequest,
+    choose_device,
+    choose_framework,
+    parse_device,
+)
+from polyaccel.errors import (
+    DeviceUnavailableError,
+    FrameworkUnavailableError,
+    InvalidValueError,
+    UnknownDeviceError,
+)
+from polyaccel.job import joining
+from polyaccel.launch.detect import detect
+from polyaccel.launch.record import Launch
+from polyaccel.plugin import DeviceSpec, Framework
+from polyaccel.plugin.device import check_capability
+from polyaccel.registry import table
+
+_log = logging.getLogger("polyaccel")
+
+
+@dataclass(frozen=True)
+class Backend:
+    """A framework and one of its devices.
+
+    Attributes:
+        framework: The framework's name, such as "torch".
+        kind: The device's kind, such as "cuda".
+        index: Which of the visible devices of that kind.
+        device: The framework's own device object.
+        row: The device's row of the strategy table.
+        impl: The framework's plugin record.
+    """
+
+    framework: str
+    kind: str
+    index: int
+    device: Any = field(compare=False, repr=False)
+    row: DeviceSpec = field(repr=False)
+    impl: Framework = field(repr=False)
+
+    def supports(self, capability: str) -> bool:
+        """Whether the device has the capability. An unknown name raises."""
+        check_capability(capability)
+        return self.row.supports(capability, self.index)
+
+    def __str__(self) -> str:
+        return f"{self.framework} on {self.kind}:{self.index}"
+
+
+# A plain global, shared by all threads: torch.compile cannot trace a ContextVar.
+_current: Backend | None = None
+_prepared: set[tuple[DeviceSpec, int]] = set()
+_located_hosts: dict[tuple[Framework, DeviceRequest], Backend] = {}
+_lock = threading.RLock()
+
+
+def set_backend(framework: str | None = None, device: object = None) -> Backend:
+    """Select the framework and the device for this process.
+
+    Args:
+        framework: Its name. Without one: `POLYACCEL_BACKEND`, `BACKEND_TYPE`, a framework that
+            is imported, one that is installed.
+        device: "cuda", "cuda:1", "auto" or a native device. `POLYACCEL_DEVICE` overrides it.
+            Without either: `DEVICE_CATEGORY`, then the best available.
+
+    Raises:
+        FrameworkUnavailableError, DeviceUnavailableError: The earlier selection then stays.
+    """
+    global _current
+    earlier = _current
+    backend = _select(framework, device)
+    try:
+        joining.follow_selection(backend.impl, backend.row, backend.index)
+    except BaseException:
+        _current = earlier
+        if earlier:
+            earlier.row.bind(earlier.index)
+        raise
+    return backend
+
+
+def _select(framework: str | None, device: object) -> Backend:
+    global _current
+    with _lock:
+        impl, _ = choose_framework(framework, device)
+        request = choose_device(impl, device)
+        backend = _open(impl, request)
+        backend.row.bind(backend.index)
+        _current = backend
+        return backend
+
+
+def get_backend() -> Backend:
+    """The selection. The first use makes one, as `set_backend()` would."""
+    if _current is not None:
+        return _current
+    with _lock:
+        return _current or _select(None, None)
+
+
+def current() -> Backend | None:
+    """The selection, if one was made."""
+    return _current
+
+
+@contextmanager
+def use_backend(framework: str | None = None, device: object = None) -> Iterator[Backend]:
+    """Change polyaccel's default, in every thread, for a block.
+
+    The framework's own current device stays as it is. What is not given is kept from the
+    selection, and `POLYACCEL_DEVICE` does not override `device`.
+    """
+    global _current
+    outer = _current
+    impl = outer.impl if outer and framework is None else choose_framework(framework, device)[0]
+    if device is not None:
+        backend = locate(impl, device)
+    elif outer and outer.impl is impl:
+        backend = outer
+    else:
+        backend = _open(impl, choose_device(impl, None))
+    _current = backend
+    try:
+        yield backend
+    finally:
+        _current = outer
+        if outer:  # The block may have called set_seed.
+            seed_replay.catch_up(outer.impl, outer.row)
+
+
+def locate(framework: Framework, device: object) -> Backend:
+    """A device that the script named, ready for use. With no index, the selected one if it fits."""
+    request = parse_device(framework, device)
+    selected = _current
+    if (
+        selected
+        and selected.impl is framework
+        and request.kind in (selected.kind, *selected.row.aliases)
+        and request.index in (None, selected.index)
+    ):
+        return selected
+    # A loop may copy to the host at every step, and opening it takes far longer than the copy.
+    backend = _located_hosts.get((framework, request))
+    if backend and backend.row is table.get_row(framework, request.kind):
+        seed_replay.catch_up(framework, backend.row)
+        return backend
+    backend = _open(framework, request)
+    if selected and _stands_in_for(selected, backend):
+        if backend.index == 0:  # The number that the framework itself gives the selected one.
+            return selected
+        raise DeviceUnavailableError(
+            f"{framework.name} cannot use {str(request)!r}: a process drives one {backend.kind} "
+            f"device, and this one has number {selected.index}. Start a rank for each device."
+        )
+    if backend.row.is_host and request.kind != AUTO:
+        _located_hosts[framework, request] = backend
+    return backend
+
+
+def _stands_in_for(selected: Backend, other: Backend) -> bool:
+    """Whether the framework would put on the selected device what is meant for the other."""
+    if other.row is not selected.row or other.row.is_host or other.index == selected.index:
+        return False
+    return bool(other.device == selected.device)
+
+
+def explain() -> tuple[Backend, str, str]:
+    """What `set_backend()` would select, and the settings that chose framework and device."""
+    impl, source = choose_framework()
+    request = choose_device(impl, None)
+    return _open(impl, request), source, request.source
+
+
+def _open(framework: Framework, request: DeviceRequest) -> Backend:
+    """Make the device that `request` means ready for use, or say why it is not there."""
+    framework.load()
+    joining.join_before_start(framework)  # Probing a device starts the framework.
+    if request.kind == AUTO:
+        row = _best_row(framework)
+    else:
+        try:
+            row = table.get_row(framework, request.kind)
+        except UnknownDeviceError as error:
+            raise UnknownDeviceError(f"{error} (Set by {request.source}.)") from None
+        if reason := row.why_unavailable():
+            raise _unavailable(framework, request, reason)
+    index = _choose_index(framework, row, request, detect(os.environ))
+    with _lock:
+        if (row, index) not in _prepared:
+            if row.setup:
+                row.setup(index)
+            _prepared.add((row, index))
+    seed_replay.catch_up(framework, row)
+    return Backend(framework.name, row.kind, index, row.native(index), row, framework)
+
+
+def rows_in_use(framework: Framework) -> set[DeviceSpec]:
+    """The framework's rows that this process has selected or placed tensors on."""
+    return {row for row, _ in _prepared if row.framework == framework.name}
+
+
+def _best_row(framework: Framework) -> DeviceSpec:
+    for row in table.rows(framework):
+        if row.priority is None:
+            continue
+        absence = probe(row)
+        if absence is None:
+            return row
+        if absence.broken:
+            _log.warning("%s cannot use %r: %s.", framework.name, row.kind, absence.reason)
+    raise DeviceUnavailableError(
+        f"{framework.name} has no usable device. Run `polyaccel doctor` for each one's reason."
+    )
+
+
+def _available_rows(framework: Framework) -> list[DeviceSpec]:
+    # Probing a row that "auto" never takes may change the process for good, so it is left alone.
+    in_use = rows_in_use(framework)
+    return [
+        row
+        for row in table.rows(framework)
+        if (row.priority is not None or row in in_use) and row.why_unavailable() is None
+    ]
+
+
+def _unavailable(
+    framework: Framework, request: DeviceRequest, reason: str
+) -> DeviceUnavailableError:
+    kinds = [row.kind for row in _available_rows(framework)]
+    source = "" if request.source == ARGUMENT else f" (set by {request.source})"
+    way_out = (
+        f"Available here: {', '.join(kinds)}. To run without it, set {DEVICE_VARIABLE}={kinds[0]}."
+        if kinds
+        else "Run `polyaccel doctor` to see what is available."
+    )
+    return DeviceUnavailableError(
+        f"{framework.name} cannot use {str(request)!r}{source}: {reason.rstrip('.')}. {way_out}"
+    )
+
+
+def _choose_index(
+    framework: Framework, row: DeviceSpec, request: DeviceRequest, launch: Launch
+) -> int:
+    count = row.count()
+    seen = f"this process sees {count} {row.kind} device{'s' * (count != 1)}"
+    listed = os.environ.get(row.visible_devices) if row.visible_devices else None
+    if listed is not None:
+        seen += f" ({row.visible_devices}={listed!r}, numbered from 0)"
+    if request.index is None:
+        # A launcher may show each rank its own device alone, whatever the local rank.
+        if row.is_host or count == 1:
+            return 0
+        # A rank table gives physical numbers, which hold only while no device is hidden.
+        if launch.device_index is not None and launch.device_index < count and listed is None:
+            return launch.device_index
+        if launch.local_rank < count:
+            return launch.local_rank
+        raise DeviceUnavailableError(
+            f"Local rank {launch.local_rank} has no device of its own: {seen}. "
+            f"Start at most {count} ranks on this host."
+        )
+    shared = launch.local_rank > 0 or (launch.local_size or 1) > 1
+    if request.source == DEVICE_VARIABLE and shared and not row.is_host:
+        raise InvalidValueError(
+            f"{DEVICE_VARIABLE}={request} would put every rank of this host on one device. "
+            f"Set {DEVICE_VARIABLE}={request.kind}, and each rank takes its own."
+        )
+    if request.index >= count:
+        raise DeviceUnavailableError(
+            f"{framework.name} cannot use {str(request)!r} (set by {request.source}): {seen}. "
+            f"Use an index below {count}, or none."
+        )
+    return request.index
+
+
+def get_device() -> Any:
+    """The selected device, as the framework's own object: pass it wherever one is taken."""
+    return get_backend().device
+
+
+def device_count() -> int:
+    """How many devices of the selected kind this process can see."""
+    return get_backend().row.count()
+
+
+def supports(capability: str) -> bool:
+    """Whether the selected device has a capability, such as "bf16". An unknown name raises."""
+    return get_backend().supports(capability)
+
+
+def available_backends() -> list[tuple[str, str]]:
+    """The `(framework, kind)` pairs that work here. Imports every installed framework.
+
+    A device that "auto" never takes is listed only once it has been used.
+    """
+    found: list[tuple[str, str]] = []
+    for framework in table.frameworks():
+        try:
+            framework.load()
+        except FrameworkUnavailableError:
+            continue
+        joining.join_before_start(framework)
+        found += [(framework.name, row.kind) for row in _available_rows(framework)]
+    return found

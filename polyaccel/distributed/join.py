@@ -1,0 +1,69 @@
+"""`init_distributed`, and joining on the first collective of a script that never calls it."""
+
+from __future__ import annotations
+
+import os
+
+from polyaccel.devices import selection
+from polyaccel.devices.request import choose_framework
+from polyaccel.errors import DistributedError
+from polyaccel.job import joining
+from polyaccel.job.group import find_running, get_world, is_child_of_rank, live_group
+from polyaccel.job.state import JOB, Group
+from polyaccel.job.topology import World
+from polyaccel.launch.detect import detect
+
+
+def init_distributed(*, timeout: float | None = None) -> World:
+    """Join the other ranks, on the selected framework's own engine.
+
+    With no launcher the world has size 1. A group that the script started itself is adopted.
+    A second call returns the same world.
+
+    Args:
+        timeout: Seconds to wait for the other ranks, now and in each collective. The default
+            is POLYACCEL_TIMEOUT, or else 1800.
+
+    Raises:
+        DistributedTimeoutError: A rank did not join in time.
+    """
+    seconds = joining.read_timeout(timeout)
+    JOB.was_shut_down = False
+    if live_group() is None:
+        launch = detect(os.environ)
+        if find_running() or (launch.name and not is_child_of_rank()):
+            if selection.current() is None:  # Selecting would join too, without this timeout.
+                joining.join_before_start(choose_framework()[0], seconds)
+            backend = selection.get_backend()
+            if JOB.group is None:
+                joining.join(launch, backend.impl, backend.row, backend.index, seconds)
+    if JOB.group and timeout is not None:
+        JOB.group.watchdog.timeout = seconds
+        JOB.group.engine.set_timeout(seconds + joining.ENGINE_SLACK)
+    return get_world()
+
+
+def active_group() -> Group | None:
+    """The group for a collective, joined now if need be; None in a world of size 1."""
+    group = live_group()
+    if group is None:
+        if get_world().size == 1:
+            return None
+        if JOB.was_shut_down:
+            raise DistributedError(
+                "A collective was called after shutdown(). Call shutdown() later, or not at all."
+            )
+        if is_child_of_rank():
+            raise _child_error()
+        init_distributed()
+        group = JOB.group
+    if group and group.pid != os.getpid():
+        raise _child_error()
+    return group if group and group.world.size > 1 else None
+
+
+def _child_error() -> DistributedError:
+    return DistributedError(
+        "A child process of a rank, such as a data-loading worker, cannot call a collective. "
+        "Call it in the rank's own process."
+    )

@@ -1,0 +1,1 @@
+"""The job's process group: joining it, watching it, and leaving it."""

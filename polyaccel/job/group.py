@@ -1,0 +1,124 @@
+"""This process's place in the process group, and leaving it."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+
+from polyaccel.base.arguments import read_variable
+from polyaccel.errors import DistributedError, UnsupportedError
+from polyaccel.job.batch_check import Batch
+from polyaccel.job.state import JOB, Group
+from polyaccel.job.topology import Topology, World
+from polyaccel.launch.detect import detect
+from polyaccel.launch.record import Launch
+from polyaccel.plugin import Framework
+from polyaccel.registry import table
+
+JOINED_VARIABLE = "POLYACCEL_JOINED"
+
+
+def get_world() -> World:
+    """This process's place. Before the ranks have joined, it is what the launcher says."""
+    if group := live_group():
+        return group.world
+    launch = detect(os.environ)
+    framework = find_running()
+    place = framework.collectives.running() if framework else None
+    return world_of(launch, *(place or (launch.rank, launch.size)))
+
+
+def get_topology() -> Topology:
+    """How the ranks divide the data. It neither joins nor waits."""
+    group = live_group()
+    return group.topology if group else Topology.of(get_world())
+
+
+def get_rank() -> int:
+    """This process's rank, from 0."""
+    return get_world().rank
+
+
+def get_world_size() -> int:
+    """The number of ranks."""
+    return get_world().size
+
+
+def get_local_rank() -> int:
+    """This process's rank among those on its host."""
+    return get_world().local_rank
+
+
+def is_main_process() -> bool:
+    """Whether this is rank 0."""
+    return get_world().is_main
+
+
+def shutdown() -> None:
+    """Leave the group. Every rank calls it, or none: it also happens at exit.
+
+    A group that the script started itself is left running.
+    """
+    group = JOB.own_group()
+    if group is None:
+        return
+    if group.watchdog.failure:
+        return  # Called from a `finally`: the engine would wait for ranks that are gone.
+    group.watchdog.leave(any(one.collectives.leaves_together for one in group.joined))
+    for framework in reversed(group.joined):
+        framework.collectives.leave()
+    group.watchdog.close()
+    JOB.group, JOB.was_shut_down = None, bool(group.joined)
+
+
+def announce(batch: Batch) -> None:
+    """Have a `Loader`'s batch compared with the other ranks'. It neither joins nor waits."""
+    if JOB.group is None:
+        if JOB.was_shut_down:
+            raise DistributedError(
+                "After shutdown(), a Loader would still give this rank only its part of the data. "
+                "Pass shard=False to read all of it, or call shutdown() later."
+            )
+        JOB.early_batches.append(batch)
+    elif group := JOB.own_group():
+        group.watchdog.announce(batch)
+
+
+def world_of(launch: Launch, rank: int, size: int) -> World:
+    """The world of a group, which need not be the one that the launcher started."""
+    if (rank, size) == (launch.rank, launch.size):
+        return World(rank, size, launch.local_rank, launch.name)
+    return World(rank, size, rank)  # Started by the script, as torch.multiprocessing does.
+
+
+def find_running() -> Framework | None:
+    """An imported framework in which the script has started a group itself."""
+    for framework in table.imported_frameworks():
+        with suppress(UnsupportedError):  # It has no collectives.
+            if framework.collectives.running():
+                return framework
+    return None
+
+
+def live_group() -> Group | None:
+    """The group, if the ranks have joined and it still runs."""
+    group = JOB.group
+    if group and group.hosts is None and not group.engine.running():
+        shutdown()  # The script has destroyed its own group.
+    return JOB.group
+
+
+def mark_as_rank(launch: Launch) -> None:
+    """Record in the environment that this process has joined, for `is_child_of_rank`."""
+    os.environ[JOINED_VARIABLE] = f"{os.getpid()} {_identity(launch)}"
+
+
+def is_child_of_rank() -> bool:
+    """A data-loading worker inherits the launcher's variables, but must not join."""
+    pid, _, identity = (read_variable(JOINED_VARIABLE) or "").partition(" ")
+    return pid != str(os.getpid()) and identity == _identity(detect(os.environ))
+
+
+def _identity(launch: Launch) -> str:
+    """Tells a rank's child from a rank of another job, which that child may launch."""
+    return f"{launch.rank}/{launch.size}:{launch.port}:{launch.job}"

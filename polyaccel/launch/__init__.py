@@ -1,0 +1,1 @@
+"""Launchers: reading what one told this process, and being one for `polyaccel run`."""

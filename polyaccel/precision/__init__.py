@@ -1,6 +1,0 @@
-"""Mixed precision: the region that computes in 16 bits, and the loss scale that fp16 needs."""
-
-from polyaccel.precision.regions import autocast
-from polyaccel.precision.scaler import LossScaler, Step, Unscaled
-
-__all__ = ["LossScaler", "Step", "Unscaled", "autocast"]

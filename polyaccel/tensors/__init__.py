@@ -1,0 +1,1 @@
+"""Functions on trees of tensors: moving, converting and clipping them."""

@@ -1,0 +1,108 @@
+"""Turning one framework's array into another's.
+
+Everything goes through a NumPy array on the host. DLPack would save a copy, but several of its
+inputs abort the process (a misaligned buffer, negative strides) or come out silently wrong.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from polyaccel.base import dtypes
+from polyaccel.devices.selection import Backend
+from polyaccel.errors import ConversionError, InvalidValueError, UnsupportedError
+from polyaccel.plugin import Array, DType, Framework, Placement
+from polyaccel.registry import table
+
+
+def parse_float_dtype(dtype: Any, backend: Backend) -> DType:
+    """A floating dtype that the device can hold, from a name or any framework's dtype object."""
+    parsed = dtypes.by_name(dtype) if isinstance(dtype, str) else _parse_native(dtype)
+    if parsed is None or not dtypes.is_floating(parsed):
+        raise InvalidValueError(
+            f"dtype casts floating leaves, so it must be a floating type such as 'float32' or "
+            f"'bfloat16', not {dtype!r}."
+        )
+    if backend.impl.tensors.storable(parsed) != parsed or (
+        parsed == np.float64 and not backend.supports("float64")
+    ):
+        raise UnsupportedError(
+            f"{backend}, as it is configured, cannot hold {parsed.name}. Use 'float32'."
+        )
+    return parsed
+
+
+def _parse_native(dtype: object) -> DType | None:
+    parsed = (framework.tensors.parse_dtype(dtype) for framework in table.imported_frameworks())
+    return next((found for found in parsed if found is not None), None)
+
+
+def _target_dtype(dtype: DType, target: Framework, to: Placement) -> DType:
+    wanted = dtype.newbyteorder("=") if not dtype.isnative else dtype
+    if to.dtype is not None and dtypes.is_floating(dtype):
+        return to.dtype
+    if wanted == np.float64:
+        return target.tensors.default_float()
+    if wanted == np.complex128 and to.dtype != np.float64:
+        wanted = np.result_type(np.complex64, target.tensors.default_float())
+    stored = target.tensors.storable(wanted)
+    if stored is None:
+        raise ConversionError(
+            f"{target.name} has no dtype for {dtype.name} values. Cast them first, or, if they "
+            "are floating, pass dtype='float32'."
+        )
+    return stored
+
+
+def _cast(array: Array, dtype: DType, target: Framework) -> Array:
+    if array.dtype == dtype:
+        return array
+    if dtype.kind in "iu" and array.size:
+        limits = np.iinfo(dtype)
+        for value in (int(array.min()), int(array.max())):
+            if not limits.min <= value <= limits.max:
+                raise ConversionError(
+                    f"{target.name} holds {array.dtype.name} values as {dtype.name}, and {value} "
+                    "does not fit. Turn on the framework's 64-bit types, or keep the array in "
+                    "NumPy."
+                )
+    if not dtype.isbuiltin == array.dtype.isbuiltin == 1 and array.dtype.itemsize < 4:
+        array = array.astype(np.float32)  # ml_dtypes has no cast between some of its own types.
+    return array.astype(dtype)
+
+
+def convert(tensor: Any, source: Framework, target: Framework, to: Placement) -> Any:
+    """`tensor` as one of `target`'s, placed. One that holds no numbers is returned as it is."""
+    dtype = source.tensors.dtype_of(tensor)
+    if dtype is None:
+        return tensor
+    wanted = _target_dtype(dtype, target, to)
+    if to.copy is not False:
+        array = _cast(to_host(tensor, source), wanted, target)
+        return target.tensors.from_host(array, to.device)
+
+    view = source.tensors.view(tensor) if wanted == dtype and to.row.is_host else None
+    shared = None if view is None else target.tensors.share(view, to.device)
+    if shared is None:
+        why = (
+            f"its {dtype} values must become {wanted}"
+            if wanted != dtype
+            else "its device, layout, alignment or read-only flag does not allow it"
+        )
+        raise ConversionError(
+            f"copy=False, but {target.name} cannot share the memory of this {source.name} "
+            f"array: {why}. Leave out `copy` to allow one."
+        )
+    return shared
+
+
+def to_host(tensor: Any, source: Framework) -> Array:
+    """The tensor's values, which may share its memory."""
+    if source.tensors.is_traced(tensor):
+        raise UnsupportedError(
+            f"This {source.name} tensor is being traced and has no values yet. Return it from "
+            "the traced function, and convert it there."
+        )
+    return source.tensors.to_host(tensor)

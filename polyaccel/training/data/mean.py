@@ -1,0 +1,166 @@
+"""A weighted mean over batches and ranks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, TypedDict
+
+import numpy as np
+
+from polyaccel.base.dtypes import is_complex
+from polyaccel.distributed.collectives import all_reduce
+from polyaccel.errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from polyaccel.job.group import get_topology
+from polyaccel.plugin.parallel import LocalValues
+from polyaccel.registry.dispatch import framework_of, row_of
+
+# Updates on an accelerator are read in groups, so that the host waits once for this many steps.
+MAX_PENDING = 64
+
+
+class MeanState(TypedDict):
+    """The sums over all ranks: of each value times its weight, and of the weights."""
+
+    total: float
+    weight: float
+
+
+class Mean:
+    """A weighted mean of all that every rank has added, summed in float64.
+
+    `update` is local. `compute`, `count` and `state_dict` are collectives, which all ranks call;
+    they change nothing, so they can be read at any time, and again.
+    """
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget what this rank has added."""
+        self._total = 0.0
+        self._weight = 0.0
+        self._pending: list[tuple[Any, Any]] = []
+
+    def update(self, value: Any, weight: Any = None) -> None:
+        """Add a number, or each element of an array of any framework.
+
+        Args:
+            value: One value for each sample, or a batch's mean.
+            weight: A number, such as `Loader.count` for a batch's mean, or an array that matches
+                the leading axes of `value`, such as a padding mask. The default is 1. A value
+                with weight 0 is ignored, even the NaN that is the mean of an empty batch.
+        """
+        size = 1 if weight is None else weight
+        if type(size) in (int, float) and size > 0 and (number := _number(value)) is not None:
+            self._total += number * size
+            self._weight += size
+            return
+        value_shape, value_is_remote = _inspect("value", value)
+        weight_shape, weight_is_remote = _inspect("weight", size)
+        if value_shape[: len(weight_shape)] != weight_shape:
+            raise InvalidValueError(
+                f"Weights of shape {weight_shape} do not fit values of shape {value_shape}. Give "
+                "one number, or an array that matches the values' leading axes."
+            )
+        if not (value_is_remote or weight_is_remote):
+            self._add(value, weight)
+            return
+        self._pending.append((_snapshot(value), _snapshot(weight)))
+        if len(self._pending) >= MAX_PENDING:
+            self._drain()
+
+    def compute(self) -> float:
+        """The mean over all ranks; NaN if nothing was added."""
+        state = self.state_dict()
+        return state["total"] / state["weight"] if state["weight"] else math.nan
+
+    def count(self) -> float:
+        """The sum of the weights over all ranks: with the default weight, the number of values."""
+        return self.state_dict()["weight"]
+
+    def state_dict(self) -> MeanState:
+        """The sums over all ranks, so that a run can resume at any world size."""
+        self._drain()
+        total, weight = self._total, self._weight
+        if get_topology().data_size > 1:
+            total, weight = all_reduce((total, weight))
+        return MeanState(total=total, weight=weight)
+
+    def load_state_dict(self, state: Mapping[str, float]) -> None:
+        """Go on from saved sums. All ranks call."""
+        total, weight = float(state["total"]), float(state["weight"])
+        self.reset()
+        if get_topology().data_rank == 0:
+            self._total, self._weight = total, weight
+
+    def _drain(self) -> None:
+        while self._pending:
+            self._add(*self._pending.pop(0))
+
+    def _add(self, value: Any, weight: Any) -> None:
+        values, is_replica = _read(value)
+        weights = np.ones(())
+        if weight is not None:
+            # A weight of the rank's own, such as its count, is its share of a replicated value.
+            weights, is_replica = _read(weight)
+        if not weights.min(initial=0) >= 0:
+            raise InvalidValueError(f"A weight must be 0 or more, not {weights.min()}.")
+        if values.shape[: weights.ndim] != weights.shape:
+            raise InvalidValueError("The values and their weights are not sharded alike.")
+        if is_replica:
+            return
+        if weights.ndim:
+            weights = weights.reshape(weights.shape + (1,) * (values.ndim - weights.ndim))
+            weights = np.broadcast_to(weights, values.shape)
+            used = weights > 0
+            self._total += float(values[used] @ weights[used])
+            self._weight += float(weights.sum())
+        elif weights:
+            self._total += float(values.sum()) * float(weights)
+            self._weight += values.size * float(weights)
+
+
+def _number(value: Any) -> float | None:
+    """The value of a scalar that is free to read, as a step's loss on the CPU is."""
+    if type(value) in (int, float):
+        return float(value)
+    framework = framework_of(value)
+    return None if framework is None else framework.parallel.number(value)
+
+
+def _inspect(name: str, value: Any) -> tuple[tuple[int, ...], bool]:
+    """The shape of an argument, and whether reading it would wait for an accelerator."""
+    if isinstance(value, int | float):
+        return (), False
+    framework = framework_of(value)
+    if framework is None:
+        raise InvalidTypeError(
+            f"Mean's {name} must be a number or an array, not a {type(value).__name__}."
+        )
+    if framework.tensors.is_traced(value):
+        raise UnsupportedError(
+            "Mean.update cannot be traced. Return the value from the compiled function, and "
+            "update the mean outside it."
+        )
+    dtype = framework.tensors.dtype_of(value)
+    if dtype is None or is_complex(dtype):
+        raise InvalidTypeError(f"Mean's {name} must hold real numbers, not {value.dtype}.")
+    return tuple(value.shape), not row_of(value).is_host
+
+
+def _snapshot(value: Any) -> Any:
+    framework = framework_of(value)
+    return value if framework is None else framework.parallel.snapshot(value)
+
+
+def _read(value: Any) -> LocalValues:
+    framework = framework_of(value)
+    is_replica = False
+    if framework is not None:
+        arrays = framework.parallel.global_arrays
+        if arrays is None:
+            value = framework.tensors.to_host(value)
+        else:
+            value, is_replica = arrays.local_values(value)
+    return LocalValues(np.asarray(value, np.float64), is_replica)

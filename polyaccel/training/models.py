@@ -1,0 +1,163 @@
+"""Training one model on several ranks."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
+
+from polyaccel.devices.selection import Backend, get_backend
+from polyaccel.distributed.collectives import all_gather_object, broadcast
+from polyaccel.distributed.join import active_group
+from polyaccel.errors import DistributedError, InvalidValueError, UnsupportedError
+from polyaccel.plugin.parallel import GlobalArrays
+from polyaccel.registry.dispatch import framework_of, owner_of
+from polyaccel.tensors.placement import to_device
+from polyaccel.tree import flatten, format_path, map_leaves
+
+T = TypeVar("T")
+
+# For each array of a batch: its path, shape and dtype.
+_Layout = tuple[tuple[str, tuple[int, ...], str], ...]
+
+# The devices of all ranks, by this rank's device and by a layout that the ranks agreed on. A new
+# layout costs the caller a compilation, beside which one round to compare it is free.
+_agreed: dict[tuple[object, _Layout], tuple[int, ...]] = {}
+
+
+def data_parallel(model: T, **options: Any) -> T:
+    """Make a model train as one across the ranks, from rank 0's weights. All ranks call.
+
+    On one rank the model is returned as it is.
+
+    Args:
+        model: For torch, a module on this rank's device: it is wrapped in
+            `DistributedDataParallel`, which averages gradients during `backward`. For JAX, a tree
+            of parameters or optimizer state: it is replicated, ready for a `jit` step over a
+            `global_batch`.
+        **options: Passed to the wrapper, such as `find_unused_parameters=True`.
+
+    Raises:
+        UnsupportedError: The framework's gradients are averaged by your own `all_reduce`.
+    """
+    if active_group() is None:
+        return model
+    backend = get_backend()
+    owner = owner_of(model) or backend.impl
+    arrays = owner.parallel.global_arrays
+    if arrays is None:
+        wrapped: T = owner.parallel.wrap(model, backend.row, backend.device, options)
+        return wrapped
+    if options:
+        raise InvalidValueError(
+            f"data_parallel takes no options on {owner.name}, and got {', '.join(options)}."
+        )
+    devices = _agree(backend, arrays, ())
+    placed = to_device(broadcast(unwrap(model)))
+    replicated: T = map_leaves(
+        lambda leaf: arrays.replicate(leaf, devices) if framework_of(leaf) else leaf, placed
+    )
+    return replicated
+
+
+def no_sync(model: object, enabled: bool = True) -> AbstractContextManager[object]:
+    """A region whose gradients accumulate on this rank, without being averaged yet.
+
+    Put both the forward and the backward pass of every micro-batch but the last inside it. It
+    does nothing for a model that is not wrapped, or when `enabled` is false.
+    """
+    owner = owner_of(model) if enabled else None
+    return nullcontext() if owner is None else owner.parallel.no_sync(model)
+
+
+def unwrap(model: T) -> T:
+    """Undo `data_parallel`: the model as this rank can use it alone.
+
+    A torch module comes out of `DistributedDataParallel`, `DataParallel` and `torch.compile`.
+    Replicated JAX arrays become this rank's own, without a copy.
+    """
+    flat = flatten(model)
+    leaves = [_unwrap_leaf(leaf) for leaf in flat.leaves]
+    if all(new is old for new, old in zip(leaves, flat.leaves, strict=True)):
+        return model
+    local: T = flat.rebuild(leaves)
+    return local
+
+
+def global_batch(batch: T) -> T:
+    """Join every rank's part of a batch into arrays that span the ranks (JAX). All ranks call.
+
+    A `jit` step over the result sees the whole batch, so its gradient needs no averaging. The
+    parts must have equal shapes, as `Loader(pad=True)` makes them. On one rank this is
+    `to_device`.
+    """
+    placed: T = to_device(batch)
+    group = active_group()
+    if group is None:
+        return placed
+    # The step's own collectives are hidden in jit: this lets a rank that leaves early be named.
+    group.watchdog.count("global_batch")
+    backend = get_backend()
+    arrays = backend.impl.parallel.global_arrays
+    if arrays is None:
+        raise UnsupportedError(
+            f"{backend.framework} has no arrays that span the ranks. Train on each rank's own "
+            'batch, with data_parallel (torch) or all_reduce(grads, "mean").'
+        )
+    flat = flatten(placed)
+    layout = tuple(
+        sorted(
+            (format_path(path), tuple(leaf.shape), str(leaf.dtype))
+            for path, leaf in zip(flat.paths(), flat.leaves, strict=True)
+            if framework_of(leaf) is backend.impl
+        )
+    )
+    devices = _agree(backend, arrays, layout)
+    joined: T = flat.rebuild(
+        [
+            arrays.concatenate(leaf, devices) if framework_of(leaf) is backend.impl else leaf
+            for leaf in flat.leaves
+        ]
+    )
+    return joined
+
+
+def _unwrap_leaf(leaf: Any) -> Any:
+    owner = owner_of(leaf)
+    if owner is None:
+        return leaf
+    if framework_of(leaf) is None:
+        return owner.parallel.unwrap(leaf)
+    arrays = owner.parallel.global_arrays
+    return arrays.localize(leaf) if arrays else leaf
+
+
+def _agree(backend: Backend, arrays: GlobalArrays, layout: _Layout) -> tuple[int, ...]:
+    """Each rank's device, once all ranks have shown the same `layout`."""
+    key = (backend.device, layout)
+    if key not in _agreed:
+        answers = all_gather_object((arrays.identify(backend.device), layout))
+        _check_layouts([theirs for _, theirs in answers])
+        _agreed[key] = tuple(device for device, _ in answers)
+    return _agreed[key]
+
+
+def _check_layouts(layouts: list[_Layout]) -> None:
+    def describe(layout: _Layout, other: _Layout) -> str:
+        differing = [entry for entry in layout if entry not in other][:3]
+        listed = ", ".join(f"{path} as {dtype}{list(shape)}" for path, shape, dtype in differing)
+        return listed or "no such array"
+
+    first = layouts[0]
+    for rank, layout in enumerate(layouts):
+        if layout != first:
+            raise DistributedError(
+                f"global_batch needs the same arrays on every rank, but rank 0 has "
+                f"{describe(first, layout)} and rank {rank} has {describe(layout, first)}. "
+                "Loader(pad=True) gives every rank the same number of rows."
+            )
+    for path, shape, _ in first:
+        if not shape:
+            raise InvalidValueError(
+                f"global_batch joins arrays along their first axis, and {path} has none. Pass a "
+                "value that all ranks share to the step directly."
+            )

@@ -1,0 +1,54 @@
+"""The packing behind `non_blocking=True`, with ordinary memory in place of pinned."""
+
+import numpy as np
+import pytest
+
+import polyaccel
+from polyaccel.plugin import Placement
+from polyaccel.tensors import placement
+
+
+@pytest.fixture
+def send(monkeypatch):
+    import torch
+
+    from polyaccel_torch import upload
+
+    buffers = []
+
+    def staging(count, dtype):
+        buffers.append(torch.empty(count, dtype=dtype))
+        return buffers[-1]
+
+    monkeypatch.setattr(upload, "_staging", staging)
+    monkeypatch.setattr(upload, "PIECE_BYTES", 40_000)
+    backend = polyaccel.set_backend("torch", "cpu")
+    to = Placement(backend.row, backend.device, non_blocking=True)
+    return lambda tree: (placement._upload(tree, backend, to), buffers)
+
+
+def test_small_tensors_share_one_buffer_per_dtype_and_large_ones_go_in_pieces(send):
+    import torch
+
+    tensors = [torch.rand(size) for size in [(), (3,), (2, 5), (0, 2), (150, 150)]]
+    tensors += [torch.arange(3), torch.tensor([True]), torch.rand(2, 3).T]
+    tensors += [torch.nn.Parameter(torch.rand(2))]
+    sent, buffers = send({"tensors": tensors, "again": tensors[1], "array": np.full(2, 0.5)})
+    for before, after in zip(tensors, sent["tensors"], strict=True):
+        assert type(after) is type(before)
+        torch.testing.assert_close(after, before, rtol=0, atol=0)
+        assert after.data_ptr() % 16 == 0
+    assert sent["again"] is sent["tensors"][1]
+    assert sent["array"].tolist() == [0.5, 0.5]
+    assert len(buffers) == 3 + 3
+
+
+def test_changing_one_packed_tensor_leaves_the_others_gradients_alone(send):
+    import torch
+
+    (x, y), _ = send([torch.full((4,), 2.0), torch.ones(4)])
+    weight = torch.ones(4, requires_grad=True)
+    loss = (weight * x).sum()
+    y.add_(1)
+    loss.backward()
+    assert weight.grad.tolist() == [2] * 4
