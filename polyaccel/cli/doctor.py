@@ -66,7 +66,7 @@ def _examine(args: argparse.Namespace) -> _Report:
     return _Report(__version__, platform.python_version(), reports, selected, _launcher(), errors)
 
 
-def _finding(row: RowReport) -> str:
+def _details(row: RowReport) -> str:
     if not row.available:
         return row.reason or ""
     by_name = ", only when asked for by name" if row.priority is None else ""
@@ -96,7 +96,7 @@ def _show(report: _Report) -> None:
             listing.add_row(label, "-", "no", framework.error)
         for row in framework.rows:
             answer, style = ("yes", "green") if row.available else ("no", None)
-            listing.add_row(label, row.kind, answer, _finding(row), style=style)
+            listing.add_row(label, row.kind, answer, _details(row), style=style)
     show(
         f"polyaccel {report.polyaccel}, Python {report.python}\n",
         listing,

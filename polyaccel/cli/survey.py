@@ -1,6 +1,6 @@
-"""Looks at each framework from a child process, so that a crash there is only a finding.
+"""Probes each framework in a child process, so that a crash is only reported.
 
-The child announces each step before it takes it. If it dies, another takes up the steps left.
+The child prints each step before running it. If it dies, a new child runs the rest.
 """
 
 from __future__ import annotations
@@ -120,8 +120,8 @@ def _run_child(arguments: list[str], timeout: float) -> tuple[bytes, str]:
         return error.stdout or b"", f"it gave no answer in {timeout:g} s (see --timeout)"
     code = child.returncode
     how = signal.strsignal(-code) if code < 0 else f"exit code {code}"
-    last_words = child.stderr.decode(errors="replace").strip().rpartition("\n")[2][-300:]
-    return child.stdout, f"it ended the process ({how})" + (last_words and f": {last_words}")
+    last_line = child.stderr.decode(errors="replace").strip().rpartition("\n")[2][-300:]
+    return child.stdout, f"it ended the process ({how})" + (last_line and f": {last_line}")
 
 
 def _report(name: str, outcomes: _Outcomes) -> FrameworkReport:
@@ -183,7 +183,7 @@ def _steps(name: str, probe: bool) -> Iterator[tuple[str, Callable[[], object]]]
     yield _ROWS, list_rows
     yield _PLUGINS, table.plugin_errors
     yield _SELECT, partial(_select, name)
-    # The rows that "auto" never takes come last, since loading one may shut others out.
+    # The rows that "auto" never takes come last, since loading one may block others.
     for row in rows if probe else ():
         yield f"probe {row.kind}", partial(_probe, row)
 

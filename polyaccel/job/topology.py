@@ -1,4 +1,4 @@
-"""A process's place among the ranks, and among the readers of the data."""
+"""This process's rank, and which part of the data it reads."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class World:
-    """This process's place among the ranks of a job.
+    """This process's rank in a job.
 
     Attributes:
         rank: This process, from 0.

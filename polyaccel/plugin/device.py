@@ -68,8 +68,8 @@ class DeviceSpec:
         collectives: The name of the engine that carries collectives, such as "nccl".
         visible_devices: The environment variable that hides devices from a process.
         lacks: The `CAPABILITIES` that the device does not have.
-        priority: "auto" takes the available row with the highest. None is never taken by it,
-            and is loaded only when asked for by name.
+        priority: "auto" takes the available row with the highest. With None, the row is
+            loaded only when asked for by name.
         is_host: The device is the CPU: every rank may share it, and reading a value is free.
         shareable: Several ranks can train together where only one such device is visible.
         setup: Called once, with the index, before the device's first use.

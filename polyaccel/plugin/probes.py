@@ -1,4 +1,4 @@
-"""A framework's `probes` part: what the conformance suite cannot say with operators alone."""
+"""A framework's `probes` part: the native calls that the conformance suite needs."""
 
 from __future__ import annotations
 

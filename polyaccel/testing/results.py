@@ -32,7 +32,7 @@ class Result:
 
 
 class Check(NamedTuple):
-    """A promise, and the capabilities that a row must claim for it to apply."""
+    """A check, and the capabilities that a row needs for it to apply."""
 
     name: str
     body: Body

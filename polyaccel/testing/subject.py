@@ -72,7 +72,7 @@ def expect_error(kind: type[Exception], what: str) -> Iterator[None]:
 
 
 def or_skip(probed: T | None, lack: str) -> T:
-    """What a probe gave; None skips the check."""
+    """Return `probed`, or skip if it is None."""
     if probed is None:
         raise SkipTest(f"the framework has no {lack}")
     return probed
@@ -125,7 +125,7 @@ class Subject:
         return pa.to_device(array, dtype=dtype if dtype == "float64" else None)
 
     def extremes(self, dtype: str) -> Array:
-        """Values that a careless copy would change, within what the framework holds."""
+        """Edge values of `dtype`, which a lossy copy would change."""
         kind = by_name(dtype)
         if kind == np.bool_:
             return np.array([[True, False], [False, True]])

@@ -17,11 +17,10 @@ from polyaccel.tree import flatten, format_path, map_leaves
 T = TypeVar("T")
 
 # For each array of a batch: its path, shape and dtype.
-_Layout = tuple[tuple[str, tuple[int, ...], str], ...]
+_Shapes = tuple[tuple[str, tuple[int, ...], str], ...]
 
-# The devices of all ranks, by this rank's device and by a layout that the ranks agreed on. A new
-# layout costs the caller a compilation, beside which one round to compare it is free.
-_agreed: dict[tuple[object, _Layout], tuple[int, ...]] = {}
+# Shapes are compared once: new ones cost a compilation anyway, which hides the round trip.
+_device_ids: dict[tuple[object, _Shapes], tuple[int, ...]] = {}
 
 
 def data_parallel(model: T, **options: Any) -> T:
@@ -51,7 +50,7 @@ def data_parallel(model: T, **options: Any) -> T:
         raise InvalidValueError(
             f"data_parallel takes no options on {owner.name}, and got {', '.join(options)}."
         )
-    devices = _agree(backend, arrays, ())
+    devices = _device_ids_for(backend, arrays, ())
     placed = to_device(broadcast(unwrap(model)))
     replicated: T = map_leaves(
         lambda leaf: arrays.replicate(leaf, devices) if framework_of(leaf) else leaf, placed
@@ -104,14 +103,14 @@ def global_batch(batch: T) -> T:
             'batch, with data_parallel (torch) or all_reduce(grads, "mean").'
         )
     flat = flatten(placed)
-    layout = tuple(
+    shapes = tuple(
         sorted(
             (format_path(path), tuple(leaf.shape), str(leaf.dtype))
             for path, leaf in zip(flat.paths(), flat.leaves, strict=True)
             if framework_of(leaf) is backend.impl
         )
     )
-    devices = _agree(backend, arrays, layout)
+    devices = _device_ids_for(backend, arrays, shapes)
     joined: T = flat.rebuild(
         [
             arrays.concatenate(leaf, devices) if framework_of(leaf) is backend.impl else leaf
@@ -131,28 +130,28 @@ def _unwrap_leaf(leaf: Any) -> Any:
     return arrays.localize(leaf) if arrays else leaf
 
 
-def _agree(backend: Backend, arrays: GlobalArrays, layout: _Layout) -> tuple[int, ...]:
-    """Each rank's device, once all ranks have shown the same `layout`."""
-    key = (backend.device, layout)
-    if key not in _agreed:
-        answers = all_gather_object((arrays.identify(backend.device), layout))
-        _check_layouts([theirs for _, theirs in answers])
-        _agreed[key] = tuple(device for device, _ in answers)
-    return _agreed[key]
+def _device_ids_for(backend: Backend, arrays: GlobalArrays, shapes: _Shapes) -> tuple[int, ...]:
+    """Each rank's device id, after checking that all have the same `shapes`."""
+    key = (backend.device, shapes)
+    if key not in _device_ids:
+        answers = all_gather_object((arrays.identify(backend.device), shapes))
+        _check_shapes([theirs for _, theirs in answers])
+        _device_ids[key] = tuple(device for device, _ in answers)
+    return _device_ids[key]
 
 
-def _check_layouts(layouts: list[_Layout]) -> None:
-    def describe(layout: _Layout, other: _Layout) -> str:
-        differing = [entry for entry in layout if entry not in other][:3]
+def _check_shapes(ranks: list[_Shapes]) -> None:
+    def describe(shapes: _Shapes, other: _Shapes) -> str:
+        differing = [entry for entry in shapes if entry not in other][:3]
         listed = ", ".join(f"{path} as {dtype}{list(shape)}" for path, shape, dtype in differing)
         return listed or "no such array"
 
-    first = layouts[0]
-    for rank, layout in enumerate(layouts):
-        if layout != first:
+    first = ranks[0]
+    for rank, shapes in enumerate(ranks):
+        if shapes != first:
             raise DistributedError(
                 f"global_batch needs the same arrays on every rank, but rank 0 has "
-                f"{describe(first, layout)} and rank {rank} has {describe(layout, first)}. "
+                f"{describe(first, shapes)} and rank {rank} has {describe(shapes, first)}. "
                 "Loader(pad=True) gives every rank the same number of rows."
             )
     for path, shape, _ in first:
