@@ -1,4 +1,4 @@
-"""The seed in force, kept so that a framework or device selected after `set_seed` gets it too."""
+"""Remembers the last seed, for frameworks and devices selected after `set_seed`."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from polyaccel.plugin import DeviceSpec, Framework
 class _Seed:
     value: int
     deterministic: bool | None
-    told: set[Framework]  # Those that have had `deterministic`.
-    given_to: set[Framework | DeviceSpec] = field(default_factory=set)
+    configured: set[Framework]  # Given `deterministic`.
+    seeded: set[Framework | DeviceSpec] = field(default_factory=set)
 
 
 _seed: _Seed | None = None
@@ -21,7 +21,7 @@ _seed: _Seed | None = None
 def remember(value: int, deterministic: bool | None) -> None:
     global _seed
     if deterministic is None and _seed:
-        _seed = _Seed(value, _seed.deterministic, _seed.told)
+        _seed = _Seed(value, _seed.deterministic, _seed.configured)
     else:
         _seed = _Seed(value, deterministic, set())
 
@@ -31,15 +31,15 @@ def last() -> int | None:
 
 
 def catch_up(framework: Framework, row: DeviceSpec | None = None) -> None:
-    """Seed the framework and the row, each unless it has had the seed in force."""
+    """Seed the framework and the row, unless they already have the last seed."""
     if _seed is None:
         return
-    if framework not in _seed.given_to:
-        if _seed.deterministic is not None and framework not in _seed.told:
+    if framework not in _seed.seeded:
+        if _seed.deterministic is not None and framework not in _seed.configured:
             framework.seeding.set_deterministic(_seed.deterministic)
-            _seed.told.add(framework)
+            _seed.configured.add(framework)
         framework.seeding.seed(_seed.value)
-        _seed.given_to.add(framework)
-    if row is not None and row not in _seed.given_to:
+        _seed.seeded.add(framework)
+    if row is not None and row not in _seed.seeded:
         row.seed(_seed.value)
-        _seed.given_to.add(row)
+        _seed.seeded.add(row)

@@ -15,7 +15,7 @@ from polyaccel.plugin.tensors import Array, DType
 
 
 class Origin(NamedTuple):
-    """What a tensor was when it was saved. It decides what one without a template becomes."""
+    """Where a tensor was when it was saved. Used to load it without a template."""
 
     framework: str
     on_host: bool = True
@@ -80,7 +80,7 @@ class Source:
     Attributes:
         location: Its path or URL.
         tree: Dicts, lists, tuples and `ByRank`s, over `LazyTensor`s and plain values.
-        info: What is known of it, as plain values for people: "format", and where it was written.
+        info: Plain values to show to people: "format", and where it was written.
         rng: Each rank's random state, as trees like `tree`; empty if it holds none.
     """
 
@@ -98,11 +98,11 @@ class Source:
         """
 
     def verify_with(self, requests: Iterable[Request] | None, advance: Advance) -> None:
-        """`verify`, telling `advance` of the bytes as they pass, where that takes any time."""
+        """`verify`, reporting its progress in bytes to `advance`."""
         self.verify(requests)
 
     def close(self) -> None:
-        """Let go of the files."""
+        """Close the files."""
 
     def __enter__(self) -> Self:
         return self

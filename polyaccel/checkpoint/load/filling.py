@@ -1,4 +1,4 @@
-"""The tensors that a load reads: whether each fits its template, and what becomes of it."""
+"""Checks each saved tensor against its template, and plans how it is read."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from polyaccel.plugin import Array, DType, Framework
 from polyaccel.plugin.state import Region, State
 from polyaccel.registry import table
 
-Make = Callable[[], Any]
+Build = Callable[[], Any]
 
 
 class Misfit(Exception):
@@ -76,12 +76,12 @@ class _Fill(_Reader):
 
 
 class Reads:
-    """Collects what a load will read. Each method gives a call that is made after verification.
+    """The tensors that a load will read. Methods return functions to call after verifying.
 
     Attributes:
         checks: Conditions on saved values, which can be tested only once those are verified.
         casts: The floating tensors whose precision a load that is not strict will change.
-        repeats: The ids of the fills whose tensor an earlier one writes.
+        repeats: The ids of the fills to skip, as a tied tensor is written once.
     """
 
     def __init__(self, *, strict: bool) -> None:
@@ -101,7 +101,7 @@ class Reads:
         yield from self._regions
 
     def fit(self, kind: Tensor, like: Any, dtype: DType | None, saved: Any, name: str) -> _Reader:
-        """The reader of `saved` for a template, or `Misfit`."""
+        """Check that `saved` fits the template, and return its reader."""
         own, shape = kind.state.describe(like)
         dtype = own if dtype is None else dtype
         if isinstance(saved, int | float | complex | np.number | np.bool_):
@@ -137,8 +137,8 @@ class Reads:
         else:
             raise Misfit(difference + (" (strict=False converts it)" if floating else ""))
 
-    def in_place(self, kind: Tensor, tensor: Any, saved: Any, name: str) -> Make:
-        """Overwrite a tensor. Tied ones are written once, and must have been saved alike."""
+    def in_place(self, kind: Tensor, tensor: Any, saved: Any, name: str) -> Build:
+        """Overwrite a tensor. Tied tensors must have been saved with equal values."""
         kind.state.check_has_values(tensor)
         reader = self.fit(kind, tensor, None, saved, name)
         fill = _Fill(self, reader.saved, reader.dtype, kind.state, tensor, name)
@@ -146,7 +146,7 @@ class Reads:
         return fill
 
     def find_ties(self) -> None:
-        """Call it after the last `in_place`. A dict of every tensor would take 80 bytes each."""
+        """Call it after the last `in_place`. It sorts hashes: a dict takes 80 bytes a tensor."""
         hashes = np.fromiter((hash(f.identity()) for f in self._fills), np.int64, len(self._fills))
         ordered = np.sort(hashes)
         repeated = set(ordered[1:][ordered[1:] == ordered[:-1]].tolist())
@@ -165,24 +165,24 @@ class Reads:
         """The identity of every tensor that is overwritten."""
         return {fill.identity() for fill in self._fills}
 
-    def new(self, kind: Tensor, like: Any, saved: Any, name: str) -> Make:
-        """A new tensor that is placed as `like` is. What was tied, and is here, stays tied."""
+    def new(self, kind: Tensor, like: Any, saved: Any, name: str) -> Build:
+        """A new tensor, placed as `like` is. Tensors tied in both trees stay tied."""
         make = self.slot(kind, like, None, saved, name)
         return partial(self._once, (id(saved), kind.state.identity(like)), make)
 
-    def slot(self, kind: Tensor, like: Any, dtype: DType | None, saved: Any, name: str) -> Make:
+    def slot(self, kind: Tensor, like: Any, dtype: DType | None, saved: Any, name: str) -> Build:
         """A new tensor that shares its memory with no other, whatever was tied."""
         return partial(kind.state.restore, like, self.fit(kind, like, dtype, saved, name).read)
 
-    def as_array(self, saved: LazyTensor) -> Make:
+    def as_array(self, saved: LazyTensor) -> Build:
         self._whole.append(saved)
         return partial(self._once, id(saved), partial(self._copy, saved))
 
-    def as_it_was(self, saved: LazyTensor, *, owned: bool) -> Make:
-        """A tensor with no template: a framework's if it was one, and on a device if it was.
+    def as_saved(self, saved: LazyTensor, *, owned: bool) -> Build:
+        """Load a tensor that has no template, onto a device if it was saved from one.
 
-        One that a stateful object `owned` returns to its own framework, and any other goes to
-        the selected one. No framework is imported for it.
+        If `owned` by a stateful object it gets the framework that saved it, and otherwise the
+        selected one. No framework is imported for it.
         """
         framework = _framework_for(saved.origin, owned)
         if framework is None or framework.tensors.storable(saved.dtype) != saved.dtype:
@@ -206,7 +206,7 @@ class Reads:
         copy_all([(_Reader(self, saved, saved.dtype).read(), array)])
         return array
 
-    def _once(self, key: Hashable, make: Make) -> Any:
+    def _once(self, key: Hashable, make: Build) -> Any:
         if key not in self._made:
             self._made[key] = make()
         return self._made[key]

@@ -54,14 +54,14 @@ def _nbytes(request: Request) -> int:
     return math.prod(axis.stop - axis.start for axis in region) * tensor.dtype.itemsize
 
 
-def _some(names: Sequence[str], separator: str = ", ") -> str:
+def _listed(names: Sequence[str], separator: str = ", ") -> str:
     more = [f"and {len(names) - _LISTED} more"] if len(names) > _LISTED else []
     return separator.join([*names[:_LISTED], *more])
 
 
 def _differences(report: Report) -> list[str]:
     return [
-        f"{label}: {_some(names)}"
+        f"{label}: {_listed(names)}"
         for label, names in (
             ("missing from the checkpoint", report.missing),
             ("left over in the checkpoint", report.left_over),
@@ -72,7 +72,7 @@ def _differences(report: Report) -> list[str]:
 
 
 class _Load:
-    """One attempt on one source. Making it, and `verify`, change nothing."""
+    """The load of one opened checkpoint. Only `apply` changes the user's objects."""
 
     def __init__(self, source: Source, options: _Options, team: Team, stack: ExitStack) -> None:
         self._source, self._options, self._team, self._stack = source, options, team, stack
@@ -90,7 +90,7 @@ class _Load:
         if report.misfits or (options.strict and (report.missing or report.left_over)):
             raise self._mismatch(report.misfits)
         whole = self._takes_all(saved)
-        # Even if the random state goes unused: all damage is then noticed.
+        # A full load verifies even an unused random state, to notice all damage.
         rng = randomness.requests(source, self._team) if whole or options.restore_rng else []
         # Each byte is verified, and then copied.
         total = 2 * sum(map(_nbytes, chain(reads.requests(), rng)))
@@ -113,7 +113,7 @@ class _Load:
         return len(list(named_leaves(saved))) == len(list(named_leaves(self._source.tree)))
 
     def _mismatch(self, misfits: list[str]) -> CheckpointMismatchError:
-        lines = [_some(misfits, "\n  ")] if misfits else []
+        lines = [_listed(misfits, "\n  ")] if misfits else []
         advice = "Rename, transpose or drop entries with mapping="
         if self._options.strict and (differences := _differences(self._matcher.report)):
             lines += differences
@@ -124,7 +124,7 @@ class _Load:
         )
 
     def apply(self) -> Any:
-        """Change the objects. Those that may yet refuse go first, and are put back if one does."""
+        """Load the objects that can be undone first, and undo them all if one raises."""
         try:
             self._team.gather(self._load_undoable)
         except Exception:
@@ -136,7 +136,7 @@ class _Load:
             raise
         self._team.gather(self._load_rest)
         report, casts = self._matcher.report, self._reads.casts
-        lines = _differences(report) + ([f"converted: {_some(casts)}"] if casts else [])
+        lines = _differences(report) + ([f"converted: {_listed(casts)}"] if casts else [])
         if lines and self._team.rank == 0:
             logger.warning(
                 "Loaded %s in part.\n  %s",
@@ -162,10 +162,9 @@ def _verified(source: Source, options: _Options, team: Team, stack: ExitStack) -
     return load
 
 
-def _first_whole(
+def _first_undamaged(
     root: Storage, candidates: Sequence[Candidate], options: _Options, team: Team, stack: ExitStack
 ) -> _Load:
-    """The verified load of the first candidate that is not damaged."""
     first = None
     for candidate in candidates:
         folder = step_folder(root, candidate.step)
@@ -215,7 +214,7 @@ def _prepare(
     while True:
         try:
             tried = candidates if fallback else candidates[:1]
-            return _first_whole(root, tried, options, team, stack)
+            return _first_undamaged(root, tried, options, team, stack)
         except CheckpointDamagedError:
             # It is no damage if another process has just replaced or rotated the checkpoint.
             earlier, candidates = candidates, find()

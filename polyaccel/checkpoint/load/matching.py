@@ -1,4 +1,4 @@
-"""Matches a checkpoint to a template. The result is a plan: nothing changes until it is run."""
+"""Checks a checkpoint against a template, and plans the load without changing anything."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 from polyaccel import tree
 from polyaccel.checkpoint.format.source import ByRank, LazyTensor, entries, join, named_leaves
 from polyaccel.checkpoint.format.values import MAX_DEPTH
-from polyaccel.checkpoint.load.filling import Make, Misfit, Reads
+from polyaccel.checkpoint.load.filling import Build, Misfit, Reads
 from polyaccel.checkpoint.load.pairing import ABSENT, pair
 from polyaccel.checkpoint.state.kinds import (
     Adapted,
+    AsText,
     Kind,
     Opaque,
     PerRank,
-    Spelled,
     Tensor,
     kind_of,
     split,
@@ -42,7 +42,7 @@ class Mode(enum.Enum):
 
 
 class Undoable(NamedTuple):
-    """The load of an object with no tensors, which may refuse it and can be put back."""
+    """The load of an object that has no tensors, and how to take it back."""
 
     do: Callable[[], object]
     undo: Callable[[], object]
@@ -58,11 +58,11 @@ class Report:
     skipped: list[str] = field(default_factory=list)
 
 
-def _constant(value: Any) -> Make:
+def _constant(value: Any) -> Build:
     return lambda: value
 
 
-def _assemble(rebuild: Callable[[list[Any]], Any], makes: Sequence[Make]) -> Any:
+def _assemble(rebuild: Callable[[list[Any]], Any], makes: Sequence[Build]) -> Any:
     return rebuild([make() for make in makes])
 
 
@@ -87,7 +87,7 @@ def _holds_state(value: Any) -> bool:
 
 
 class Matcher:
-    """Walks a template and a source's tree together. Each step gives the call that makes it."""
+    """Checks each part of a template now, and returns a function that fills it later."""
 
     def __init__(self, into: Any, team: Team, reads: Reads) -> None:
         self.report = Report()
@@ -99,9 +99,9 @@ class Matcher:
         self._maybe_tied: list[tuple[Tensor, Any, str]] = []
         self._depth = 0
 
-    def run(self, saved: Any) -> Make:
+    def run(self, saved: Any) -> Build:
         if self._into is None:
-            return self._adopt(saved, "", None)
+            return self._as_saved(saved, "", None)
         make = self._match(self._into, saved, "", Mode.USER)
         self._reads.find_ties()
         filled = self._reads.filled() if self._maybe_tied else set()
@@ -110,13 +110,13 @@ class Matcher:
                 self.report.missing.append(name)
         return make
 
-    def _match(self, template: Any, saved: Any, name: str, mode: Mode) -> Make:
+    def _match(self, template: Any, saved: Any, name: str, mode: Mode) -> Build:
         if type(template) is PerRank:
             inner = self._match(template.value, saved, name, mode)
             return lambda: PerRank(inner())
         if type(saved) is ByRank:
             if len(saved.values) != self._team.size:
-                return self._other_world(template, saved, name)
+                return self._wrong_size(template, saved, name)
             saved = saved.values[self._team.rank]
         kind = kind_of(template)
         if saved is ABSENT:
@@ -139,12 +139,12 @@ class Matcher:
             self.report.misfits.append(f"{name or 'the state'} cannot be loaded into: {error}")
         return _constant(template)
 
-    def _other_world(self, template: Any, saved: ByRank, name: str) -> Make:
+    def _wrong_size(self, template: Any, saved: ByRank, name: str) -> Build:
         count = f"{len(saved.values)} rank(s), and there are {self._team.size}"
         self.report.missing.append(f"{name} (it is PerRank, saved by {count})")
         return _constant(template)
 
-    def _tensor(self, template: Any, saved: Any, name: str, mode: Mode) -> Make:
+    def _tensor(self, template: Any, saved: Any, name: str, mode: Mode) -> Build:
         like = template.get() if type(template) is Held else template
         like, dtype = (like.tensor, like.dtype) if type(like) is Like else (like, None)
         kind = kind_of(like)
@@ -160,26 +160,26 @@ class Matcher:
         if mode is Mode.ADAPTER or (mode is Mode.USER and kind.state.is_variable(like)):
             return self._reads.in_place(kind, like, saved, name)
         if mode is not Mode.USER and 0 in kind.state.describe(like)[1]:
-            return self._adopt(saved, name, mode)  # A buffer that has yet to grow.
+            return self._as_saved(saved, name, mode)  # A buffer that has yet to grow.
         return self._reads.new(kind, like, saved, name)
 
-    def _value(self, template: Any, kind: Kind, saved: Any, name: str, mode: Mode) -> Make:
+    def _value(self, template: Any, kind: Kind, saved: Any, name: str, mode: Mode) -> Build:
         convert: Callable[[Any], Any]
-        if isinstance(kind, Spelled) and isinstance(saved, str):
+        if isinstance(kind, AsText) and isinstance(saved, str):
             convert = kind.parse
         elif (isinstance(template, enum.Enum) and saved is not None) or (
             isinstance(template, PurePath) and isinstance(saved, PurePath)
         ):
             convert = type(template)
         else:
-            return self._adopt(saved, name, mode)
+            return self._as_saved(saved, name, mode)
         try:
             return _constant(convert(saved))
         except (ValueError, TypeError, RuntimeError) as error:
             what = type(template).__name__
             raise Misfit(f"is a {what} here, and was saved as {saved!r} ({error})") from None
 
-    def _stateful(self, owner: Any, adapter: Stateful, saved: Any, name: str) -> Make:
+    def _stateful(self, owner: Any, adapter: Stateful, saved: Any, name: str) -> Build:
         if isinstance(adapter, Opaque):
             template, mode = adapter.state(), Mode.OPAQUE
         else:
@@ -202,7 +202,7 @@ class Matcher:
             return _constant(owner)
         return load
 
-    def _container(self, template: Any, saved: Any, name: str, mode: Mode) -> Make:
+    def _container(self, template: Any, saved: Any, name: str, mode: Mode) -> Build:
         node = split(template)
         if node is None:
             raise InvalidTypeError(
@@ -217,7 +217,7 @@ class Matcher:
         )
         if entries(saved) is None:
             if mode is Mode.WITHIN_OPAQUE or (saved is None and not _holds_state(template)):
-                return self._adopt(saved, name, mode)
+                return self._as_saved(saved, name, mode)
             what = "tensor" if isinstance(saved, LazyTensor) else type(saved).__name__
             raise Misfit(f"is a {type(template).__name__} here, and was saved as a {what}")
         if self._depth == MAX_DEPTH:
@@ -242,12 +242,12 @@ class Matcher:
         finally:
             self._depth -= 1
 
-    def _sequence(self, template: Any, saved: Any, name: str, mode: Mode) -> Make:
+    def _sequence(self, template: Any, saved: Any, name: str, mode: Mode) -> Build:
         """A list that takes the saved length, such as a history of losses."""
-        models = list(template) if len(template) == len(saved) else [None] * len(saved)
+        items = list(template) if len(template) == len(saved) else [None] * len(saved)
         makes = [
-            self._match(model, value, join(name, index), mode)
-            for index, (model, value) in enumerate(zip(models, saved, strict=True))
+            self._match(item, value, join(name, index), mode)
+            for index, (item, value) in enumerate(zip(items, saved, strict=True))
         ]
         if isinstance(template, deque):
             return partial(_assemble, partial(deque, maxlen=template.maxlen), makes)
@@ -261,7 +261,7 @@ class Matcher:
         extra: dict[Any, Any],
         name: str,
         mode: Mode,
-    ) -> Make:
+    ) -> Build:
         """A dict that takes the saved keys too."""
         below = Mode.WITHIN_OPAQUE if mode is Mode.OPAQUE else mode
         shrinks = mode is Mode.WITHIN_OPAQUE or isinstance(template, Counter | defaultdict)
@@ -271,7 +271,7 @@ class Matcher:
             if value is not ABSENT or not shrinks or _holds_state(child)
         }
         for key, value in extra.items():
-            makes[key] = self._adopt(value, join(name, key), below)
+            makes[key] = self._as_saved(value, join(name, key), below)
 
         def make() -> Any:
             values = {key: make_value() for key, make_value in makes.items()}
@@ -285,18 +285,18 @@ class Matcher:
 
         return make
 
-    def _adopt(self, saved: Any, name: str, mode: Mode | None) -> Make:
-        """What was saved, with no template to shape it. With no mode there is no `into` at all."""
+    def _as_saved(self, saved: Any, name: str, mode: Mode | None) -> Build:
+        """Load a value that has no template. `mode` is None if there is no `into` at all."""
         if isinstance(saved, LazyTensor):
             if mode is None:
                 return self._reads.as_array(saved)
-            return self._reads.as_it_was(saved, owned=mode is not Mode.USER)
+            return self._reads.as_saved(saved, owned=mode is not Mode.USER)
         if isinstance(saved, ByRank) and mode is not None:
             return self._match(PerRank(None), saved, name, mode)
         children = entries(saved)
         if children is None:
             return _constant(saved)
-        makes = [self._adopt(child, join(name, key), mode) for key, child in children]
+        makes = [self._as_saved(child, join(name, key), mode) for key, child in children]
         node = None if isinstance(saved, ByRank) else split(saved)
         return partial(_assemble, list if node is None else node.rebuild, makes)
 

@@ -1,4 +1,4 @@
-"""Takes a state apart: a JSON tree for the manifest, and the tensors for the data files."""
+"""Splits a state into a JSON tree for the manifest, and tensors for the data files."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ from polyaccel.checkpoint.format.values import (
 from polyaccel.checkpoint.state import randomness
 from polyaccel.checkpoint.state.kinds import (
     Adapted,
+    AsText,
     PerRank,
     Plain,
-    Spelled,
     Tensor,
     kind_of,
     split,
@@ -46,9 +46,9 @@ class Scope:
     by_identity: dict[Hashable, Json] = field(default_factory=dict)
     _names: dict[str, int] = field(default_factory=dict)
 
-    def claim(self, path: str) -> str:
-        """A name for the data files: the dotted path, unless it is taken or cannot be one."""
-        name = path[-_NAME_LENGTH:].replace("@[", "@(")  # That marks a shard.
+    def unique_name(self, path: str) -> str:
+        """The tensor's name in the data files: its dotted path, made valid and unique."""
+        name = path[-_NAME_LENGTH:].replace("@[", "@(")  # "@[" ends a shard's name.
         if not name.isascii():
             name = name.encode(errors="backslashreplace").decode()
         name = self.prefix + ("/" + name if _RESERVED.match(name) else name)
@@ -64,7 +64,7 @@ class Capture:
     """One rank's view of a state. No tensor is copied.
 
     Attributes:
-        tree: The state as JSON. Each `PerRank` is a hole in it, which `fill_holes` closes.
+        tree: The state as JSON. `fill_holes` adds the values of each `PerRank`.
         rng: This rank's random state, as JSON.
         backend: The selected framework and kind of device.
         per_rank: The JSON of each `PerRank`'s value, with its dotted name.
@@ -108,7 +108,7 @@ class Capture:
                 return self._tensor(value, kind, path, scope)
             if isinstance(kind, Plain):
                 return encode_plain(value)
-            if isinstance(kind, Spelled):
+            if isinstance(kind, AsText):
                 return str(value)
             if id(value) in self._open:
                 raise InvalidValueError(f"The state has a cycle: {path} contains itself.")
@@ -171,13 +171,13 @@ class Capture:
         state = kind.state
         dtype, shape = state.describe(tensor)
         shape = self._shapes.setdefault(shape, shape)
-        spelled = dtype_name(dtype)
+        dtype_text = dtype_name(dtype)
         state.check_has_values(tensor)
         identity = state.identity(tensor)
         if identity in scope.by_identity:
             return scope.by_identity[identity]
         self._alive.append(tensor)  # An identity is unique only while its tensor lives.
-        name = scope.claim(path)
+        name = scope.unique_name(path)
         shards = state.shards(tensor)
         if shards is None:
             if self._rank == 0 or scope is self._own:
@@ -186,7 +186,7 @@ class Capture:
         elif scope is self._own:
             raise InvalidTypeError("it is sharded, and so saved by every rank. Leave out PerRank")
         else:
-            self.sharded[name] = spelled, shape
+            self.sharded[name] = dtype_text, shape
             for start, shard in shards:
                 part, origin = state.describe(shard)[1], self._origin(shard, kind)
                 window = Window(start, shape)

@@ -1,4 +1,4 @@
-"""What each object in a state is to a checkpoint: a value, a tensor, stateful, or a container."""
+"""Classifies each object in a state: plain value, tensor, stateful object or container."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class PerRank(Generic[T]):
 
 
 class Opaque(Stateful):
-    """An object known only by a pair of calls. Its state may grow, so it is matched leniently."""
+    """An object with a getter and a setter for its state, which may gain keys and items."""
 
     def __init__(self, get: Callable[[], Any], set: Callable[[Any], object]) -> None:
         self._get = get
@@ -46,7 +46,7 @@ class Opaque(Stateful):
 
 @dataclass(frozen=True)
 class Plain:
-    pass
+    """Saved as JSON."""
 
 
 @dataclass(frozen=True)
@@ -61,13 +61,13 @@ class Adapted:
 
 
 @dataclass(frozen=True)
-class Spelled:
+class AsText:
     """Saved as its `str`."""
 
     parse: Callable[[str], Any]
 
 
-Kind = Plain | Tensor | Adapted | Spelled
+Kind = Plain | Tensor | Adapted | AsText
 
 _GENERATORS: dict[type, Callable[[Any], Stateful]] = {
     random.Random: lambda rng: Opaque(rng.getstate, rng.setstate),
@@ -78,7 +78,7 @@ _GENERATORS: dict[type, Callable[[Any], Stateful]] = {
 }
 
 
-def _parts() -> Iterator[tuple[Framework, State]]:
+def _state_parts() -> Iterator[tuple[Framework, State]]:
     for framework in table.imported_frameworks():
         with suppress(UnsupportedError):
             yield framework, framework.state
@@ -96,7 +96,7 @@ def _kind_of_type(cls: type) -> Kind | None:
         return Plain()
     if cls in (dict, list, tuple):
         return None
-    parts = list(_parts())
+    parts = list(_state_parts())
     for _, state in parts:
         if adapt := state.adapter(cls):
             return Adapted(adapt)
@@ -104,14 +104,14 @@ def _kind_of_type(cls: type) -> Kind | None:
         if state.is_tensor(cls):
             return Tensor(framework, state)
         if parse := state.parser(cls):
-            return Spelled(parse)
+            return AsText(parse)
     if all(callable(getattr(cls, name, None)) for name in ("state_dict", "load_state_dict")):
         return Adapted(lambda value: Opaque(value.state_dict, value.load_state_dict))
     return next((Adapted(f) for base, f in _GENERATORS.items() if issubclass(cls, base)), None)
 
 
 def split(value: Any) -> Node | None:
-    """One level of a container. Scripts keep their options in a Namespace, so it is one."""
+    """`tree.split`, which here also opens an `argparse.Namespace`."""
     if not isinstance(value, argparse.Namespace):
         return tree.split(value)
     keys = list(vars(value))

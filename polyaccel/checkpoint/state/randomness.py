@@ -21,7 +21,7 @@ logger = logging.getLogger("polyaccel")
 
 
 def _selection() -> AbstractContextManager[object]:
-    """A script that has imported no framework must not have one imported for its checkpoint."""
+    """Select NumPy if no other framework is imported, so that none gets imported."""
     if selection.current() is None:
         first = next(iter(table.imported_frameworks()), None)
         if first is not None and first.priority is None:
@@ -46,7 +46,7 @@ def requests(source: Source, team: Team) -> list[Request]:
 
 
 def plan_restore(source: Source, team: Team, *, required: bool) -> Callable[[], None]:
-    """The call that restores this rank's generators, if they fit, after `requests` are verified."""
+    """Check this rank's saved random state, and return a function that restores it."""
     if not source.rng:
         if required:
             raise CheckpointMismatchError(
