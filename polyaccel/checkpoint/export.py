@@ -1,4 +1,4 @@
-"""Writes any checkpoint out as one plain file that needs no polyaccel to be read."""
+"""Writes any checkpoint out as one file that other tools can read."""
 
 from __future__ import annotations
 
@@ -113,7 +113,7 @@ WRITERS: dict[str, Callable[[BinaryIO, Any], Exported]] = {
 
 @contextmanager
 def _replacing(target: Path) -> Iterator[BinaryIO]:
-    """A file that takes the target's place only once it is whole."""
+    """A temporary file that replaces `target` once complete."""
     draft = target.with_name(f".export-{secrets.token_hex(6)}.partial")
     try:
         with draft.open("xb") as file:

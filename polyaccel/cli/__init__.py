@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
-        if words[:1] == [name]:  # The others' imports would only slow the start.
+        if words[:1] == [name]:  # Import only this one, for a quick start.
             module = importlib.import_module(f"polyaccel.cli.{name}")
             module.configure(command)
             command.set_defaults(_run=module.run)

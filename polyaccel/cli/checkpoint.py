@@ -16,7 +16,7 @@ from polyaccel.checkpoint.load.opening import open_source
 from polyaccel.checkpoint.storage.locations import open_storage
 from polyaccel.errors import CheckpointError, InvalidValueError
 
-_SHOWN = 20  # Entries of one container.
+_SHOWN = 20  # Entries per container.
 _NAME_WIDTH = 70
 
 
@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _printable(text: object) -> str:
-    """Names come from the file, and must not drive the terminal."""
+    """Escape control characters: names come from the file."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 

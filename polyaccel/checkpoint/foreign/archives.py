@@ -1,4 +1,4 @@
-"""Zip archives, which hold both torch's files and NumPy's, and the .npz format itself."""
+"""Reads zip archives (the container of torch files) and NumPy's .npz files."""
 
 from __future__ import annotations
 
@@ -15,7 +15,13 @@ from typing import IO
 
 import numpy as np
 
-from polyaccel.checkpoint.foreign.extents import Contents, Extent, ExtentTensor, File, is_possible
+from polyaccel.checkpoint.foreign.extents import (
+    Contents,
+    Extent,
+    ExtentTensor,
+    File,
+    is_valid_shape,
+)
 from polyaccel.checkpoint.format.source import Origin
 from polyaccel.checkpoint.storage.spool import BLOCK
 from polyaccel.errors import CheckpointError
@@ -24,7 +30,7 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")
 
 
 class _Unpacker:
-    """Unpacks members into one temporary file, as each mapped file holds a descriptor."""
+    """Unpacks all members into one temporary file, to use only one file descriptor."""
 
     def __init__(self, archive: zipfile.ZipFile) -> None:
         self._archive = archive
@@ -57,7 +63,7 @@ class _Unpacker:
 
 
 class Member(Extent):
-    """A file in an archive. One that is not compressed is read where it lies."""
+    """A file in an archive. An uncompressed one is read in place."""
 
     def __init__(self, file: File, unpacker: _Unpacker, info: zipfile.ZipInfo) -> None:
         super().__init__(file, info.header_offset, info.file_size)
@@ -120,7 +126,7 @@ def _read_npy(file: File, archive: zipfile.ZipFile, member: Member) -> object:
             f"Cannot load {file.location}: {name!r} holds {why}. Only numbers and strings are "
             "read from an .npz file. (NumPy saves bfloat16 and float8 as untyped bytes.)"
         )
-    if not is_possible(shape) or start + math.prod(shape) * dtype.itemsize != member.nbytes:
+    if not is_valid_shape(shape) or start + math.prod(shape) * dtype.itemsize != member.nbytes:
         raise file.damaged(f"the size of {name!r} does not fit its shape")
     strides = None
     if fortran:

@@ -1,4 +1,4 @@
-"""Tells a file's kind by its first bytes, and finds the weights in a Hugging Face folder."""
+"""Detects a file's format by its first bytes, and finds a Hugging Face folder's weights."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _INDEX = ".index.json"
 _SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}(\.safetensors|\.bin)")
 _SHARD_NAME = re.compile(r"[^/\\:\x00]*[^/\\:\x00.]")
 _READABLE = "polyaccel reads its own folders, torch, safetensors and .npz files, and model folders."
-_LOOK_ALIKES = {
+_OTHER_KINDS = {
     rb"version https://git-lfs": (
         "a Git LFS pointer, not the file that it points to. Fetch that with: git lfs pull"
     ),
@@ -58,7 +58,7 @@ _LOOK_ALIKES = {
 
 def open_foreign(place: Storage) -> Source | None:
     """The source for a file or a model folder; None for a folder that holds no weights."""
-    found = _find(place)
+    found = _find_weights(place)
     if found is None:
         return None
     if found is not place and found.location.endswith(_INDEX):
@@ -70,15 +70,15 @@ def open_foreign(place: Storage) -> Source | None:
     return source
 
 
-def _find(place: Storage) -> Storage | None:
-    """The place itself if it is a file, or else the folder's weights or their index."""
-    refusals = []
+def _find_weights(place: Storage) -> Storage | None:
+    """`place` if it is a file, or else the folder's weight file or shard index."""
+    denied = []
 
     def is_file(candidate: Storage) -> bool:
         try:
             return candidate.is_file()
-        except PermissionError as error:  # It may be how the server says that it has no such file.
-            refusals.append(error)
+        except PermissionError as error:  # Some servers answer 403 for a missing file.
+            denied.append(error)
             return False
 
     if is_file(place):
@@ -93,8 +93,8 @@ def _find(place: Storage) -> Storage | None:
             f"{place.child(shard[1] + shard[2] + _INDEX)} is missing, though the folder holds "
             f"{shard[0]}. The download is incomplete: fetch it again."
         )
-    if refusals:
-        raise refusals[0]
+    if denied:
+        raise denied[0]
     return None
 
 
@@ -114,7 +114,7 @@ def _read(file: File) -> Contents:
         return read_torch_legacy(file)
     if not head or (len(head) < 24 and not head.decode("latin-1").strip().isprintable()):
         raise file.truncated("no checkpoint is that short")
-    kinds = (kind for pattern, kind in _LOOK_ALIKES.items() if re.match(pattern, head))
+    kinds = (kind for pattern, kind in _OTHER_KINDS.items() if re.match(pattern, head))
     kind = next(kinds, f"not a checkpoint: it starts with {head[:16]!r}. {_READABLE}")
     raise CheckpointDamagedError(f"{file.location} is {kind}")
 

@@ -1,4 +1,4 @@
-"""What the readers of all foreign formats share: tensors over runs of bytes in a file."""
+"""Shared by all the readers: open files, byte ranges (extents), and tensors over them."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class File(NamedTuple):
 
     @contextmanager
     def parsing(self, what: str) -> Iterator[None]:
-        """Parsers meet bad bytes with errors of any type. Name the file in each."""
+        """Turn any error of a parser into one that names the file."""
         try:
             yield
         except PolyaccelError:
@@ -76,7 +76,7 @@ class _Stream(io.RawIOBase):
 
 
 class Extent:
-    """A run of bytes in a file."""
+    """A byte range of a file."""
 
     def __init__(self, file: File, offset: int, nbytes: int) -> None:
         self.file = file
@@ -84,12 +84,12 @@ class Extent:
         self.nbytes = nbytes
 
     def load(self) -> memoryview:
-        """The bytes, fetched and checked as far as the format allows. Only a first call fails."""
+        """Fetch the bytes and check their checksum, if any. Only the first call can fail."""
         with self.file.parsing("a tensor"):
             return self.file.blob.view(self.offset, self.nbytes)
 
 
-def is_possible(shape: Sequence[int]) -> bool:
+def is_valid_shape(shape: Sequence[int]) -> bool:
     """Whether NumPy takes the shape. It has limits even for an array with no elements."""
     sizes = [size or 1 for size in shape]
     return len(sizes) <= 32 and min(sizes, default=1) > 0 and math.prod(sizes) < 2**58

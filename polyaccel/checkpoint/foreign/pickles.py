@@ -16,7 +16,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from polyaccel.base import dtypes
-from polyaccel.checkpoint.foreign.extents import is_possible
+from polyaccel.checkpoint.foreign.extents import is_valid_shape
 from polyaccel.errors import CheckpointError
 from polyaccel.plugin.tensors import Array, DType
 
@@ -61,7 +61,7 @@ class StandIn:
 
 @dataclass(frozen=True)
 class TorchStorage(StandIn):
-    """A run of bytes elsewhere in the file."""
+    """A byte range elsewhere in the file."""
 
     key: str
     dtype: DType
@@ -118,7 +118,7 @@ class _Mapping(dict[object, object]):
         pass
 
 
-class _Record(dict[object, object]):
+class _Namespace(dict[object, object]):
     """A namespace, which loads as a dict of its attributes."""
 
     __slots__ = ()
@@ -191,7 +191,7 @@ def _tensor(
     )
     if tensor.span and (offset + tensor.span) * tensor.dtype.itemsize > storage.nbytes:
         raise pickle.UnpicklingError("a tensor reaches past the end of its storage")
-    if len(shape) != len(strides) or not is_possible(shape):
+    if len(shape) != len(strides) or not is_valid_shape(shape):
         raise pickle.UnpicklingError("a tensor has an impossible shape")
     if flags:
         return replace(tensor, conjugated=bool(flags.get("conj")), negated=bool(flags.get("neg")))
@@ -261,15 +261,15 @@ class _Text(str):
 _CLASSES: dict[str, type] = {
     "collections.OrderedDict": _Mapping,
     "collections.Counter": _Mapping,
-    "argparse.Namespace": _Record,
-    "types.SimpleNamespace": _Record,
+    "argparse.Namespace": _Namespace,
+    "types.SimpleNamespace": _Namespace,
     "torch.torch_version.TorchVersion": _Text,
     "lightning.fabric.utilities.data.AttributeDict": _Mapping,
     "lightning_fabric.utilities.data.AttributeDict": _Mapping,
     "pytorch_lightning.utilities.parsing.AttributeDict": _Mapping,
 }
-# Passed as an argument, to say what to build or as a defaultdict's factory, but never called.
-_MENTIONED = {
+# Classes that a pickle only passes as arguments, such as a defaultdict's factory.
+_NEVER_CALLED = {
     "torch.Tensor",
     "torch.nn.parameter.Parameter",
     "numpy.ndarray",
@@ -297,7 +297,7 @@ class _Unpickler(pickle._Unpickler):
             return _CLASSES[full]
         if full in _FUNCTIONS:
             return _Function(_FUNCTIONS[full])
-        if full in _MENTIONED:
+        if full in _NEVER_CALLED:
             return StandIn()
         if module in ("torch", "torch.cuda", "torch.storage") and name in _STORAGE_DTYPES:
             return _TorchType(_STORAGE_DTYPES[name])

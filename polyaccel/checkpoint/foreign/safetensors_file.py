@@ -9,7 +9,13 @@ import json
 import math
 
 from polyaccel.base import dtypes
-from polyaccel.checkpoint.foreign.extents import Contents, Extent, ExtentTensor, File, is_possible
+from polyaccel.checkpoint.foreign.extents import (
+    Contents,
+    Extent,
+    ExtentTensor,
+    File,
+    is_valid_shape,
+)
 from polyaccel.checkpoint.format.datafile import DTYPE_CODES
 from polyaccel.errors import CheckpointError
 
@@ -18,7 +24,7 @@ _DTYPE_NAMES = {code: name for name, code in DTYPE_CODES.items()}
 
 
 def is_safetensors(head: bytes) -> bool:
-    """Whether a file that starts so is one. The format has no magic number."""
+    """Whether these first bytes fit the format, which has no magic number."""
     return head[8:9] == b"{" and head[4:8] == bytes(4)
 
 
@@ -61,7 +67,7 @@ def _tensor(
         )
     dtype = dtypes.by_name(_DTYPE_NAMES[code])
     start, stop = offsets
-    counts = all(type(n) is int and 0 <= n < 2**63 for n in (start, stop, *shape))
-    if not counts or not is_possible(shape) or stop - start != math.prod(shape) * dtype.itemsize:
+    valid = all(type(n) is int and 0 <= n < 2**63 for n in (start, stop, *shape))
+    if not (valid and is_valid_shape(shape)) or stop - start != math.prod(shape) * dtype.itemsize:
         raise file.damaged(f"the size of {name!r} does not fit its shape")
     return ExtentTensor(Extent(file, base + start, stop - start), dtype, tuple(shape))

@@ -31,7 +31,7 @@ _ORIGIN = Origin("torch")
 
 
 def is_legacy_torch(head: bytes) -> bool:
-    """Whether a file that starts so is in the format before torch 1.6."""
+    """Whether these first bytes are of the format before torch 1.6."""
     return head.startswith(b"\x80") and _LEGACY_MAGIC in head[:32]
 
 
@@ -113,7 +113,7 @@ class _TreeBuilder:
     def __init__(self, extents: Mapping[str, Extent]) -> None:
         self._extents = extents
         self._tensors: dict[TorchTensor, ExtentTensor] = {}
-        # A pickle can share containers, so a small one can stand for a vast tree.
+        # A pickle can share containers, so a small file can expand to a huge tree.
         self._built: dict[int, tuple[object, int, int]] = {}
 
     def build(self, root: object) -> object:
