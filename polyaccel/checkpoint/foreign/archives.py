@@ -15,13 +15,7 @@ from typing import IO
 
 import numpy as np
 
-from polyaccel.checkpoint.foreign.extents import (
-    Contents,
-    Extent,
-    ExtentTensor,
-    File,
-    is_valid_shape,
-)
+from polyaccel.checkpoint.foreign.extents import Contents, Extent, ExtentTensor, File, valid_shape
 from polyaccel.checkpoint.format.source import Origin
 from polyaccel.checkpoint.storage.spool import BLOCK
 from polyaccel.errors import CheckpointError
@@ -126,7 +120,7 @@ def _read_npy(file: File, archive: zipfile.ZipFile, member: Member) -> object:
             f"Cannot load {file.location}: {name!r} holds {why}. Only numbers and strings are "
             "read from an .npz file. (NumPy saves bfloat16 and float8 as untyped bytes.)"
         )
-    if not is_valid_shape(shape) or start + math.prod(shape) * dtype.itemsize != member.nbytes:
+    if not valid_shape(shape) or start + math.prod(shape) * dtype.itemsize != member.nbytes:
         raise file.damaged(f"the size of {name!r} does not fit its shape")
     strides = None
     if fortran:

@@ -89,7 +89,7 @@ class Extent:
             return self.file.blob.view(self.offset, self.nbytes)
 
 
-def is_valid_shape(shape: Sequence[int]) -> bool:
+def valid_shape(shape: Sequence[int]) -> bool:
     """Whether NumPy takes the shape. It has limits even for an array with no elements."""
     sizes = [size or 1 for size in shape]
     return len(sizes) <= 32 and min(sizes, default=1) > 0 and math.prod(sizes) < 2**58

@@ -16,7 +16,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from polyaccel.base import dtypes
-from polyaccel.checkpoint.foreign.extents import is_valid_shape
+from polyaccel.checkpoint.foreign.extents import valid_shape
 from polyaccel.errors import CheckpointError
 from polyaccel.plugin.tensors import Array, DType
 
@@ -191,7 +191,7 @@ def _tensor(
     )
     if tensor.span and (offset + tensor.span) * tensor.dtype.itemsize > storage.nbytes:
         raise pickle.UnpicklingError("a tensor reaches past the end of its storage")
-    if len(shape) != len(strides) or not is_valid_shape(shape):
+    if len(shape) != len(strides) or not valid_shape(shape):
         raise pickle.UnpicklingError("a tensor has an impossible shape")
     if flags:
         return replace(tensor, conjugated=bool(flags.get("conj")), negated=bool(flags.get("neg")))

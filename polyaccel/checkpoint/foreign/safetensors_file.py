@@ -9,13 +9,7 @@ import json
 import math
 
 from polyaccel.base import dtypes
-from polyaccel.checkpoint.foreign.extents import (
-    Contents,
-    Extent,
-    ExtentTensor,
-    File,
-    is_valid_shape,
-)
+from polyaccel.checkpoint.foreign.extents import Contents, Extent, ExtentTensor, File, valid_shape
 from polyaccel.checkpoint.format.datafile import DTYPE_CODES
 from polyaccel.errors import CheckpointError
 
@@ -68,6 +62,6 @@ def _tensor(
     dtype = dtypes.by_name(_DTYPE_NAMES[code])
     start, stop = offsets
     valid = all(type(n) is int and 0 <= n < 2**63 for n in (start, stop, *shape))
-    if not (valid and is_valid_shape(shape)) or stop - start != math.prod(shape) * dtype.itemsize:
+    if not (valid and valid_shape(shape)) or stop - start != math.prod(shape) * dtype.itemsize:
         raise file.damaged(f"the size of {name!r} does not fit its shape")
     return ExtentTensor(Extent(file, base + start, stop - start), dtype, tuple(shape))
