@@ -24,7 +24,7 @@ _VIEWABLE = frozenset(
 )
 
 
-def _resident(array: Any, device: torch.device) -> torch.Tensor | None:
+def _view_on(array: Any, device: torch.device) -> torch.Tensor | None:
     """`array` as a plain tensor on `device`, if that takes no copy."""
     if type(array) is torch.Tensor:
         here = array.device == device or (array.is_cpu and device.type == "cpu")
@@ -124,7 +124,7 @@ class TorchParallel(Parallel):
         return tensor.index_select(0, torch.from_numpy(indices).to(tensor.device))
 
     def indexer(self, arrays: Sequence[Any], row: DeviceSpec, device: Any) -> Indexer | None:
-        sources = [tensor for array in arrays if (tensor := _resident(array, device)) is not None]
+        sources = [tensor for array in arrays if (tensor := _view_on(array, device)) is not None]
         if len(sources) < len(arrays):
             return None
         on_host = row.is_host

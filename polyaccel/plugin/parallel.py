@@ -31,7 +31,7 @@ class LocalValues(NamedTuple):
 
     Attributes:
         values: On the host.
-        is_replica: Another rank holds the same values of the same array, and answers for them.
+        is_replica: Another rank holds the same values of the same array, and counts them.
     """
 
     values: Array

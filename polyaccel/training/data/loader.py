@@ -18,14 +18,14 @@ from polyaccel.job.batch_check import Batch
 from polyaccel.job.group import announce, get_topology
 from polyaccel.plugin.parallel import Collate, Job
 from polyaccel.tensors.placement import to_device
-from polyaccel.training.data.marks import marks_of
+from polyaccel.training.data.datasets import Arrays, open_data
+from polyaccel.training.data.fingerprint import fingerprint
 from polyaccel.training.data.prefetch import prefetched
 from polyaccel.training.data.schedule import Part, Schedule
-from polyaccel.training.data.sources import Arrays, open_source
 
 
 class LoaderState(TypedDict):
-    """Where a `Loader` stands. It is the same on every rank, and at any world size."""
+    """A `Loader`'s position. It is the same on every rank, and at any world size."""
 
     epoch: int
     position: int
@@ -85,13 +85,13 @@ class Loader:
         self._workers = check_integer("Loader's workers", workers)
         self._prefetch = check_integer("Loader's prefetch", prefetch)
         self._shard = shard
-        self._source = open_source(data, collate_fn)
-        if isinstance(self._source, Arrays) and (workers or collate_fn is not None):
+        self._data = open_data(data, collate_fn)
+        if isinstance(self._data, Arrays) and (workers or collate_fn is not None):
             raise InvalidValueError(
                 "workers and collate_fn are for a dataset of samples. Arrays are read a whole "
                 "batch at a time, and need neither."
             )
-        size = self._source.size
+        size = self._data.size
         if size == 0:
             raise InvalidValueError("Loader was given no samples.")
         if drop_last and size < batch_size:
@@ -129,7 +129,7 @@ class Loader:
         parts: Iterator[Part]
         parts, ahead = tee(self._schedule.parts(self.epoch, self._position, rank, ranks))
         if ranks > 1:
-            parts = self._announced(parts, self.epoch)
+            parts = self._compared(parts, self.epoch)
         masks: dict[int, Any] = {}
         for (indices, count, start, end), batch in zip(
             parts, self._batches(ahead, backend, topology.data_rank), strict=True
@@ -149,37 +149,37 @@ class Loader:
         if self._loop is loop:
             self._begin(self.epoch + 1)
 
-    def _announced(self, parts: Iterator[Part], epoch: int) -> Iterator[Part]:
-        """`parts`, of which the other ranks hear the first two: one alone may be a peek."""
+    def _compared(self, parts: Iterator[Part], epoch: int) -> Iterator[Part]:
+        """Yield `parts`, sending two to the other ranks to compare: `next(iter())` reads one."""
         for part in islice(parts, 2):
             settings = asdict(self._schedule) | {"epoch": epoch, "position": part[2]}
-            announce(Batch(settings, self._marks))
+            announce(Batch(settings, self._fingerprint))
             yield part
         yield from parts
 
     @cached_property
-    def _marks(self) -> list[float]:
-        return marks_of(self._source)
+    def _fingerprint(self) -> list[float]:
+        return fingerprint(self._data)
 
     def _batches(self, parts: Iterator[Part], backend: Backend, rank: int) -> Iterator[Any]:
         """The placed batch for each part."""
-        source = self._source
+        data = self._data
         indices = map(operator.itemgetter(0), parts)
         batches: Iterator[Any]
-        if isinstance(source, Arrays):
-            read = source.placed_reader(backend)
+        if isinstance(data, Arrays):
+            read = data.placed_reader(backend)
             if read is not None:
                 return map(read, indices)
-            batches = map(source.read, indices)
+            batches = map(data.read, indices)
         elif self._workers:
             seed = self._schedule.worker_seed
             jobs = [Job(rows, seed(self.epoch, start, rank)) for rows, _, start, _ in parts]
             pin = not backend.row.is_host and backend.supports("pinned_memory")
-            batches = source.engine(backend).run_workers(
-                source.reader(backend), jobs, workers=self._workers, pin=pin
+            batches = data.engine(backend).run_workers(
+                data.reader(backend), jobs, workers=self._workers, pin=pin
             )
         else:
-            batches = map(source.reader(backend), indices)
+            batches = map(data.reader(backend), indices)
         if self._prefetch:
             return prefetched(batches, backend, self._prefetch)
         return map(to_device, batches)

@@ -20,7 +20,7 @@ from polyaccel.tree import flatten, format_path, map_leaves, split
 Read = Callable[[Array], Any]
 
 
-def open_source(data: Any, collate_fn: Collate | None) -> Arrays | Samples:
+def open_data(data: Any, collate_fn: Collate | None) -> Arrays | Samples:
     """Tell which of the two `data` is. A list holds samples, as it does for a `DataLoader`."""
     if (
         framework_of(data) is None
@@ -90,7 +90,7 @@ class Samples:
         self.size = len(dataset)
 
     def peek(self, index: int) -> Any:
-        """What stands for one sample, or None. A dataset's own code may be slow or random."""
+        """A sample or its index, or None: a dataset's own code may be slow or random."""
         if type(self._dataset) is list:
             return self._dataset[index]
         # The subset that a random split makes lists the samples that it drew.
@@ -98,7 +98,7 @@ class Samples:
         return drawn[index] if isinstance(drawn, list) and len(drawn) == self.size else None
 
     def engine(self, backend: Backend) -> Parallel:
-        """The part that collates and runs workers: that of the framework whose dataset it is."""
+        """The `parallel` part of the dataset's framework, which collates and runs workers."""
         return (_framework_of_class(type(self._dataset)) or backend.impl).parallel
 
     def reader(self, backend: Backend) -> Read:
@@ -166,7 +166,7 @@ def _stack(samples: list[Any]) -> Any:
 
 
 def _is_plain_sequence(value: Any) -> bool:
-    """Whether `value` is how a batch of one holds a string or another item that does not stack."""
+    """Whether `value` lists one string, or another item that does not stack."""
     return (
         type(value) in (list, tuple)
         and len(value) == 1

@@ -9,16 +9,16 @@ import numpy as np
 
 from polyaccel.errors import PolyaccelError
 from polyaccel.registry.dispatch import framework_of
-from polyaccel.training.data.sources import Arrays, Samples
+from polyaccel.training.data.datasets import Arrays, Samples
 from polyaccel.tree import flatten
 
 _SAMPLES = 8
 
 
-def marks_of(source: Arrays | Samples) -> list[float]:
+def fingerprint(data: Arrays | Samples) -> list[float]:
     """The magnitudes of samples that are spread over the data."""
-    indices = np.linspace(0, source.size - 1, _SAMPLES, dtype=np.int64)
-    return [_magnitude(source.peek(index)) for index in indices.tolist()]
+    indices = np.linspace(0, data.size - 1, _SAMPLES, dtype=np.int64)
+    return [_magnitude(data.peek(index)) for index in indices.tolist()]
 
 
 def _magnitude(sample: Any) -> float:
