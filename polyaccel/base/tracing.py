@@ -1,4 +1,4 @@
-"""Marks that tell the frameworks' compilers how to treat polyaccel's own Python.
+"""Decorators that tell the frameworks' compilers how to treat polyaccel's own Python.
 
 Each sets the attribute that the framework's own decorator sets, so no framework is imported and
 an eager call pays nothing.
@@ -24,26 +24,26 @@ def constant(function: _F) -> _F:
     """Have `torch.compile` run `function` while it traces, and keep the result.
 
     For look-ups that import modules or fill caches, which it cannot follow. The arguments must
-    be constants, such as classes and strings, and the result plain data: see `shelve`.
+    be constants, such as classes and strings, and the result plain data: see `store`.
     """
     function.__dict__["_dynamo_marked_constant"] = True
     return function
 
 
-class _Shelf:
+class _Store:
     """`torch.compile` reads an attribute when it gets there, but a dict only once per trace."""
 
 
-_shelf = _Shelf()
+_store = _Store()
 
 
-def shelve(value: object) -> str:
+def store(value: object) -> str:
     """Keep `value` for good, under a name that a `constant` function can return in its place."""
     name = f"at_{id(value)}"
-    setattr(_shelf, name, value)
+    setattr(_store, name, value)
     return name
 
 
-def unshelve(name: str) -> Any:
-    """What `shelve` kept."""
-    return getattr(_shelf, name)
+def fetch(name: str) -> Any:
+    """What `store` kept."""
+    return getattr(_store, name)

@@ -9,10 +9,10 @@ from polyaccel import tree
 from polyaccel.base.tracing import untraced
 from polyaccel.errors import InvalidTypeError, InvalidValueError
 from polyaccel.plugin.gradients import Gradients, Tensor
-from polyaccel.tensors.gradients.sources import Leaves, describe, part_of
+from polyaccel.tensors.gradients.inputs import TreeGrads, describe, part_of
 
 
-def _inputs(arguments: Any) -> tuple[Gradients, Leaves]:
+def _inputs(arguments: Any) -> tuple[Gradients, TreeGrads]:
     flat = tree.flatten(arguments)
     positions = [position for position, leaf in enumerate(flat.leaves) if leaf is not None]
     if not positions:
@@ -30,7 +30,7 @@ def _inputs(arguments: Any) -> tuple[Gradients, Leaves]:
                 "of one framework's floating tensors: pass anything else in another argument."
             )
     assert owner is not None
-    return owner, Leaves(owner, arguments, flat, positions)
+    return owner, TreeGrads(owner, arguments, flat, positions)
 
 
 def _split_result(part: Gradients, result: Any, has_aux: bool) -> tuple[Tensor, Any]:

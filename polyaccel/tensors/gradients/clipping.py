@@ -15,7 +15,7 @@ from polyaccel.plugin.gradients import Tensor
 from polyaccel.registry.dispatch import row_of
 from polyaccel.tensors.gradients import rules
 from polyaccel.tensors.gradients.finite import nonfinite_paths
-from polyaccel.tensors.gradients.sources import Source, matching_params, open_gradients, part_of
+from polyaccel.tensors.gradients.inputs import GradSet, matching_params, open_gradients, part_of
 
 Mode = Literal["norm", "tensor_norm", "value", "agc"]
 _MODES = ("norm", "tensor_norm", "value", "agc")
@@ -68,25 +68,25 @@ def _check_threshold(threshold: Any) -> Tensor | float:
 
 
 def check_options(threshold: Any, mode: str, norm_type: float) -> tuple[Tensor | float, float]:
-    """The threshold and the norm type, as floats unless traced; or the error that they deserve."""
+    """Validate the threshold and norm type, and return them as floats unless traced."""
     if mode not in _MODES:
         raise InvalidValueError(f"Unknown clipping mode {mode!r}. {suggest(str(mode), _MODES)}")
     return _check_threshold(threshold), _check_norm_type(norm_type)
 
 
-def _zero(source: Source) -> Tensor:
-    if source.part is None or not source.slots:
+def _zero(found: GradSet) -> Tensor:
+    if found.part is None or not found.items:
         return np.float32(0)
-    return source.part.magnitude(source.part.convert(0.0, source.slots[0]))
+    return found.part.magnitude(found.part.convert(0.0, found.items[0]))
 
 
-def _raise_if_nonfinite(source: Source, norm: Tensor) -> None:
+def _raise_if_nonfinite(found: GradSet, norm: Tensor) -> None:
     if bool(norm < math.inf):
         return
-    paths = nonfinite_paths(source)
+    paths = nonfinite_paths(found)
     # Finite gradients can have a norm past float32's range. A model that clips itself may have
-    # seen the culprit on another rank.
-    if paths or source.own_clip:
+    # seen the NaN on another rank.
+    if paths or found.own_clip:
         more = f" and {len(paths) - _PATHS_SHOWN} more" if len(paths) > _PATHS_SHOWN else ""
         where = ", ".join(paths[:_PATHS_SHOWN]) or "another shard"
         raise NonFiniteError(
@@ -96,7 +96,7 @@ def _raise_if_nonfinite(source: Source, norm: Tensor) -> None:
 
 
 def _delegate(
-    source: Source, own_clip: Callable[[float, float], Tensor], limit: Any, options: rules.Options
+    found: GradSet, own_clip: Callable[[float, float], Tensor], limit: Any, options: rules.Options
 ) -> tuple[Sequence[Tensor], Tensor]:
     if options.mode != "norm":
         raise UnsupportedError(
@@ -104,47 +104,47 @@ def _delegate(
             f"only. Use mode='norm' in place of {options.mode!r}."
         )
     norm = own_clip(limit, options.norm_type)
-    part = source.part
+    part = found.part
     if options.zero_nonfinite and part and not bool(norm < math.inf):
-        for holder, grad in zip(source.holders or (), source.grads, strict=True):
+        for param, grad in zip(found.params or (), found.grads, strict=True):
             x = part.values(grad)
             zero = part.convert(0.0, x)
-            part.assign(holder, part.with_values(grad, part.where(zero == 0, zero, x)))
-    return source.grads, norm
+            part.assign(param, part.with_values(grad, part.where(zero == 0, zero, x)))
+    return found.grads, norm
 
 
-def clip_source(
-    source: Source, limit: Tensor | float, options: rules.Options, params: Sequence[Tensor] = ()
+def clip_found(
+    found: GradSet, limit: Tensor | float, options: rules.Options, params: Sequence[Tensor] = ()
 ) -> tuple[Sequence[Tensor], Tensor]:
-    """Clip gradients that are already opened, by arguments that are already checked."""
-    part, grads, holders = source.part, source.grads, source.holders
-    if source.own_clip:
-        return _delegate(source, source.own_clip, limit, options)
+    """Clip what `open_gradients` found. The arguments are already checked."""
+    part, grads = found.part, found.grads
+    if found.own_clip:
+        return _delegate(found, found.own_clip, limit, options)
     if part is None or not grads:
-        return grads, _zero(source)
+        return grads, _zero(found)
     simple = options.mode == "norm" and not options.zero_nonfinite and isinstance(limit, float)
     arguments = (limit, options.norm_type, options.in_place, row_of)
     if simple and (quick := part.quick_clip(grads, *arguments)):
         return quick
     stored = [part.canonical(grad) for grad in grads]
     changed = [index for index, grad in enumerate(grads) if stored[index] is not grad]
-    if holders is not None:
-        params = holders
+    if found.params is not None:
+        params = found.params
         for index in changed:
-            stored[index] = part.assign(holders[index], stored[index])
+            stored[index] = part.assign(params[index], stored[index])
     if simple and changed and (quick := part.quick_clip(stored, *arguments)):
         return quick
     return part.run(rules.clip, options, stored, list(params), limit)
 
 
-def measure_source(source: Source, p: float) -> Tensor:
-    """The global norm of gradients that are already opened."""
-    part = source.part
-    if source.own_clip:
-        return source.own_clip(math.inf, p)
-    if part is None or not source.grads:
-        return _zero(source)
-    return rules.norm_of(part, source.grads, p)
+def measure_found(found: GradSet, p: float) -> Tensor:
+    """The global norm of what `open_gradients` found."""
+    part = found.part
+    if found.own_clip:
+        return found.own_clip(math.inf, p)
+    if part is None or not found.grads:
+        return _zero(found)
+    return rules.norm_of(part, found.grads, p)
 
 
 @untraced
@@ -178,23 +178,23 @@ def clip_grad(
         raise InvalidValueError(
             f"Unknown nonfinite={nonfinite!r}. {suggest(str(nonfinite), _POLICIES)}"
         )
-    source = open_gradients(grads)
-    if nonfinite == "raise" and source.is_traced():
+    found = open_gradients(grads)
+    if nonfinite == "raise" and found.is_traced():
         raise UnsupportedError(
             "nonfinite='raise' has to read the gradients, and a compiler is tracing them. Use "
             "'keep' or 'zero', and check the returned norm outside the compiled function."
         )
     weights: Sequence[Tensor] = ()
-    if mode == "agc" and source.holders is None:
-        weights = matching_params(source, params)
+    if mode == "agc" and found.params is None:
+        weights = matching_params(found, params)
     elif params is not None and mode != "agc":
         raise InvalidValueError(f"params is used by mode='agc' only, but the mode is {mode!r}.")
 
-    options = rules.Options(mode, p, nonfinite == "zero", source.holders is not None)
-    clipped, norm = clip_source(source, limit, options, weights)
+    options = rules.Options(mode, p, nonfinite == "zero", found.params is not None)
+    clipped, norm = clip_found(found, limit, options, weights)
     if nonfinite == "raise":
-        _raise_if_nonfinite(source, norm)
-    return Clipped(source.rebuild(clipped), norm)
+        _raise_if_nonfinite(found, norm)
+    return Clipped(found.rebuild(clipped), norm)
 
 
 @untraced
@@ -204,4 +204,4 @@ def grad_norm(grads: Any, norm_type: float = 2.0) -> Tensor:
     It is float32, or float64 if a gradient is.
     """
     p = _check_norm_type(norm_type)
-    return measure_source(open_gradients(grads), p)
+    return measure_found(open_gradients(grads), p)

@@ -14,17 +14,17 @@ from polyaccel.errors import InvalidTypeError, UnsupportedError
 from polyaccel.plugin.gradients import Gradients, Tensor
 from polyaccel.registry import dispatch
 from polyaccel.tensors.gradients import rules
-from polyaccel.tensors.gradients.sources import (
-    Held,
-    Leaves,
-    Source,
+from polyaccel.tensors.gradients.inputs import (
+    GradSet,
+    ParamGrads,
+    TreeGrads,
     describe,
     open_parameters,
     part_of,
 )
 
 
-def _by_framework(given: Any, flat: tree.Flat) -> tuple[list[Leaves], list[int]]:
+def _by_framework(given: Any, flat: tree.Flat) -> tuple[list[TreeGrads], list[int]]:
     """The floating tensors of each framework, and where Python's own numbers are not finite."""
     groups: dict[type, tuple[Gradients, list[int]]] = {}
     numbers = []
@@ -40,39 +40,39 @@ def _by_framework(given: Any, flat: tree.Flat) -> tuple[list[Leaves], list[int]]
                 f"{describe(flat, position)} does not hold its gradients. Pass the gradients, "
                 "or its variables."
             )
-    return [Leaves(part, given, flat, at) for part, at in groups.values()], numbers
+    return [TreeGrads(part, given, flat, at) for part, at in groups.values()], numbers
 
 
-def _is_finite(source: Source) -> Tensor:
-    part = source.part
-    if part is None or not source.grads:
+def _is_finite(found: GradSet) -> Tensor:
+    part = found.part
+    if part is None or not found.grads:
         return np.True_
-    if source.own_clip:
-        return source.own_clip(math.inf, 2.0) < math.inf
+    if found.own_clip:
+        return found.own_clip(math.inf, 2.0) < math.inf
     # The largest magnitude is finite exactly when every element is. A sum could overflow.
-    return rules.norm_of(part, source.grads, math.inf) < math.inf
+    return rules.norm_of(part, found.grads, math.inf) < math.inf
 
 
-def _nonfinite(source: Source) -> list[int]:
-    """Indices into `source.grads`, for one wait on the device."""
-    part = source.part
-    if part is None or not source.grads:
+def _nonfinite(found: GradSet) -> list[int]:
+    """Indices into `found.grads`, for one wait on the device."""
+    part = found.part
+    if part is None or not found.grads:
         return []
-    if source.is_traced():
+    if found.is_traced():
         raise UnsupportedError(
             "find_nonfinite has to read the values, and a compiler is tracing them. Use "
             "all_finite here, or return the tree and call find_nonfinite on the result."
         )
-    flags = part.run(rules.finite_flags, None, [part.canonical(grad) for grad in source.grads])
+    flags = part.run(rules.finite_flags, None, [part.canonical(grad) for grad in found.grads])
     framework = dispatch.framework_of(flags)
     assert framework is not None
     return [index for index, finite in enumerate(framework.tensors.to_host(flags)) if not finite]
 
 
-def nonfinite_paths(source: Source) -> list[str]:
+def nonfinite_paths(found: GradSet) -> list[str]:
     """The paths of the gradients that hold a NaN or an infinity."""
-    indices = _nonfinite(source)
-    paths = source.paths() if indices else []
+    indices = _nonfinite(found)
+    paths = found.paths() if indices else []
     return [paths[index] for index in indices]
 
 
@@ -84,14 +84,14 @@ def all_finite(tree: Any) -> Tensor:
     floating or complex count as finite.
     """
     opened = open_parameters(tree)
-    if isinstance(opened, Held):
+    if isinstance(opened, ParamGrads):
         return _is_finite(opened)
-    sources, numbers = _by_framework(*opened)
-    if not sources:
+    sets, numbers = _by_framework(*opened)
+    if not sets:
         return np.bool_(not numbers)
     # One framework gives the answer. A traced one has to, since it cannot be read.
-    main = next((source for source in sources if source.is_traced()), sources[0])
-    others = not numbers and all(_is_finite(source) for source in sources if source is not main)
+    main = next((found for found in sets if found.is_traced()), sets[0])
+    others = not numbers and all(_is_finite(found) for found in sets if found is not main)
     verdict = _is_finite(main)
     return verdict if others else verdict & False
 
@@ -103,13 +103,13 @@ def find_nonfinite(tree: Any) -> list[str]:
     It waits for the device once. With sharded gradients every rank must call it.
     """
     opened = open_parameters(tree)
-    if isinstance(opened, Held):
+    if isinstance(opened, ParamGrads):
         return nonfinite_paths(opened)
     return _paths_in_tree(*opened)
 
 
 def _paths_in_tree(given: Any, flat: tree.Flat) -> list[str]:
-    sources, positions = _by_framework(given, flat)
-    positions += [source.positions[index] for source in sources for index in _nonfinite(source)]
+    sets, positions = _by_framework(given, flat)
+    positions += [found.positions[index] for found in sets for index in _nonfinite(found)]
     paths = flat.paths() if positions else []
     return [tree.format_path(paths[position]) for position in sorted(positions)]

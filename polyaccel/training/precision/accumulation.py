@@ -43,7 +43,7 @@ class Accumulation:
         self._shares.append(size / self._unit)
         return self._shares[-1]
 
-    def withdraw(self) -> None:
+    def undo(self) -> None:
         """Forget the last micro-batch."""
         self._shares.pop()
         if not self._shares:

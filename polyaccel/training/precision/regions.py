@@ -1,4 +1,4 @@
-"""Which precision is meant, whether the device has it, and `autocast`."""
+"""Choosing the precision, and `autocast`."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from polyaccel.base.arguments import read_variable, suggest
-from polyaccel.base.tracing import constant, shelve, unshelve, untraced
+from polyaccel.base.tracing import constant, fetch, store, untraced
 from polyaccel.devices.selection import Backend, get_backend
 from polyaccel.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from polyaccel.plugin.precision import Precision
@@ -18,21 +18,21 @@ _ALIASES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 _BEST_FIRST = ("bf16", "fp16")
 
 
-class _Asked(NamedTuple):
+class _Request(NamedTuple):
     name: str
     text: str
 
 
-def _parse(word: str, text: str) -> _Asked:
+def _parse(word: str, text: str) -> _Request:
     name = word.strip().lower()
     name = _ALIASES.get(name, name)
     if name not in _NAMES:
         raise InvalidValueError(f"{text} is not a precision. {suggest(word, _NAMES)}")
-    return _Asked(name, text)
+    return _Request(name, text)
 
 
-def _ask(argument: str | None, variable: str | None) -> _Asked:
-    asked = _Asked("fp32", "") if argument is None else _parse(argument, repr(argument))
+def _read(argument: str | None, variable: str | None) -> _Request:
+    asked = _Request("fp32", "") if argument is None else _parse(argument, repr(argument))
     if variable and (argument is None or asked.name == "auto"):
         return _parse(variable, f"{VARIABLE}={variable}")
     return asked
@@ -42,7 +42,7 @@ def _has_autocast(backend: Backend) -> bool:
     return backend.impl.precision.has_autocast() and backend.supports("autocast")
 
 
-def _settle(backend: Backend, asked: _Asked) -> str:
+def _choose(backend: Backend, asked: _Request) -> str:
     if asked.name == "fp32":
         return asked.name
     lower = [name for name in _BEST_FIRST if backend.supports(name)]
@@ -66,13 +66,13 @@ def _check_type(precision: object) -> None:
 def resolve(backend: Backend, precision: str | None) -> str:
     """The precision that an argument and the environment mean here: fp32, bf16 or fp16."""
     _check_type(precision)
-    return _settle(backend, _ask(precision, read_variable(VARIABLE)))
+    return _choose(backend, _read(precision, read_variable(VARIABLE)))
 
 
 # A device may be slow to say what it supports, and a training loop asks at every step.
 @functools.lru_cache(maxsize=32)
 def _region(backend: Backend, argument: str | None, variable: str | None) -> tuple[str, ...]:
-    asked = _ask(argument, variable)
+    asked = _read(argument, variable)
     part = backend.impl.precision
     if asked.name in _BEST_FIRST and not part.has_autocast():
         raise UnsupportedError(
@@ -84,7 +84,7 @@ def _region(backend: Backend, argument: str | None, variable: str | None) -> tup
             f"{asked.text} was asked for, but {backend} has no autocast. Use fp32, or cast the "
             "model and the batch with to_device(tree, dtype=...)."
         )
-    return shelve(part), part.autocast_device(backend.row, backend.index), _settle(backend, asked)
+    return store(part), part.autocast_device(backend.row, backend.index), _choose(backend, asked)
 
 
 @constant
@@ -104,6 +104,6 @@ def autocast(precision: str | None = None) -> AbstractContextManager[object]:
         UnsupportedError: The device lacks the precision, or the framework has no autocast.
     """
     _check_type(precision)
-    shelved, device, name = _selected_region(precision)
-    part: Precision = unshelve(shelved)
+    key, device, name = _selected_region(precision)
+    part: Precision = fetch(key)
     return part.autocast(device, name)

@@ -14,11 +14,11 @@ from polyaccel.job.group import get_world_size
 from polyaccel.plugin.gradients import Tensor
 from polyaccel.plugin.precision import Cell, Precision, Scaling
 from polyaccel.tensors.gradients import rules
-from polyaccel.tensors.gradients.clipping import Mode, check_options, clip_source, measure_source
-from polyaccel.tensors.gradients.sources import (
-    Held,
-    Leaves,
-    Source,
+from polyaccel.tensors.gradients.clipping import Mode, check_options, clip_found, measure_found
+from polyaccel.tensors.gradients.inputs import (
+    GradSet,
+    ParamGrads,
+    TreeGrads,
     matching_params,
     open_gradients,
     part_of,
@@ -172,22 +172,22 @@ class LossScaler:
         given to `backward` are averaged.
         """
         limit, p = check_options(math.inf if clip is None else clip, mode, norm_type)
-        source = open_gradients(grads)
-        held = source.holders is not None
-        weights = matching_params(source, params) if mode == "agc" and not held else ()
-        accepted = self._divide(source, self._pending.finish() or 1.0)
+        found = open_gradients(grads)
+        held = found.params is not None
+        weights = matching_params(found, params) if mode == "agc" and not held else ()
+        accepted = self._divide(found, self._pending.finish() or 1.0)
         options = rules.Options(mode, p, False, held)
-        clipped, norm = _clip_or_measure(source, None if clip is None else limit, options, weights)
+        clipped, norm = _clip_or_measure(found, None if clip is None else limit, options, weights)
         finite = norm < math.inf
         if self.enabled:
             finite = finite if accepted else finite & False
-            part = source.part
-            settled = self._settings.part.traced_steps_agree and source.is_traced()
-            if get_world_size() > 1 and not settled:
+            part = found.part
+            agreed = self._settings.part.traced_steps_agree and found.is_traced()
+            if get_world_size() > 1 and not agreed:
                 flag = finite if part is None else _as_number(part, finite, norm)
                 finite = all_reduce(flag, "min") > 0
             self._update(finite)
-        return Unscaled(source.rebuild(clipped), norm, finite)
+        return Unscaled(found.rebuild(clipped), norm, finite)
 
     def backward(self, loss: Tensor, *, weight: float | None = None) -> None:
         """Add a micro-batch's gradient to the parameters (torch). Give the last one to `step`.
@@ -232,18 +232,18 @@ class LossScaler:
             )
         self._backward(loss, weight, last=True)
         total = self._pending.finish()
-        source = open_gradients(optimizer)
-        if total and not source.grads:
+        found = open_gradients(optimizer)
+        if total and not found.grads:
             raise InvalidValueError(
                 "The loss gave none of the optimizer's parameters a gradient. Make the optimizer "
                 "from the model's parameters after moving or sharding it, before the forward pass."
             )
-        if model is not None and source.part is not None:
-            source.own_clip = source.part.own_clip(model) or source.own_clip
+        if model is not None and found.part is not None:
+            found.own_clip = found.part.own_clip(model) or found.own_clip
 
-        accepted = self._divide(source, total or 1.0)
+        accepted = self._divide(found, total or 1.0)
         options = rules.Options(mode, p, False, True)
-        _, norm = _clip_or_measure(source, None if clip is None else limit, options, ())
+        _, norm = _clip_or_measure(found, None if clip is None else limit, options, ())
         stepped = total > 0
         if self.enabled and stepped:
             stepped = accepted and bool(norm < math.inf)
@@ -265,24 +265,24 @@ class LossScaler:
             else:
                 self._settings.part.backward_nothing(scaled)
         except BaseException:  # A caller who goes on, as after running out of memory.
-            self._pending.withdraw()
+            self._pending.undo()
             raise
 
-    def _divide(self, source: Source, total: float) -> bool:
+    def _divide(self, found: GradSet, total: float) -> bool:
         """Divide the gradients by the scale and by `total`. False if the vendor saw an overflow."""
         settings = self._settings
         accepted = True
         divisor = self._scale.read() if settings.enabled else 1.0
-        if isinstance(source, Held):
+        if isinstance(found, ParamGrads):
             if settings.vendor:
-                accepted, divisor = settings.vendor.unscale(source.slots, divisor), 1.0
+                accepted, divisor = settings.vendor.unscale(found.items, divisor), 1.0
                 # It may have replaced a sparse gradient.
-                source.grads = [holder.grad for holder in source.holders or ()]
+                found.grads = [param.grad for param in found.params or ()]
             if divisor * total != 1:
-                settings.part.multiply_grads(source.slots, 1 / (divisor * total))
-        elif isinstance(source, Leaves) and source.part and (settings.enabled or total != 1):
-            grads = [source.part.canonical(grad) for grad in source.grads]
-            source.grads = source.part.run(rules.multiply, None, grads, 1 / (divisor * total))
+                settings.part.multiply_grads(found.items, 1 / (divisor * total))
+        elif isinstance(found, TreeGrads) and found.part and (settings.enabled or total != 1):
+            grads = [found.part.canonical(grad) for grad in found.grads]
+            found.grads = found.part.run(rules.multiply, None, grads, 1 / (divisor * total))
         return accepted
 
     def _update(self, finite: Any) -> None:
@@ -316,8 +316,8 @@ def _as_number(part: Any, flag: Tensor, like: Tensor) -> Tensor:
 
 
 def _clip_or_measure(
-    source: Source, limit: Tensor | None, options: rules.Options, params: Sequence[Tensor]
+    found: GradSet, limit: Tensor | None, options: rules.Options, params: Sequence[Tensor]
 ) -> tuple[Sequence[Tensor], Tensor]:
     if limit is None:
-        return source.grads, measure_source(source, options.norm_type)
-    return clip_source(source, limit, options, params)
+        return found.grads, measure_found(found, options.norm_type)
+    return clip_found(found, limit, options, params)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from polyaccel import tree
-from polyaccel.base.tracing import constant, shelve, unshelve
+from polyaccel.base.tracing import constant, fetch, store
 from polyaccel.errors import InvalidTypeError, InvalidValueError
 from polyaccel.plugin.gradients import Gradients, Tensor
 from polyaccel.registry import dispatch
@@ -15,11 +15,11 @@ _parts: dict[type, str] = {}
 
 
 @constant
-def _shelved_part(cls: type) -> str:
+def _part_key(cls: type) -> str:
     name = _parts.get(cls)
     if name is None:
         framework = dispatch.owner_of_type(cls)
-        name = shelve(None if framework is None else framework.gradients)
+        name = store(None if framework is None else framework.gradients)
         if len(_parts) < dispatch.CACHE_LIMIT:
             _parts[cls] = name
     return name
@@ -27,28 +27,28 @@ def _shelved_part(cls: type) -> str:
 
 def part_of(leaf: object) -> Gradients | None:
     """The `gradients` part of the framework that owns a tensor, a model or an optimizer."""
-    part: Gradients | None = unshelve(_shelved_part(type(leaf)))
+    part: Gradients | None = fetch(_part_key(type(leaf)))
     return part
 
 
-class Source:
-    """Gradients, and the way back to the user's structure.
+class GradSet:
+    """The gradients found in a user's argument.
 
     Attributes:
         part: Their framework's primitives; None if there is no tensor at all.
         given: What the user passed, with an iterator read into a list.
-        slots: The parameters, each once; or the tree's leaves.
+        items: The parameters, each once; or the tree's leaves.
         grads: The gradients that exist.
-        holders: The parameter of each of `grads`; None for a tree.
+        params: The parameter of each of `grads`; None for a tree.
         own_clip: The model's or optimizer's own sharded clip.
     """
 
-    def __init__(self, part: Gradients | None, given: Any, slots: Sequence[Any]) -> None:
+    def __init__(self, part: Gradients | None, given: Any, items: Sequence[Any]) -> None:
         self.part = part
         self.given = given
-        self.slots = slots
+        self.items = items
         self.grads: Sequence[Tensor] = ()
-        self.holders: Sequence[Tensor] | None = None
+        self.params: Sequence[Tensor] | None = None
         self.own_clip: Callable[[float, float], Tensor] | None = None
 
     def is_traced(self) -> bool:
@@ -64,26 +64,26 @@ class Source:
         raise NotImplementedError
 
 
-class Held(Source):
+class ParamGrads(GradSet):
     """The gradients of parameters."""
 
     def __init__(self, part: Gradients, given: Any, parameters: Sequence[Tensor]) -> None:
         super().__init__(part, given, list({id(p): p for p in parameters}.values()))
-        self._all = [parameter.grad for parameter in self.slots]
+        self._all = [parameter.grad for parameter in self.items]
         self.grads = [grad for grad in self._all if grad is not None]
-        self.holders = self.slots
-        if len(self.grads) < len(self.slots):
-            pairs = zip(self.slots, self._all, strict=True)
-            self.holders = [parameter for parameter, grad in pairs if grad is not None]
+        self.params = self.items
+        if len(self.grads) < len(self.items):
+            pairs = zip(self.items, self._all, strict=True)
+            self.params = [parameter for parameter, grad in pairs if grad is not None]
 
     def rebuild(self, grads: Sequence[Tensor]) -> list[Tensor | None]:
-        if len(grads) == len(self.slots):
+        if len(grads) == len(self.items):
             return list(grads)
         remaining = iter(grads)
         return [None if grad is None else next(remaining) for grad in self._all]
 
     def paths(self) -> list[str]:
-        assert self.part is not None and self.holders is not None
+        assert self.part is not None and self.params is not None
         flat = tree.flatten(self.given)
         names: dict[int, str] = {}
         for path, leaf in zip(flat.paths(), flat.leaves, strict=True):
@@ -92,10 +92,10 @@ class Held(Source):
             )
             for parameter, name in inside:
                 names.setdefault(id(parameter), tree.format_path((*path, *name)))
-        return [names[id(holder)] for holder in self.holders]
+        return [names[id(param)] for param in self.params]
 
 
-class Leaves(Source):
+class TreeGrads(GradSet):
     """The leaves of a tree at `positions`."""
 
     def __init__(
@@ -107,7 +107,7 @@ class Leaves(Source):
         self.grads = [flat.leaves[position] for position in positions]
 
     def rebuild(self, grads: Sequence[Tensor]) -> Any:
-        leaves = list(self.slots)
+        leaves = list(self.items)
         for position, grad in zip(self.positions, grads, strict=True):
             leaves[position] = grad
         return self.flat.rebuild(leaves)
@@ -136,29 +136,29 @@ def _read(given: Any) -> Any:
     return items
 
 
-def open_parameters(given: Any) -> Held | tuple[Any, tree.Flat]:
+def open_parameters(given: Any) -> ParamGrads | tuple[Any, tree.Flat]:
     """The parameters that `given` names; or, if it names none, it and its leaves."""
     part = part_of(given)
     if part is not None and (parameters := part.parameters(given)) is not None:
-        held = Held(part, given, parameters)
-        held.own_clip = part.own_clip(given)
-        return held
+        found = ParamGrads(part, given, parameters)
+        found.own_clip = part.own_clip(given)
+        return found
     if type(given) is not list and type(given) is not dict:
         given = _read(given)
     if type(given) is list and given:
         part = part_of(given[0])
         if part is not None and part.all_parameters(given):
-            return Held(part, given, given)
+            return ParamGrads(part, given, given)
 
     flat = tree.flatten(given)
-    found: list[Tensor] = []
+    params: list[Tensor] = []
     owner, owning, plain = None, None, None
     for position, leaf in enumerate(flat.leaves):
         part = part_of(leaf)
         parameters = None if part is None else part.parameters(leaf)
         if part is not None and parameters is not None:
             owner, owning = part, position
-            found.extend(parameters)
+            params.extend(parameters)
             if part.own_clip(leaf):
                 if len(flat.leaves) == 1:
                     return open_parameters(leaf)
@@ -175,13 +175,13 @@ def open_parameters(given: Any) -> Held | tuple[Any, tree.Flat]:
             f"{describe(flat, owning)} holds its gradients, but {describe(flat, plain)} does not. "
             "Pass only modules, optimizers and parameters, or only gradients."
         )
-    return Held(owner, given, found)
+    return ParamGrads(owner, given, params)
 
 
-def open_gradients(given: Any) -> Source:
+def open_gradients(given: Any) -> GradSet:
     """The gradients in `given`, which must hold nothing else but None."""
     opened = open_parameters(given)
-    if isinstance(opened, Held):
+    if isinstance(opened, ParamGrads):
         return opened
     given, flat = opened
     owner: Gradients | None = None
@@ -210,12 +210,12 @@ def open_gradients(given: Any) -> Source:
             )
         owner = part
         positions.append(position)
-    return Leaves(owner, given, flat, positions)
+    return TreeGrads(owner, given, flat, positions)
 
 
-def matching_params(source: Source, params: Any) -> list[Tensor]:
+def matching_params(found: GradSet, params: Any) -> list[Tensor]:
     """The leaf of `params` at the path of each gradient in a tree."""
-    assert isinstance(source, Leaves)
+    assert isinstance(found, TreeGrads)
     if params is None:
         raise InvalidValueError(
             "mode='agc' compares each gradient with its parameter. Pass params, a tree like grads."
@@ -223,19 +223,19 @@ def matching_params(source: Source, params: Any) -> list[Tensor]:
     flat = tree.flatten(_read(params))
     # By path, since JAX sorts a dict's keys and the user's own dict may not be sorted.
     by_path = dict(zip(flat.paths(), flat.leaves, strict=True))
-    paths = source.flat.paths()
+    paths = found.flat.paths()
     matched = []
-    for position, grad in zip(source.positions, source.grads, strict=True):
+    for position, grad in zip(found.positions, found.grads, strict=True):
         param = by_path.get(paths[position])
-        if type(part_of(param)) is not type(source.part) or not hasattr(param, "shape"):
+        if type(part_of(param)) is not type(found.part) or not hasattr(param, "shape"):
             raise InvalidValueError(
                 f"params has no tensor of the same framework for the gradient "
-                f"{describe(source.flat, position)}. Pass a tree like grads."
+                f"{describe(found.flat, position)}. Pass a tree like grads."
             )
         assert param is not None
         if _known(grad.shape) and _known(param.shape) and tuple(grad.shape) != tuple(param.shape):
             raise InvalidValueError(
-                f"The gradient {describe(source.flat, position)} has shape {tuple(grad.shape)}, "
+                f"The gradient {describe(found.flat, position)} has shape {tuple(grad.shape)}, "
                 f"but its parameter has {tuple(param.shape)}. Pass a tree like grads."
             )
         matched.append(param)
