@@ -22,11 +22,11 @@ from polyaccel.plugin.tensors import Array
 Target: TypeAlias = str | tuple[str, Sequence[int]] | None
 KeyMapping: TypeAlias = Mapping[str, Target] | Callable[[str], Target]
 
-_GONE = object()
+_DROP = object()
 
 
-class _Thinned(dict[Any, Any]):
-    """A container that lost entries. It may gain others, and goes if it ends up empty."""
+class _Edited(dict[Any, Any]):
+    """A container whose entries changed. It is dropped if it ends up empty."""
 
 
 class _Move(NamedTuple):
@@ -67,7 +67,7 @@ class _Transposed(LazyTensor):
 
 
 class _Rules:
-    """Rules for dotted prefixes. The longest that fits wins, and among those an exact one."""
+    """Rules for dotted prefixes. The longest match wins, then an exact one."""
 
     def __init__(self, rules: Mapping[str, Target]) -> None:
         self._moves: dict[str, _Move] = {}
@@ -114,8 +114,8 @@ class _Rewrite:
         self.moved: list[tuple[str, Any]] = []
 
     def visit(self, node: Any, name: str, default: str | None) -> Any:
-        """The node, if it stays where its parent puts it (at `default`); otherwise `_GONE`."""
-        children = None if isinstance(node, ByRank) or not _filled(node) else entries(node)
+        """Return the node if its name stays `default`, or else `_DROP`."""
+        children = None if isinstance(node, ByRank) or not _nonempty(node) else entries(node)
         move = _Move(default) if children and self._leaves_only else self._rule(name)
         if children is None:
             node = self._transpose(node, name, move.axes)
@@ -123,15 +123,15 @@ class _Rewrite:
             kept = {}
             for key, child in children:
                 below = None if move.name is None else join(move.name, key)
-                if (child := self.visit(child, join(name, key), below)) is not _GONE:
+                if (child := self.visit(child, join(name, key), below)) is not _DROP:
                     kept[key] = child
-            thinned = len(kept) < len(node) or any(type(c) is _Thinned for c in kept.values())
-            node = _Thinned(kept) if thinned else _like(node, kept)
+            edited = len(kept) < len(node) or any(type(c) is _Edited for c in kept.values())
+            node = _Edited(kept) if edited else _rebuild(node, kept)
         if move.name is not None and move.name == default:
             return node
-        if move.name is not None and _prune(node) is not _GONE:
+        if move.name is not None and _prune(node) is not _DROP:
             self.moved.append((move.name, node))
-        return _GONE
+        return _DROP
 
     def _transpose(self, node: Any, name: str, axes: tuple[int, ...] | None) -> Any:
         if axes is None:
@@ -144,11 +144,11 @@ class _Rewrite:
         return self._transposed.setdefault((id(node), axes), _Transposed(node, axes))
 
 
-def _filled(node: object) -> bool:
+def _nonempty(node: object) -> bool:
     return entries(node) is not None and bool(node)
 
 
-def _like(node: Any, children: dict[Any, Any]) -> Any:
+def _rebuild(node: Any, children: dict[Any, Any]) -> Any:
     if isinstance(node, dict):
         return type(node)(children)
     if isinstance(node, deque):
@@ -162,15 +162,15 @@ def _clash(name: str) -> CheckpointMismatchError:
 
 def _insert(tree: Any, name: str, node: Any, full: str) -> Any:
     """Put the node in the deepest container that exists, under the rest of its name."""
-    if tree is _GONE or (not name and _prune(tree) is _GONE):
-        return _Thinned({name: node}) if name else node
+    if tree is _DROP or (not name and _prune(tree) is _DROP):
+        return _Edited({name: node}) if name else node
     children = entries(tree)
-    if children is None or isinstance(tree, ByRank) or not (name or _filled(node)):
+    if children is None or isinstance(tree, ByRank) or not (name or _nonempty(node)):
         raise _clash(full)
-    tree = tree if type(tree) is _Thinned else _Thinned(children)
+    tree = tree if type(tree) is _Edited else _Edited(children)
     if not name:
         for key, child in entries(node) or ():
-            tree[key] = _insert(tree.get(key, _GONE), "", child, join(full, key))
+            tree[key] = _insert(tree.get(key, _DROP), "", child, join(full, key))
         return tree
     parts = name.split(".")
     for length in range(len(parts), 0, -1):
@@ -184,14 +184,14 @@ def _insert(tree: Any, name: str, node: Any, full: str) -> Any:
 
 
 def _prune(node: Any) -> Any:
-    if type(node) is not _Thinned:
+    if type(node) is not _Edited:
         return node
-    kept = {key: pruned for key, child in node.items() if (pruned := _prune(child)) is not _GONE}
-    return kept or _GONE
+    kept = {key: pruned for key, child in node.items() if (pruned := _prune(child)) is not _DROP}
+    return kept or _DROP
 
 
 def apply_mapping(tree: Any, mapping: KeyMapping | None) -> Any:
-    """A source's tree, rewritten. A rule that fits nothing is an error: it is likely a typo."""
+    """Rewrite a saved tree. An unused rule is an error, as it is likely a typo."""
     if mapping is None:
         return tree
     rules = None
@@ -218,4 +218,4 @@ def apply_mapping(tree: Any, mapping: KeyMapping | None) -> Any:
             for name, _ in named_leaves(node, place):
                 if counts[name] > 1:
                     raise _clash(name)
-    return {} if result is _GONE else result
+    return {} if result is _DROP else result
