@@ -9,10 +9,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import xla_bridge
 
 from polyaccel.plugin import errors
 from polyaccel.plugin.seeding import Seeding
+from polyaccel_jax import private
 
 _DETERMINISTIC = "--xla_gpu_deterministic_ops=true"
 
@@ -54,7 +54,7 @@ class JaxSeeding(Seeding):
         flags = os.environ.get("XLA_FLAGS", "").split()
         if enabled == (_DETERMINISTIC in flags):
             return
-        if enabled and xla_bridge.backends_are_initialized() and jax.default_backend() == "gpu":
+        if enabled and private.has_started() and jax.default_backend() == "gpu":
             raise errors.UnsupportedError(
                 "JAX has started, and reads its determinism flag only then. Call "
                 f"set_seed(deterministic=True) first, or set XLA_FLAGS={_DETERMINISTIC}."

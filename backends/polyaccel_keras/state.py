@@ -14,6 +14,7 @@ import keras
 
 from polyaccel.plugin import errors
 from polyaccel.plugin.state import Context, Held, Stateful
+from polyaccel_keras import private
 
 _COUNTER = re.compile(r"_\d+$")
 
@@ -82,7 +83,7 @@ class OptimizerState(Stateful):
         optimizer = self._optimizer
         # The names of slots are made from their variables' paths.
         variables = {str(i): _held(v) for i, v in enumerate(optimizer.variables)}
-        built_for = _shapes(optimizer._trainable_variables) if optimizer.built else None
+        built_for = _shapes(private.optimized_variables(optimizer)) if optimizer.built else None
         return {"variables": variables, "built_for": built_for}
 
     def template(self, context: Context) -> dict[str, Any]:

@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import mindspore as ms
-from mindspore._c_expression import MSContext
-from mindspore.graph.api import _pynative_executor
 
 from polyaccel.plugin import Devices, DeviceSpec, MemoryStats, errors
+from polyaccel_mindspore import private
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -37,7 +36,7 @@ class MindSporeDevice(DeviceSpec):
 
     def _has_plugin(self) -> bool:
         # The public is_available() says the same, and logs two warnings for each absent target.
-        return bool(MSContext.get_instance().is_pkg_support_device(self.target))
+        return bool(private.context().is_pkg_support_device(self.target))
 
     def count(self) -> int:
         return self.device_count() if self._has_plugin() else 0
@@ -45,7 +44,7 @@ class MindSporeDevice(DeviceSpec):
     def diagnose(self) -> str | None:
         if self._has_plugin():
             return None
-        failures = MSContext.get_instance().load_plugin_error().splitlines()
+        failures = private.context().load_plugin_error().splitlines()
         cause = next((f" ({line})" for line in failures if self.target.lower() in line), "")
         return f"MindSpore could not load its {self.target} plugin{cause}. {self.install}"
 
@@ -73,15 +72,12 @@ class MindSporeDevice(DeviceSpec):
                 ) from error
 
     def supports(self, capability: str, index: int) -> bool:
-        if (
-            capability == "bf16"
-            and MSContext.get_instance().get_ascend_soc_version() == "ascend910"
-        ):
+        if capability == "bf16" and private.context().get_ascend_soc_version() == "ascend910":
             return False  # The first 910 has fp16 only.
         return super().supports(capability, index)
 
     def synchronize(self, index: int) -> None:
-        _pynative_executor.sync()  # Eager ops wait in a queue on the host first, even the CPU's.
+        private.executor.sync()  # Eager ops wait in a queue on the host first, even the CPU's.
         if not self.is_host:
             ms.runtime.synchronize()
 

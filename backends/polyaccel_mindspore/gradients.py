@@ -9,7 +9,6 @@ from typing import Any
 import mindspore as ms
 import numpy as np
 from mindspore import ops
-from mindspore.graph.api import _pynative_executor
 
 from polyaccel.plugin import Array, DeviceSpec
 from polyaccel.plugin.gradients import (
@@ -21,6 +20,7 @@ from polyaccel.plugin.gradients import (
     Reduction,
     Tensor,
 )
+from polyaccel_mindspore import private
 from polyaccel_mindspore.devices import CPU
 
 _REAL = (ms.float16, ms.bfloat16, ms.float32, ms.float64)
@@ -122,7 +122,7 @@ class MindSporeGradients(Gradients):
     ) -> tuple[Sequence[Tensor], Tensor] | None:
         # On the CPU each eager op is a trip through a thread pool, and NumPy can read the same
         # memory directly. Autodiff would not see that, so it is for when nothing is recorded.
-        if norm_type != 2 or _pynative_executor.grad_flag():
+        if norm_type != 2 or private.executor.grad_flag():
             return None
         if not all(self.kind(x) == "real" and x.dtype == ms.float32 for x in grads):
             return None

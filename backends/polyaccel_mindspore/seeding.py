@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from typing import Any
 
 import mindspore as ms
@@ -10,10 +9,7 @@ import numpy as np
 
 from polyaccel.plugin import errors
 from polyaccel.plugin.seeding import Seeding
-
-# Each call of ops.rand and its kin takes the next seed from this module's table. It has no public
-# accessor, and the attribute mindspore.common.seed is a function that hides the module.
-_op_seeds: Any = importlib.import_module("mindspore.common.seed")
+from polyaccel_mindspore import private
 
 
 class MindSporeSeeding(Seeding):
@@ -25,14 +21,14 @@ class MindSporeSeeding(Seeding):
         return {
             "generator": np.array(ms.get_rng_state().asnumpy()),
             "seed": ms.get_seed(),
-            "ops": [[*key, value] for key, value in _op_seeds._KERNEL_SEED.items()],
+            "ops": [[*key, value] for key, value in private.OP_SEEDS.items()],
         }
 
     def set_state(self, state: Any) -> None:
         ms.set_rng_state(ms.Tensor(np.array(state["generator"])))
-        _op_seeds._GLOBAL_SEED = state["seed"]  # set_seed would reseed NumPy as well.
-        _op_seeds._KERNEL_SEED.clear()
-        _op_seeds._KERNEL_SEED.update({(op, first): value for op, first, value in state["ops"]})
+        private.set_global_seed(state["seed"])
+        private.OP_SEEDS.clear()
+        private.OP_SEEDS.update({(op, first): value for op, first, value in state["ops"]})
 
     def set_deterministic(self, enabled: bool) -> None:
         if (ms.get_context("deterministic") == "ON") == enabled:

@@ -9,6 +9,7 @@ import mindspore as ms
 from mindspore.experimental.optim import lr_scheduler
 
 from polyaccel.plugin.state import Read, State, Stateful
+from polyaccel_mindspore import private
 from polyaccel_mindspore.tensors import OPTIMIZERS, TENSORS, target_of
 
 _EXTRA_STATE = "_extra_state"
@@ -66,7 +67,7 @@ class _Scheduler(Stateful):
 
     def state(self) -> Any:
         state = {k: v for k, v in vars(self._scheduler).items() if isinstance(v, ms.Parameter)}
-        for index, inner in enumerate(getattr(self._scheduler, "_schedulers", ())):
+        for index, inner in enumerate(getattr(self._scheduler, private.INNER_SCHEDULERS, ())):
             state[f"schedulers.{index}"] = _Scheduler(inner).state()
         return state
 

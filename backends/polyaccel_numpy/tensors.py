@@ -33,7 +33,7 @@ class NumpyTensors(Tensors):
 
     def to_host(self, tensor: Any) -> Array:
         # np.ma is imported lazily, and only a subclass can be a masked array.
-        if type(tensor) is not np.ndarray and np.any(getattr(tensor, "_mask", False)):
+        if type(tensor) is not np.ndarray and np.any(np.ma.getmask(tensor)):
             raise errors.ConversionError(
                 "A masked array would lose its mask. Pass `array.filled(value)` instead."
             )

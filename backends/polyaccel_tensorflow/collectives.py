@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf import tensorflow_server_pb2
-from tensorflow.python.eager import context
-from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
 
 from polyaccel.plugin import Array, DeviceSpec, errors
 from polyaccel.plugin.collectives import Collectives, Rendezvous
+from polyaccel_tensorflow import private
 from polyaccel_tensorflow.devices import grow_gpu_memory
 
 # Far from the keys that a tf.distribute strategy counts up from 1.
@@ -62,7 +61,7 @@ class TensorFlowCollectives(Collectives):
     def join(self, rendezvous: Rendezvous, row: DeviceSpec | None, index: int) -> None:
         # This is how MultiWorkerMirroredStrategy starts its server. The strategy also starts a
         # coordination service, which swallows SIGTERM and aborts ranks that outlive rank 0.
-        runtime = context.context()
+        runtime = private.runtime()
         task = f"/job:worker/task:{rendezvous.rank}"
         try:
             runtime.configure_collective_ops(
@@ -98,8 +97,8 @@ class TensorFlowCollectives(Collectives):
         """The server cannot be stopped. It ends with the process."""
 
     def running(self) -> tuple[int, int] | None:
-        runtime = context.context_safe()
-        server = runtime and runtime._collective_ops_server_def
+        runtime = private.runtime_if_made()
+        server = runtime and private.cluster_server(runtime)
         if not server:
             return None
         tasks = sorted(
@@ -123,7 +122,7 @@ class TensorFlowCollectives(Collectives):
         }
 
     def gather(self, buffer: Array) -> Array:
-        with context.eager_mode(), tf.device("CPU:0"):
+        with private.eager_mode(), tf.device("CPU:0"):
             rows = tf.raw_ops.CollectiveGatherV2(
                 input=buffer.view(np.int64),
                 ordering_token=[],
@@ -138,7 +137,7 @@ class TensorFlowCollectives(Collectives):
         return self.sum(buffer.view(np.int64)).view(np.uint8)
 
     def sum(self, buffer: Array) -> Array:
-        with context.eager_mode(), tf.device("CPU:0"):
+        with private.eager_mode(), tf.device("CPU:0"):
             key = self._key("Add", buffer.dtype.name, buffer.size)
             return np.asarray(self._reduce(buffer, "Add", key))
 
@@ -170,7 +169,7 @@ class TensorFlowCollectives(Collectives):
             buckets.setdefault(_working_dtype(tensor.dtype, op), []).append(position)
         if size == 1:
             return [tf.cast(tensor, _result_dtype(tensor.dtype, op)) for tensor in tensors]
-        if GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()):
+        if private.is_xla_graph(tf.compat.v1.get_default_graph()):
             raise errors.UnsupportedError(
                 "all_reduce cannot be compiled by XLA. Call it in a tf.function without "
                 "jit_compile, which may itself call compiled functions."

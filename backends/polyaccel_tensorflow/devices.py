@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import tensorflow as tf
-from tensorflow.python.eager import context
 
 from polyaccel.plugin import Devices, DeviceSpec, MemoryStats, errors
+from polyaccel_tensorflow import private
 
 _log = logging.getLogger("polyaccel")
 _LONE_HOST = "/job:localhost/replica:0/task:0"
@@ -79,7 +79,7 @@ class TensorFlowDevice(DeviceSpec):
         # The job and task differ in a cluster, but asking would start the runtime, after which
         # nothing can be configured. A process that has joined a cluster has started it.
         host = ""
-        if context.context()._initialized:
+        if private.has_started(private.runtime()):
             host = tf.config.list_logical_devices("CPU")[0].name.rpartition("/")[0]
         return f"{host or _LONE_HOST}/device:{self.device_type}:{index}"
 

@@ -12,11 +12,10 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from keras.src.backend.common import global_state
-from keras.src.random import seed_generator
-from tensorflow.python.framework.config import disable_op_determinism
 
 from polyaccel.plugin.seeding import Seeding
+from polyaccel_keras.private import get_global, global_seed_generator, set_global
+from polyaccel_tensorflow import private
 
 _KERAS_GENERATOR = "global_seed_generator"
 
@@ -36,7 +35,7 @@ class TensorFlowSeeding(Seeding):
 
     def get_state(self) -> Any:
         # Making Keras's generator draws from Python's, so one that is not there is not made.
-        made = global_state.get_global_attribute(_KERAS_GENERATOR)
+        made = get_global(_KERAS_GENERATOR)
         return {
             "generator": tf.random.get_global_generator().state.numpy(),
             "keras": None if made is None else made.state.numpy(),
@@ -45,15 +44,15 @@ class TensorFlowSeeding(Seeding):
     def set_state(self, state: Any) -> None:
         tf.random.get_global_generator().reset(np.array(state["generator"]))
         if state["keras"] is None:
-            global_state.set_global_attribute(_KERAS_GENERATOR, None)
+            set_global(_KERAS_GENERATOR, None)
         else:
-            seed_generator.global_seed_generator().state.assign(np.array(state["keras"]))
+            global_seed_generator().state.assign(np.array(state["keras"]))
 
     def set_deterministic(self, enabled: bool) -> None:
         if enabled:
             tf.config.experimental.enable_op_determinism()
         else:
-            disable_op_determinism()
+            private.disable_op_determinism()
 
 
 SEEDING = TensorFlowSeeding()

@@ -10,6 +10,7 @@ import tensorflow as tf
 from polyaccel.plugin import DType, errors
 from polyaccel.plugin.state import Read, State, Stateful
 from polyaccel_keras import keras_adapter
+from polyaccel_tensorflow import private
 from polyaccel_tensorflow.tensors import TENSORS
 
 
@@ -23,7 +24,7 @@ class ModuleState(Stateful):
         def wanted(value: Any) -> bool:
             return isinstance(value, tf.Variable | tf.random.Generator) or _is_keras(type(value))
 
-        found = self._module._flatten(predicate=wanted, with_path=True)
+        found = private.flatten_module(self._module, predicate=wanted, with_path=True)
         return {".".join(map(str, path)): value for path, value in found}
 
 

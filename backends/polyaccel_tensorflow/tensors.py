@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from polyaccel.plugin import Array, DType, Placement, Tensors, errors, is_floating, is_numeric
+from polyaccel_tensorflow import private
 from polyaccel_tensorflow.devices import DEVICES
 
 _COMPOSITES = (tf.SparseTensor, tf.RaggedTensor, tf.IndexedSlices)
@@ -87,7 +88,7 @@ class TensorFlowTensors(Tensors):
         if not tensor.dtype.is_numpy_compatible:
             raise errors.ConversionError(f"A {tensor.dtype.name} tensor has no NumPy form.")
         # The public `numpy()` makes a copy of this.
-        array = np.asarray(tensor._numpy()).view()
+        array = np.asarray(private.numpy_view(tensor)).view()
         array.flags.writeable = False
         return array
 
@@ -163,15 +164,19 @@ class TensorFlowTensors(Tensors):
             )
         with tf.device(to.device):
             for variable in astray:
+                from polyaccel_keras.private import VARIABLE_STORAGE
+
                 old = variable.value
-                variable._value = tf.Variable(
+                new = tf.Variable(
                     tf.identity(old),
                     trainable=old.trainable,
                     name=variable.name,
                     aggregation=old.aggregation,
                     synchronization=old.synchronization,
                 )
-                variable._value._unique_id = old._unique_id  # A built optimizer knows it by this.
+                # A built optimizer knows a variable by its id.
+                setattr(new, private.VARIABLE_ID, getattr(old, private.VARIABLE_ID))
+                setattr(variable, VARIABLE_STORAGE, new)
         for traced in ("train_function", "test_function", "predict_function"):
             if astray and getattr(module, traced, None) is not None:  # It holds the old variables.
                 setattr(module, traced, None)

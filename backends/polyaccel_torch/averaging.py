@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from polyaccel.plugin import errors
+from polyaccel_torch import private
 
 AVERAGERS: WeakKeyDictionary[torch.nn.Module, HostAverager] = WeakKeyDictionary()
 
@@ -52,10 +53,10 @@ class HostAverager:
             self._enabled = before
 
     def _on_gradient(self, parameter: torch.Tensor) -> None:
-        backward = torch._C._current_graph_task_id()
+        backward = private.current_backward_id()
         if self._enabled and backward != self._queued_for:
             self._queued_for = backward
-            torch.autograd.Variable._execution_engine.queue_callback(self._average)
+            private.after_backward(self._average)
 
     @torch.no_grad()
     def _average(self) -> None:

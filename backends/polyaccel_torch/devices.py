@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from polyaccel.plugin import Devices, DeviceSpec, MemoryStats
+from polyaccel_torch import private
 from polyaccel_torch.row import TorchDevice
 from polyaccel_torch.xla import XLA
 
@@ -145,7 +146,7 @@ class TorchDevices(Devices):
     rows = (CPU, CUDA, ASCEND, CAMBRICON, MOORE_THREADS, GAUDI, INTEL, APPLE, XLA)
 
     def discover(self) -> Sequence[DeviceSpec]:
-        kinds = {torch._C._get_privateuse1_backend_name()}
+        kinds = {private.plugin_device_kind()}
         if built_in := torch.accelerator.current_accelerator():
             kinds.add(built_in.type)
         return [_default_row(kind) for kind in sorted(kinds) if hasattr(torch, kind)]

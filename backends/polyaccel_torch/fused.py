@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._utils import _flatten_dense_tensors
 from torch.linalg import vector_norm
 
 from polyaccel.plugin.gradients import ORDINARY_SQUARES, Reduction
+from polyaccel_torch import private
 
 Result = tuple[Sequence[Tensor], Tensor]
 
@@ -54,12 +54,12 @@ def _buckets(values: Sequence[Tensor], capacity: int) -> Iterator[Tensor]:
         elif size:
             for x in alike:
                 if held + size > capacity:
-                    yield _flatten_dense_tensors(odd)
+                    yield private.flatten_dense(odd)
                     odd, held = [], 0
                 odd.append(x)
                 held += size
     if odd:
-        yield _flatten_dense_tensors(odd)
+        yield private.flatten_dense(odd)
 
 
 def _row_norms(x: Tensor, p: float) -> list[Tensor]:
@@ -98,7 +98,7 @@ def clip_on_host(values: Sequence[Tensor], limit: float, p: float, in_place: boo
     parts = _terms(values, p)
     if not parts:
         return None
-    terms = _flatten_dense_tensors(parts)
+    terms = private.flatten_dense(parts)
     if terms.is_complex():
         terms = terms.abs()
     norm = vector_norm(terms, p, dtype=torch.float64).item()
@@ -112,7 +112,7 @@ def clip_on_host(values: Sequence[Tensor], limit: float, p: float, in_place: boo
         factor = torch.scalar_tensor(limit / norm, dtype=wide, device=_CPU)
         if in_place:
             # Backwards, because the last tensors are still in the cache.
-            torch._foreach_mul_(list(reversed(values)), factor)
+            private.foreach_mul_(list(reversed(values)), factor)
         else:
             values = [(x * factor).to(x.dtype) for x in values]
     return values, torch.scalar_tensor(norm, dtype=wide, device=_CPU)
@@ -122,7 +122,7 @@ def _scale(values: Sequence[Tensor], factor: Tensor, in_place: bool) -> Sequence
     if in_place:
         singles = [x for x in values if x.dtype is torch.float32]
         if singles:
-            torch._foreach_mul_(singles, factor)
+            private.foreach_mul_(singles, factor)
         if len(singles) < len(values):
             # A factor with no axes would be rounded to the gradient's own 16 bits.
             vector = factor.reshape(1)
@@ -131,7 +131,7 @@ def _scale(values: Sequence[Tensor], factor: Tensor, in_place: bool) -> Sequence
                     x.mul_(vector if x.dim() else factor)
         return values
     if all(x.dtype is torch.float32 for x in values):
-        return torch._foreach_mul(list(values), factor)
+        return private.foreach_mul(list(values), factor)
     return [(x.float() * factor).to(x.dtype) for x in values]
 
 
@@ -143,7 +143,7 @@ def _norms_of_each(values: Sequence[Tensor], p: float, dtype: torch.dtype) -> Te
             groups.setdefault(x.dtype, []).append(index)
     norms: list[Any] = [None] * len(values)
     for indices in groups.values():
-        found = torch._foreach_norm([values[index] for index in indices], p, dtype=dtype)
+        found = private.foreach_norm([values[index] for index in indices], p, dtype=dtype)
         for index, norm in zip(indices, found, strict=True):
             norms[index] = norm
     return torch.stack([values[0].new_zeros((), dtype=dtype) if n is None else n for n in norms])

@@ -8,11 +8,10 @@ from operator import attrgetter
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from polyaccel.plugin import DeviceSpec
 from polyaccel.plugin.gradients import Axes, Differentiated, Gradients, Kind, Reduction, Tensor
-from polyaccel_torch import fused, shards
+from polyaccel_torch import fused, private, shards
 
 # With a thousand small gradients, a loop in Python over them costs as much as their norm.
 _REQUIRES_GRAD, _LAYOUT, _IS_CPU = map(attrgetter, ("requires_grad", "layout", "is_cpu"))
@@ -86,7 +85,7 @@ class TorchGradients(Gradients):
         return bool(x.dtype == torch.float64)
 
     def is_traced(self, x: Tensor) -> bool:
-        return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+        return torch.compiler.is_compiling() or private.in_functorch_transform()
 
     def unit_axes(self, rank: int) -> tuple[int, ...]:
         return tuple(range(1, rank))
@@ -111,7 +110,7 @@ class TorchGradients(Gradients):
         finally:
             _nesting.depth -= 1
         if not nested:
-            value, aux, grads = tree_map_only(
+            value, aux, grads = private.tree_map_only(
                 torch.Tensor, torch.Tensor.detach, (value, aux, grads)
             )
         return Differentiated(value, aux, grads)

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from polyaccel_torch import private
+
 
 def _placed(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype | None) -> torch.Tensor:
     return tensor.to(device, dtype if tensor.is_floating_point() else None)
@@ -15,13 +17,13 @@ def move_model(model: torch.nn.Module, device: torch.device, dtype: torch.dtype 
     slots: list[tuple[dict[str, Any], str, torch.Tensor]] = [
         (store, name, tensor)
         for module in model.modules()
-        for store in (module._parameters, module._buffers)
+        for store in private.parameters_and_buffers(module)
         for name, tensor in store.items()
         if tensor is not None
     ]
     # Cast while moving: the device may lack the old dtype, or the room for the model in it.
     if dtype is not None:  # Module.to(dtype) would also make complex parameters real.
-        model._apply(lambda tensor: _placed(tensor, device, dtype))
+        private.apply_to_tensors(model, lambda tensor: _placed(tensor, device, dtype))
     model.to(device)
 
     # Module.to gives each slot a new buffer, and on some devices a new parameter, which unties
@@ -53,7 +55,9 @@ def move_optimizer(
     """State must live beside its parameter, so the parameters move too."""
     holder = torch.nn.Module()
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
-    holder._parameters.update({str(index): p for index, p in enumerate(parameters)})
+    private.parameters_and_buffers(holder)[0].update(
+        {str(index): p for index, p in enumerate(parameters)}
+    )
     move_model(holder, device, dtype)
 
     def place(value: Any) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import random
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -15,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 from polyaccel.plugin import Array, DeviceSpec, errors
 from polyaccel.plugin.parallel import Indexer, Job, Parallel, SideStream
+from polyaccel_torch import private
 from polyaccel_torch.averaging import AVERAGERS, HostAverager
 
 # The dtypes that torch can view and that to_device leaves as they are.
@@ -94,11 +94,7 @@ def _inner(model: Any) -> Any | None:
     """The model directly inside a wrapper; None if `model` is not one."""
     if isinstance(model, DistributedDataParallel | DataParallel):
         return model.module
-    # Importing dynamo takes seconds, and nothing can be compiled before it is imported.
-    dynamo = sys.modules.get("torch._dynamo.eval_frame")
-    if dynamo is not None and isinstance(model, dynamo.OptimizedModule):
-        return model._orig_mod
-    return None
+    return getattr(model, private.COMPILED_CHILD) if private.is_compiled(model) else None
 
 
 def _layers(model: Any) -> Iterator[Any]:

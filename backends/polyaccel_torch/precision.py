@@ -12,6 +12,7 @@ import torch
 from polyaccel.plugin import DeviceSpec, errors
 from polyaccel.plugin.gradients import Tensor
 from polyaccel.plugin.precision import Precision, Scaling
+from polyaccel_torch import private
 from polyaccel_torch.gradients import GRADIENTS
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -128,12 +129,12 @@ class TorchPrecision(Precision):
     def multiply_grads(self, parameters: Sequence[Tensor], factor: float) -> None:
         with torch.no_grad():
             values = [
-                grad._values() if grad.is_sparse else GRADIENTS.values(grad)
+                private.sparse_values(grad) if grad.is_sparse else GRADIENTS.values(grad)
                 for parameter in parameters
                 if (grad := parameter.grad) is not None
             ]
             if values:
-                torch._foreach_mul_(values, factor)
+                private.foreach_mul_(values, factor)
 
     def zero_grad(self, optimizer: Any) -> None:
         if getattr(optimizer.zero_grad, "__func__", None) is not torch.optim.Optimizer.zero_grad:

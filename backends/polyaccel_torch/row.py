@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from polyaccel.plugin import DeviceSpec, MemoryStats
+from polyaccel_torch import private
 
 _LOW_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -66,7 +67,7 @@ class TorchDevice(DeviceSpec):
             return False
         if capability in ("pinned_memory", "streams"):
             return self._has("Stream")
-        if capability == "autocast" and self.kind == torch._C._get_privateuse1_backend_name():
+        if capability == "autocast" and self.kind == private.plugin_device_kind():
             return self._has("get_amp_supported_dtype")
         if capability in _LOW_DTYPES:  # torch switches autocast off for one that is not listed.
             listed = self._call("get_amp_supported_dtype")

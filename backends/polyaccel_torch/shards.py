@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from polyaccel.plugin.gradients import Reduction
+from polyaccel_torch import private
 
 
 def is_dtensor(x: object) -> bool:
@@ -48,12 +49,11 @@ def reduce_across(vector: torch.Tensor, grads: Sequence[Any], op: Reduction) -> 
                     axes.setdefault((grad.device_mesh, axis), []).append(index)
     if not axes:
         return vector
-    from torch.distributed._functional_collectives import all_reduce
-
     for (mesh, axis), indices in axes.items():
         # An engine's maximum may drop a NaN on some ranks, but never an infinity.
         sent = torch.where(vector.isnan(), math.inf, vector) if op == "max" else vector
-        reduced = all_reduce(sent.to(mesh.device_type), op, (mesh, axis)).to(vector.device)
+        reduced = private.mesh_all_reduce(sent.to(mesh.device_type), op, mesh, axis)
+        reduced = reduced.to(vector.device)
         if len(indices) == len(grads):
             vector = reduced.clone()
         else:

@@ -14,14 +14,15 @@ import torch
 
 from polyaccel.plugin import errors
 from polyaccel.plugin.state import Context, Like, Stateful
+from polyaccel_torch import private
 
 # By class name: importing torch._dynamo, only to recognise its wrapper, takes seconds.
 _WRAPPERS = {
     "DataParallel": "module",
     "DistributedDataParallel": "module",
-    "OptimizedModule": "_orig_mod",
+    "OptimizedModule": private.COMPILED_CHILD,
 }
-_WRAPPER_PART = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
+_WRAPPER_PART = re.compile(rf"(?<![^.])({private.COMPILED_CHILD}|{private.RECOMPUTED_CHILD})\.")
 
 
 def _wrapped_child(cls: type) -> str | None:
@@ -32,7 +33,7 @@ def _wrapped_child(cls: type) -> str | None:
 def _loads_in_its_own_way(cls: type) -> bool:
     return any(
         not getattr(cls, name).__module__.startswith("torch.nn.modules.")
-        for name in ("load_state_dict", "_load_from_state_dict")
+        for name in ("load_state_dict", private.LOAD_METHOD)
     )
 
 
@@ -52,7 +53,7 @@ class ModuleState(Stateful):
         except TypeError:  # An override that takes no options.
             raw = module.state_dict()
         self._raw: dict[str, Any] = dict(raw)  # Half the size of the OrderedDict.
-        self._metadata = getattr(raw, "_metadata", None)
+        self._metadata = getattr(raw, private.STATE_METADATA, None)
         self._saved_as_none: set[str] = set()
         self._only_copies = False
 
@@ -124,17 +125,17 @@ class ModuleState(Stateful):
             (raw, old if state.get(key) is None and key not in self._saved_as_none else state[key])
             for (raw, old), key in zip(self._raw.items(), self._state, strict=True)
         )
-        filled._metadata = self._metadata
+        setattr(filled, private.STATE_METADATA, self._metadata)
         self._module.load_state_dict(filled)
 
     def _check_only_copies(self) -> bool:
         modules = self._modules.values()
         if any(map(_loads_in_its_own_way, set(map(type, modules)))) or any(
-            module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
-            for module in modules
+            any(private.load_hooks(module)) for module in modules
         ):
             return False
-        live = {id(t) for m in modules for t in chain(m._parameters.values(), m._buffers.values())}
+        stores = chain.from_iterable(map(private.parameters_and_buffers, modules))
+        live = {id(tensor) for store in stores for tensor in store.values()}
         return all(id(value) in live for value in self._raw.values())
 
 

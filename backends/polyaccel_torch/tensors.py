@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils import _pytree as pytree
 
 from polyaccel.plugin import Array, DType, Node, Placement, Tensors, dtype_by_name, errors
-from polyaccel_torch import upload
+from polyaccel_torch import private, upload
 from polyaccel_torch.modules import move_model, move_optimizer
 
 _WHOLE_BYTES = (torch.bool, torch.int8, torch.uint8)
@@ -77,7 +76,7 @@ def _split_packed(packed: PackedSequence) -> Node:
 
 
 def _split_registered(value: Any) -> Node:
-    definition = pytree.SUPPORTED_NODES[type(value)]
+    definition = private.PYTREE_NODES[type(value)]
     children, context = definition.flatten_fn(value)
     keys: Any = range(len(children))
     if definition.flatten_with_keys_fn is not None:
@@ -99,7 +98,7 @@ class TorchTensors(Tensors):
         if cls is torch.Size:  # Its registration turns it into a tuple.
             return lambda size: Node(range(len(size)), size, torch.Size)
         # The core opens the standard containers itself, and keeps their attributes.
-        if cls in pytree.SUPPORTED_NODES and cls.__module__ not in ("builtins", "collections"):
+        if cls in private.PYTREE_NODES and cls.__module__ not in ("builtins", "collections"):
             return _split_registered
         return None
 
@@ -171,7 +170,7 @@ class TorchTensors(Tensors):
         if to.keep_graph or not isinstance(tensor, torch.nn.Parameter):
             return tensor.to(to.device, dtype, non_blocking, copy=bool(to.copy))
         data = tensor.detach().to(to.device, dtype, non_blocking, copy=True)
-        moved = torch.Tensor._make_subclass(type(tensor), data, tensor.requires_grad)
+        moved = private.make_subclass(type(tensor), data, tensor.requires_grad)
         vars(moved).update(vars(tensor))
         if tensor.grad is not None:
             moved.grad = tensor.grad.to(to.device, dtype, non_blocking, copy=True)

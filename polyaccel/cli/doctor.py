@@ -13,7 +13,7 @@ from polyaccel.cli.survey import Choice, FrameworkReport, RowReport, survey
 from polyaccel.cli.table import asked_for, configure, grid, show
 from polyaccel.devices.request import choose_framework
 from polyaccel.errors import PolyaccelError
-from polyaccel.launch.detect import detect
+from polyaccel.launchers.detect import detect
 from polyaccel.registry import table
 
 __all__ = ["configure", "run"]

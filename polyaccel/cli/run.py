@@ -27,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if os.name != "posix":
         raise UnsupportedError("polyaccel run needs Linux or macOS. Use torchrun or mpiexec.")
-    from polyaccel.launch.supervisor import Supervisor, rank_environments
+    from polyaccel.launchers.supervisor import Supervisor, rank_environments
 
     words = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not 1 <= args.ranks <= MAX_RANKS:

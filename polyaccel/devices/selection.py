@@ -28,8 +28,8 @@ from polyaccel.errors import (
     UnknownDeviceError,
 )
 from polyaccel.job import joining
-from polyaccel.launch.detect import detect
-from polyaccel.launch.record import Launch
+from polyaccel.launchers.detect import detect
+from polyaccel.launchers.record import Launch
 from polyaccel.plugin import DeviceSpec, Framework
 from polyaccel.plugin.device import check_capability
 from polyaccel.registry import table

@@ -11,7 +11,7 @@ from polyaccel.job import joining
 from polyaccel.job.group import find_running, get_world, is_child_of_rank, live_group
 from polyaccel.job.state import JOB, Group
 from polyaccel.job.topology import World
-from polyaccel.launch.detect import detect
+from polyaccel.launchers.detect import detect
 
 
 def init_distributed(*, timeout: float | None = None) -> World:

@@ -10,8 +10,8 @@ from polyaccel.errors import DistributedError, UnsupportedError
 from polyaccel.job.batch_check import Batch
 from polyaccel.job.state import JOB, Group
 from polyaccel.job.topology import Topology, World
-from polyaccel.launch.detect import detect
-from polyaccel.launch.record import Launch
+from polyaccel.launchers.detect import detect
+from polyaccel.launchers.record import Launch
 from polyaccel.plugin import Framework
 from polyaccel.registry import table
 

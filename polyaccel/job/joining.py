@@ -21,8 +21,8 @@ from polyaccel.job.rollcall import addresses, call_roll
 from polyaccel.job.state import JOB, Group
 from polyaccel.job.topology import Topology, World
 from polyaccel.job.watchdog import POLL_SECONDS, Watchdog
-from polyaccel.launch.detect import detect
-from polyaccel.launch.record import LOOPBACK, Launch, free_port
+from polyaccel.launchers.detect import detect
+from polyaccel.launchers.record import LOOPBACK, Launch, free_port
 from polyaccel.plugin import DeviceSpec, Framework
 from polyaccel.plugin.collectives import Directory, Rendezvous
 from polyaccel.registry import table

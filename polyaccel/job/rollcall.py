@@ -15,7 +15,7 @@ from contextlib import suppress
 from typing import Any
 
 from polyaccel.errors import DistributedError, DistributedTimeoutError, InvalidValueError
-from polyaccel.launch.record import LOOPBACK, Launch, is_loopback
+from polyaccel.launchers.record import LOOPBACK, Launch, is_loopback
 from polyaccel.plugin.collectives import Directory
 
 Message = list[Any]  # A kind, then its arguments.

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from polyaccel.launch.record import free_port
+from polyaccel.launchers.record import free_port
 from tests.distributed.jobs import SCRIPTS, Process, wait_until
 from tests.examples.running import accuracy_in
 from tests.processes import ROOT, launcher_command, run

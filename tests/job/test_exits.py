@@ -4,7 +4,7 @@ import os
 import subprocess
 import threading
 
-from polyaccel.launch.supervisor import _Output
+from polyaccel.launchers.supervisor import _Output
 from tests.distributed.jobs import plain_environments, run_ranks
 from tests.processes import clean_environment, launch, launcher_command
 

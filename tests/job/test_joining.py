@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from polyaccel.launch.record import free_port
+from polyaccel.launchers.record import free_port
 from tests.distributed.jobs import (
     SCRIPTS,
     plain_environments,

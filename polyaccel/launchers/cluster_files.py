@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from polyaccel.errors import InvalidValueError, UnsupportedError
-from polyaccel.launch.record import Launch, is_loopback
+from polyaccel.launchers.record import Launch, is_loopback
 
 MAX_TABLE_BYTES = 64 * 2**20
 

@@ -17,8 +17,8 @@ from contextlib import suppress
 from functools import partial
 from typing import IO
 
-from polyaccel.launch.pmi import PmiServer
-from polyaccel.launch.record import LOOPBACK, free_port
+from polyaccel.launchers.pmi import PmiServer
+from polyaccel.launchers.record import LOOPBACK, free_port
 
 SETTLE_SECONDS = 1.0  # After a failure, the other ranks may still be printing their own errors.
 TERMINATE_SECONDS = 5.0

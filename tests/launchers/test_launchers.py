@@ -3,7 +3,7 @@ import json
 import pytest
 
 from polyaccel.errors import InvalidValueError, UnsupportedError
-from polyaccel.launch.detect import detect, first_host
+from polyaccel.launchers.detect import detect, first_host
 
 
 def variables(text):

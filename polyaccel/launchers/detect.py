@@ -10,8 +10,8 @@ import zlib
 from collections.abc import Callable, Mapping
 
 from polyaccel.errors import InvalidValueError
-from polyaccel.launch.cluster_files import read_rank_table, read_tf_config
-from polyaccel.launch.record import ALONE, DEFAULT_PORT, Launch, is_loopback
+from polyaccel.launchers.cluster_files import read_rank_table, read_tf_config
+from polyaccel.launchers.record import ALONE, DEFAULT_PORT, Launch, is_loopback
 
 Environment = Mapping[str, str]
 

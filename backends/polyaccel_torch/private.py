@@ -1,0 +1,44 @@
+"""Every private name of torch's that this backend uses. A test checks that each exists."""
+
+import sys
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch.utils import _pytree
+
+PYTREE_NODES = _pytree.SUPPORTED_NODES
+tree_map_only = _pytree.tree_map_only
+flatten_dense = torch._utils._flatten_dense_tensors
+foreach_mul = torch._foreach_mul
+foreach_mul_ = torch._foreach_mul_
+foreach_norm = torch._foreach_norm
+make_subclass = torch.Tensor._make_subclass
+sparse_values = torch.Tensor._values
+current_backward_id = torch._C._current_graph_task_id
+after_backward = torch.autograd.Variable._execution_engine.queue_callback
+in_functorch_transform = torch._C._are_functorch_transforms_active
+plugin_device_kind = torch._C._get_privateuse1_backend_name
+
+parameters_and_buffers = attrgetter("_parameters", "_buffers")
+load_hooks = attrgetter("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
+LOAD_METHOD = "_load_from_state_dict"
+STATE_METADATA = "_metadata"
+COMPILED_CHILD = "_orig_mod"
+RECOMPUTED_CHILD = "_checkpoint_wrapped_module"
+
+
+def apply_to_tensors(module: torch.nn.Module, function: Any) -> None:
+    module._apply(function)
+
+
+def is_compiled(module: object) -> bool:
+    # Importing dynamo takes seconds, and nothing can be compiled before it is imported.
+    dynamo = sys.modules.get("torch._dynamo.eval_frame")
+    return dynamo is not None and isinstance(module, dynamo.OptimizedModule)
+
+
+def mesh_all_reduce(tensor: torch.Tensor, op: str, mesh: Any, axis: int) -> torch.Tensor:
+    from torch.distributed._functional_collectives import all_reduce
+
+    return all_reduce(tensor, op, (mesh, axis))
