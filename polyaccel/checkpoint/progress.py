@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import TypeAlias
 
 Advance: TypeAlias = Callable[[int], None]
@@ -15,7 +14,7 @@ DELAY = 1.0
 
 
 def ignore(nbytes: int) -> None:
-    """The `Advance` of work that nobody watches."""
+    """The `Advance` of work that shows no bar."""
 
 
 @contextmanager
@@ -24,38 +23,19 @@ def progress_bar(label: str, total: int, *, enabled: bool = True) -> Iterator[Ad
     if not (enabled and sys.stderr is not None and sys.stderr.isatty()):
         yield ignore
         return
-    due = time.monotonic() + DELAY
-    lock = threading.Lock()
-    done = 0
-    show: Advance | None = None
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console = Console(stderr=True)
+    bar = Progress(console=console, transient=True, redirect_stdout=False, redirect_stderr=False)
+    task, due = bar.add_task(label, total=total), time.monotonic() + DELAY
 
     def advance(nbytes: int) -> None:
-        nonlocal done, show
-        with lock:
-            done += nbytes
-            if show is None and time.monotonic() >= due:
-                show = stack.enter_context(_bar(label, total, done))
-            if show is not None:
-                show(done)
+        bar.advance(task, nbytes)
+        if time.monotonic() >= due:
+            bar.start()
 
-    with ExitStack() as stack:
+    try:
         yield advance
-
-
-@contextmanager
-def _bar(label: str, total: int, done: int) -> Iterator[Advance]:
-    from rich import progress
-    from rich.console import Console
-
-    with progress.Progress(
-        progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(),
-        progress.DownloadColumn(),
-        progress.TimeRemainingColumn(),
-        console=Console(stderr=True),
-        transient=True,
-        redirect_stdout=False,
-        redirect_stderr=False,
-    ) as bar:
-        task = bar.add_task(label, total=total, completed=done)
-        yield lambda completed: bar.update(task, completed=completed)
+    finally:
+        bar.live.stop()

@@ -21,7 +21,7 @@ class _Failure(NamedTuple):
 
 @dataclass(frozen=True)
 class Team:
-    """Its methods are collectives: every rank calls them in one order, on its main thread."""
+    """The ranks of a save or a load. Every rank must call the same methods in the same order."""
 
     rank: int
     size: int

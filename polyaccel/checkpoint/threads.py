@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import os
-import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from typing import TypeVar
 
 import numpy as np
@@ -19,32 +20,17 @@ _WORTH_A_THREAD = 1 << 18
 
 
 def for_each(work: Callable[[T], object], items: Sequence[T]) -> None:
-    """Do the work for every item, and raise the first error.
-
-    The threads are not a pool's: one would be dead after a fork, and refuse work at exit.
-    """
-    pending = iter(items)
-    errors: list[BaseException] = []
-
-    def drain() -> None:
-        try:
-            for item in pending:
-                if errors:
-                    return
-                work(item)
-        except BaseException as error:
-            errors.append(error)
-
+    """Do the work for every item, and raise the first error. Repeating it must be harmless."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    count = min(_MAX_THREADS, cores or 1, len(items)) - 1
-    threads = [threading.Thread(target=drain, name="polyaccel-io") for _ in range(count)]
-    for thread in threads:
-        thread.start()
-    drain()
-    for thread in threads:
-        thread.join()
-    if errors:
-        raise errors[0]
+    with ExitStack() as stack:
+        results: Iterator[object] = map(work, items)
+        if (count := min(_MAX_THREADS, cores or 1, len(items))) > 1:
+            # A pool that outlived the call would be dead after a fork. At exit, none takes work.
+            with suppress(RuntimeError):
+                pool = concurrent.futures.ThreadPoolExecutor(count, "polyaccel-io")
+                stack.callback(pool.shutdown, cancel_futures=True)
+                results = pool.map(work, items)
+        list(results)
 
 
 def copy_all(copies: Iterable[tuple[Array, Array]]) -> None:
@@ -61,5 +47,4 @@ def copy_all(copies: Iterable[tuple[Array, Array]]) -> None:
             ]
         else:
             chunks.append((target, source))
-    if chunks:
-        for_each(lambda chunk: np.copyto(*chunk), chunks)
+    for_each(lambda chunk: np.copyto(*chunk), chunks)

@@ -100,8 +100,7 @@ class FileRecord(NamedTuple):
     size: int
     header_size: int
     header_checksum: str
-    tensors: str
-    """Their rows, as JSON: objects would take several times the memory."""
+    tensors: Sequence[Sequence[Any]]
 
 
 def header(tensors: Iterable[tuple[str, DType, tuple[int, ...]]]) -> bytes:
@@ -173,6 +172,4 @@ def write_file(
                 del block  # It would keep this tensor's host copy alive beside the next one's.
             row = (entry.name, dtype_name(entry.dtype), entry.shape, entry.origin, "".join(sums))
             rows.append(row + (entry.window or ()))
-    return FileRecord(
-        name, size, len(head), checksum(head), json.dumps(rows, separators=(",", ":"))
-    )
+    return FileRecord(name, size, len(head), checksum(head), rows)

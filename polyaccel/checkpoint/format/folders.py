@@ -1,6 +1,6 @@
 """The names of a checkpoint's files, and what a listing of them says.
 
-Each save has a `Stamp`, which is in the name of every file that it makes. So two saves never
+Each save has a `SaveId`, which is in the name of every file that it makes. So two saves never
 share a file, polyaccel knows its own files from the user's, and a run folder's order of commits
 is known without reading a manifest.
 """
@@ -17,14 +17,14 @@ from polyaccel.checkpoint.storage.base import Storage
 from polyaccel.errors import CheckpointError
 
 _STEP = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})")
-_OURS = re.compile(
+_OWN_FILE = re.compile(
     r"(?:data|saving)-([0-9]{1,18})-([0-9a-f]{12})"
     r"(?:-[0-9]{1,9}-[0-9]{1,9}\.safetensors|(?:-[0-9]+)?\.(?:open|healthy|receipt|draft))"
 )
 
 
-class Stamp(NamedTuple):
-    """One save. `sequence` is above that of every file it found; `token` is random."""
+class SaveId(NamedTuple):
+    """Names one save. `sequence` is above that of every file it found; `token` is random."""
 
     sequence: int
     token: str
@@ -53,18 +53,18 @@ class Stamp(NamedTuple):
         return f"saving-{self}-{rank}.draft"
 
 
-UNDATED = Stamp(0, "")
+UNDATED = SaveId(0, "")
 """Of a checkpoint with no data files and a damaged manifest."""
 
 
-def stamp_of(name: str) -> Stamp | None:
+def save_id_of(name: str) -> SaveId | None:
     """The save that made a file; None if polyaccel did not."""
-    match = _OURS.fullmatch(name)
-    return Stamp(int(match[1]), match[2]) if match else None
+    match = _OWN_FILE.fullmatch(name)
+    return SaveId(int(match[1]), match[2]) if match else None
 
 
 def is_data(name: str) -> bool:
-    return name.startswith("data-") and stamp_of(name) is not None
+    return name.startswith("data-") and save_id_of(name) is not None
 
 
 def step_folder(root: Storage, step: int | None) -> Storage:
@@ -85,29 +85,31 @@ class Listing:
         return MANIFEST in self.names
 
     @cached_property
-    def ours(self) -> dict[str, Stamp]:
-        return {name: stamp for name in self.names if (stamp := stamp_of(name))}
+    def own_files(self) -> dict[str, SaveId]:
+        return {name: save_id for name in self.names if (save_id := save_id_of(name))}
 
     @cached_property
-    def committed(self) -> Stamp | None:
+    def committed(self) -> SaveId | None:
         """The save that the manifest belongs to; None if there is none, or it cannot be read."""
         if not self.has_manifest:
             return None
-        stamps = {stamp for name, stamp in self.ours.items() if is_data(name)}
-        if len(stamps) == 1 and not any(stamp.marker in self.ours for stamp in stamps):
-            return stamps.pop()
+        ids = {save_id for name, save_id in self.own_files.items() if is_data(name)}
+        if len(ids) == 1 and not any(save_id.marker in self.own_files for save_id in ids):
+            return ids.pop()
         try:
-            return stamp_of(read_manifest(self.folder)["files"][0]["name"])
+            return save_id_of(read_manifest(self.folder)["files"][0]["name"])
         except (CheckpointError, LookupError, TypeError):
             return None
 
     @cached_property
-    def finished(self) -> Stamp | None:
+    def finished(self) -> SaveId | None:
         """The last save that was committed here, even if its manifest is now damaged or gone."""
-        stamps = set(self.ours.values())
+        ids = set(self.own_files.values())
         if self.has_manifest:
-            return self.committed or max(stamps, default=UNDATED)
-        whole = (s for s in stamps if s.data(0, 0) in self.ours and s.marker not in self.ours)
+            return self.committed or max(ids, default=UNDATED)
+        whole = (
+            s for s in ids if s.data(0, 0) in self.own_files and s.marker not in self.own_files
+        )
         return max(whole, default=None)
 
 

@@ -1,16 +1,15 @@
-"""The manifest's envelope: its version, its checksum and its limits. The same in every version."""
+"""Writes and reads the manifest: its version, its checksum and its limits."""
 
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import closing
-from itertools import groupby, islice
 
-import xxhash
+from xxhash import xxh3_64_hexdigest as checksum
 
-from polyaccel.checkpoint.format.values import Json, Packed, TensorName, unpacked
+from polyaccel.checkpoint.format.values import Json
 from polyaccel.checkpoint.storage.base import Storage
 from polyaccel.errors import CheckpointDamagedError, CheckpointError
 
@@ -21,9 +20,6 @@ MAX_BYTES = 256 << 20
 _START = b'{"format":"polyaccel-checkpoint","checksum":"'
 _HEAD = re.compile(re.escape(_START) + rb'([0-9a-f]{16})",')
 _VERSION = re.compile(rb'"version":\s*(\d{1,9})')
-_BATCH = 1000  # Values that are encoded at once.
-_JOINED = 16  # Most parts are a few characters long.
-_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, default=unpacked).encode
 
 
 def damaged(file: Storage, reason: str) -> CheckpointDamagedError:
@@ -34,61 +30,22 @@ def damaged(file: Storage, reason: str) -> CheckpointDamagedError:
     )
 
 
-def _parts(node: Json) -> Iterator[str]:
-    """The node's JSON, in short parts: the encoder needs many times the memory of its text."""
-    if type(node) is Packed:
-        yield node.text
-        return
-    if not node or type(node) not in (dict, list):
-        yield _encode(node)
-        return
-    is_dict = type(node) is dict
-    before, after = "{}" if is_dict else "[]"
-    members = node.items() if is_dict else enumerate(node)
-    for nested, run in groupby(members, lambda member: type(member[1]) in (dict, list, Packed)):
-        if nested:
-            for key, child in run:
-                yield f"{before}{_encode(key)}:" if is_dict else before
-                yield from _parts(child)
-                before = ","
-        else:
-            while batch := dict(islice(run, _BATCH)):
-                yield before + _encode(batch if is_dict else list(batch.values()))[1:-1]
-                before = ","
-    yield after
-
-
-def seal(content: Mapping[str, Json]) -> list[bytes]:
-    """The bytes of a manifest, in parts. The checksum covers all that follows it."""
-    texts = _parts({"version": VERSION, **content})
-    parts = list(iter(lambda: "".join(islice(texts, _JOINED)).encode(), b""))
-    parts[0] = parts[0].removeprefix(b"{")
-    checksum = xxhash.xxh3_64()
-    for part in parts:
-        checksum.update(part)
-    parts.insert(0, _START + checksum.hexdigest().encode() + b'",')
-    if (size := sum(map(len, parts))) > MAX_BYTES:
+def encode_manifest(content: Mapping[str, Json]) -> bytes:
+    """The bytes of a manifest. The checksum covers all that follows it."""
+    whole = {"version": VERSION, **content}
+    text = json.dumps(whole, separators=(",", ":"), allow_nan=False, default=lambda n: n.to_json())
+    body = text[1:].encode()
+    data = _START + checksum(body).encode() + b'",' + body
+    if (size := len(data)) > MAX_BYTES:
         raise CheckpointError(
             f"The manifest would take {size >> 20} MiB, and the limit is {MAX_BYTES >> 20}. "
             "Hold large bytes and long lists of numbers in arrays."
         )
-    return parts
-
-
-def _compact(node: dict[str, Json]) -> Json:
-    """Shrinks what there is one of for each tensor, as soon as it is parsed. Nothing is lost."""
-    if len(node) == 1 and type(node.get("tensor")) is str:
-        return TensorName(node["tensor"])
-    if "header_checksum" in node and type(node.get("tensors")) is list:
-        node["tensors"] = Packed(_encode(node["tensors"]))
-    for key, child in node.items():
-        if type(child) is TensorName and child.name == key:
-            child.name = key  # One string, not two.
-    return node
+    return data
 
 
 def read_manifest(folder: Storage) -> dict[str, Json]:
-    """The content of the folder's manifest, checked against its checksum. See `unpacked`."""
+    """The content of the folder's manifest, checked against its checksum."""
     file = folder.child(MANIFEST)
     try:
         blob = file.open()
@@ -98,9 +55,9 @@ def read_manifest(folder: Storage) -> dict[str, Json]:
         if blob.size > MAX_BYTES:
             raise damaged(file, f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
         data = blob.view(0, blob.size)
-        _check_envelope(file, data)
+        _check_version_and_checksum(file, data)
         try:
-            content: dict[str, Json] = json.loads(str(data, "utf-8"), object_hook=_compact)
+            content: dict[str, Json] = json.loads(str(data, "utf-8"))
         except RecursionError:
             raise damaged(file, "it is nested too deeply") from None
         except ValueError as error:
@@ -108,7 +65,7 @@ def read_manifest(folder: Storage) -> dict[str, Json]:
     return content
 
 
-def _check_envelope(file: Storage, data: memoryview) -> None:
+def _check_version_and_checksum(file: Storage, data: memoryview) -> None:
     start = bytes(data[:256])
     if start.startswith(b"version https://git-lfs"):
         raise CheckpointDamagedError(f"{file} is a Git LFS pointer. Fetch it with: git lfs pull")
@@ -119,7 +76,7 @@ def _check_envelope(file: Storage, data: memoryview) -> None:
         f"has format version {version}, and this polyaccel reads up to {VERSION}. "
         "Upgrade it with: pip install --upgrade polyaccel"
     )
-    if not head or xxhash.xxh3_64_hexdigest(data[head.end() :]).encode() != head[1]:
+    if not head or checksum(data[head.end() :]).encode() != head[1]:
         if version > VERSION:
             raise CheckpointDamagedError(f"{file} is damaged, or {upgrade}")
         if not head:

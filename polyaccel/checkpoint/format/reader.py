@@ -18,7 +18,7 @@ from polyaccel.checkpoint.format.datafile import CHECKSUM_DIGITS, parse_dtype
 from polyaccel.checkpoint.format.folders import is_data
 from polyaccel.checkpoint.format.manifest import MANIFEST, damaged, read_manifest
 from polyaccel.checkpoint.format.source import LazyTensor, Origin, Request, Source
-from polyaccel.checkpoint.format.values import Json, decode, unpacked
+from polyaccel.checkpoint.format.values import Json, decode
 from polyaccel.checkpoint.progress import Advance, ignore
 from polyaccel.checkpoint.storage.base import Blob, Storage
 from polyaccel.checkpoint.threads import for_each
@@ -212,7 +212,7 @@ class NativeSource(Source):
             file = _File(folder, record)
             self._files.append(file)
             offset = file.header_size
-            for row in unpacked(record.pop("tensors")):
+            for row in record.pop("tensors"):
                 offset += self._add(file, offset, row)
             if offset != file.size:
                 raise ValueError(f"its tensors do not add up to the size of {file.name}")

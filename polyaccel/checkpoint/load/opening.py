@@ -9,7 +9,7 @@ from typing import NamedTuple, SupportsIndex
 from polyaccel.base.arguments import check_integer
 from polyaccel.checkpoint.format.folders import (
     UNDATED,
-    Stamp,
+    SaveId,
     in_commit_order,
     list_folder,
     list_steps,
@@ -29,17 +29,17 @@ from polyaccel.errors import (
 
 
 class Candidate(NamedTuple):
-    """A native checkpoint. Its stamp changes when it is replaced."""
+    """A native checkpoint. Its save id changes when it is replaced."""
 
     step: int | None
-    stamp: Stamp | None
+    save_id: SaveId | None
 
 
 def check_step(step: SupportsIndex | None) -> int | None:
     return None if step is None else check_integer("step", step, bits=63)
 
 
-def _shows_file(place: Storage) -> bool:
+def _is_visible_file(place: Storage) -> bool:
     """A server that keeps its listings private answers "forbidden" for whatever is not a file."""
     try:
         return place.is_file()
@@ -49,7 +49,7 @@ def _shows_file(place: Storage) -> bool:
 
 def locate(root: Storage, step: int | None) -> list[Candidate]:
     """The native checkpoint that is meant, then those committed before it; none if none was."""
-    if _shows_file(root):
+    if _is_visible_file(root):
         if step is not None:
             raise InvalidValueError(f"{root} is a file and has no steps. Leave out step=.")
         return []
@@ -58,7 +58,7 @@ def locate(root: Storage, step: int | None) -> list[Candidate]:
     # Nothing says when a step that lost both its data and its manifest's text was committed.
     # If it is the highest it may be the last, and so it is not passed over in silence.
     highest = max(steps, key=lambda candidate: candidate.step or 0, default=None)
-    if highest is not None and highest.stamp == UNDATED:
+    if highest is not None and highest.save_id == UNDATED:
         steps.sort(key=lambda candidate: candidate is not highest)
     if step is None and top.finished and (top.has_manifest or not steps):
         return [Candidate(None, top.finished)]
@@ -66,7 +66,7 @@ def locate(root: Storage, step: int | None) -> list[Candidate]:
         if step in (None, candidate.step):
             return steps[index:]
     manifest = step_folder(root, step).child(MANIFEST)  # A web server gives no listing.
-    if _shows_file(manifest) if step is None else manifest.is_file():
+    if _is_visible_file(manifest) if step is None else manifest.is_file():
         return [Candidate(step, None)]
     if steps:
         known = sorted(candidate.step or 0 for candidate in steps)
@@ -83,12 +83,12 @@ def open_other(root: Storage) -> Source | None:
     """A checkpoint that another library wrote, if there is one."""
     from polyaccel.checkpoint.foreign import open_foreign
 
-    if _shows_file(root):
+    if _is_visible_file(root):
         if root.location.endswith(MANIFEST):
             raise InvalidValueError(f"{root} is a checkpoint's manifest. Pass its folder.")
         return open_foreign(root)
     # The data files of a save that was never committed are not another library's checkpoint.
-    source = None if list_folder(root, None).ours else open_foreign(root)
+    source = None if list_folder(root, None).own_files else open_foreign(root)
     if source is None:
         root.child(MANIFEST).is_file()  # With nothing found, "forbidden" is an error after all.
     return source

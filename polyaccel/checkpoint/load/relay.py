@@ -26,26 +26,26 @@ def open_on_every_rank(folder: Storage, team: Team, stack: ExitStack) -> NativeS
             if team.rank == 0:
                 raise
             return None
-        return opened[0].file_names[:1]  # The name holds the save's stamp.
+        return opened[0].file_names[:1]  # The name holds the save's id.
 
     seen = team.gather(look)
     if all(names == seen[0] for names in seen):
         return opened[0]
 
-    blind = seen[team.rank] != seen[0]
+    needs_copy = seen[team.rank] != seen[0]
     scratch: list[Storage] = []
 
     def make_scratch() -> None:
-        if blind:
+        if needs_copy:
             name = stack.enter_context(tempfile.TemporaryDirectory(prefix="polyaccel-"))
             scratch.append(LocalStorage(name))
 
     team.gather(make_scratch)
     for name in team.lead(lambda: [MANIFEST, *opened[0].file_names]):
-        _relay(folder.child(name), scratch[0].child(name) if blind else None, team)
+        _relay(folder.child(name), scratch[0].child(name) if needs_copy else None, team)
 
     def reopen() -> None:
-        if blind:
+        if needs_copy:
             opened.append(stack.enter_context(NativeSource(scratch[0])))
             opened[-1].location = folder.location
 

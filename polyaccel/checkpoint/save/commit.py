@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 
 from polyaccel.checkpoint.format.folders import (
     Listing,
-    Stamp,
+    SaveId,
     in_commit_order,
     is_data,
     list_folder,
@@ -27,7 +27,7 @@ class Commit:
     """One save to a folder: `begin`, then `finish` or `abort`.
 
     Where the storage has a lock, writers take turns. Where it has none, the one with the highest
-    stamp wins: it alone may remove the others' files, and they give up before they commit.
+    id wins: it alone may remove the others' files, and they give up before they commit.
     """
 
     def __init__(self, root: Storage, step: int | None, keep: int | None) -> None:
@@ -38,58 +38,57 @@ class Commit:
         self._lock = ExitStack()
         self._exclusive = False
         self._publishing = False
-        self._stamp: Stamp | None = None
+        self._id: SaveId | None = None
 
-    def begin(self) -> Stamp:
-        """Claim the folder. The first call does; later ones give the same stamp."""
-        if self._stamp is not None:
-            return self._stamp
+    def begin(self) -> SaveId:
+        """Claim the folder. The first call does; later ones give the same id."""
+        if self._id is not None:
+            return self._id
         if self._root.is_file():
             raise CheckpointError(
                 f"{self._root} is a file, and a checkpoint is a folder. Choose another path."
             )
         self._root.make_folder()
         self._exclusive = self._lock.enter_context(self._root.lock())
-        listings = self._survey()
+        listings = self._list_folders()
         # A manifest may outlive its data files, and this commit must still come after it.
-        stamps = (s for listing in listings for s in (*listing.ours.values(), listing.committed))
-        found = (stamp.sequence for stamp in stamps if stamp)
-        stamp = self._stamp = Stamp(max(found, default=0) + 1, secrets.token_hex(6))
+        ids = (s for listing in listings for s in (*listing.own_files.values(), listing.committed))
+        found = (save_id.sequence for save_id in ids if save_id)
+        save_id = self._id = SaveId(max(found, default=0) + 1, secrets.token_hex(6))
         # What killed saves left may be all that fills the disk. Data that has lost its manifest
         # could still be salvaged, and so stays until the commit.
         for listing in listings if self._exclusive else ():
             if listing.has_manifest or not listing.finished:
-                self._clear_debris(listing, stamp)
+                self._remove_leftovers(listing, save_id)
         self._folder.make_folder()
-        self.touch(stamp.marker)
+        self.touch(save_id.marker)
         self._folder.sync()
-        return stamp
+        return save_id
 
     def touch(self, name: str) -> None:
         with self._folder.child(name).create():
             pass
 
-    def finish(self, manifest: Iterable[bytes], files: Iterable[str]) -> None:
+    def finish(self, manifest: bytes, files: Iterable[str]) -> None:
         """Commit a manifest whose files are durable, then remove what it made obsolete."""
-        stamp = self.begin()
-        draft = self._folder.child(stamp.draft(0))
+        save_id = self.begin()
+        draft = self._folder.child(save_id.draft(0))
         with draft.create() as write:
-            for part in manifest:
-                write(part)
+            write(manifest)
         if not self._exclusive:
-            self._fence(stamp)
+            self._fence(save_id)
         # Each is looked up by name: a shared file system may serve a listing from its cache.
         if not all(self._folder.child(name).is_file() for name in files):
-            raise self._overtaken()
+            raise self._gave_way()
         self._folder.sync()
         self._publishing = True
         try:
             self._folder.child(MANIFEST).replace(draft)
         except FileNotFoundError as error:
-            raise self._overtaken() from error
+            raise self._gave_way() from error
         self._folder.sync()
         try:
-            self._tidy(stamp)
+            self._remove_obsolete(save_id)
         except OSError as error:
             logger.warning(
                 "Saved %s, but could not remove older files (%s). The next save will try again.",
@@ -101,22 +100,18 @@ class Commit:
     def abort(self) -> None:
         """Remove this save's files, unless it may have been committed. Never raises `OSError`."""
         try:
-            if self._stamp is None:
+            if self._id is None:
                 return
             listing = list_folder(self._root, self._step)
-            if (
-                self._publishing
-                and listing.has_manifest
-                and listing.committed in (self._stamp, None)
-            ):
+            if self._publishing and listing.has_manifest and listing.committed in (self._id, None):
                 return
-            _remove(listing, [name for name, s in listing.ours.items() if s == self._stamp])
+            _remove(listing, [name for name, s in listing.own_files.items() if s == self._id])
         except OSError as error:
             logger.warning("A failed save left files in %s (%s).", self._folder, error)
         finally:
             self._lock.close()
 
-    def _survey(self) -> list[Listing]:
+    def _list_folders(self) -> list[Listing]:
         root = list_folder(self._root, None)
         steps = list_steps(root)
         if self._step is None:
@@ -133,62 +128,64 @@ class Commit:
             )
         return steps
 
-    def _fence(self, stamp: Stamp) -> None:
-        """Stand in for the lock.
+    def _fence(self, save_id: SaveId) -> None:
+        """Give way to a later writer, and make earlier ones give way.
 
         Each writer makes its draft before it looks. So an earlier one either sees the later
         one's files here, or has its draft taken away here before the later one commits.
         """
-        listings = self._survey()
-        if any(other > stamp for listing in listings for other in listing.ours.values()):
-            raise self._overtaken()
+        listings = self._list_folders()
+        if any(other > save_id for listing in listings for other in listing.own_files.values()):
+            raise self._gave_way()
         for listing in listings:
-            for name, other in listing.ours.items():
-                if other < stamp and name == other.draft(0):
+            for name, other in listing.own_files.items():
+                if other < save_id and name == other.draft(0):
                     listing.folder.child(name).remove()
 
-    def _overtaken(self) -> CheckpointError:
+    def _gave_way(self) -> CheckpointError:
         return CheckpointError(
             f"Another process changed {self._root} during this save, which gave way and was not "
             "committed. Give each job its own path."
         )
 
-    def _tidy(self, stamp: Stamp) -> None:
-        listings = self._survey()
+    def _remove_obsolete(self, save_id: SaveId) -> None:
+        listings = self._list_folders()
         for listing in listings:
             if self._exclusive and listing.step == self._step:
-                listing.committed = stamp  # It saves parsing the manifest that was just written.
+                listing.committed = save_id  # It saves parsing the manifest that was just written.
         expired = []
         if self._keep is not None:
             whole = [step for step in in_commit_order(listings) if step.has_manifest]
             expired = [step for step in whole[: -self._keep] if step.step != self._step]
         for listing in listings:
             if not any(listing is step for step in expired):
-                self._clear_debris(listing, stamp)
+                self._remove_leftovers(listing, save_id)
         for listing in expired:
             listing.folder.child(MANIFEST).remove()
-            _remove(listing, [name for name, other in listing.ours.items() if other <= stamp])
+            _remove(
+                listing, [name for name, other in listing.own_files.items() if other <= save_id]
+            )
 
-    def _clear_debris(self, listing: Listing, stamp: Stamp) -> None:
+    def _remove_leftovers(self, listing: Listing, save_id: SaveId) -> None:
         committed = listing.committed
         if listing.has_manifest and committed is None:
             return  # A damaged manifest may yet be mended, and any file may be one of its own.
-        debris = [
+        leftovers = [
             name
-            for name, other in listing.ours.items()
-            if other <= stamp and not (other == committed and is_data(name))
+            for name, other in listing.own_files.items()
+            if other <= save_id and not (other == committed and is_data(name))
         ]
-        if debris or (self._exclusive and not listing.names):
-            _remove(listing, debris)
+        if leftovers or (self._exclusive and not listing.names):
+            _remove(listing, leftovers)
 
 
 def _remove(listing: Listing, names: list[str]) -> None:
     folder, committed = listing.folder, listing.committed
-    stamps = {listing.ours[name] for name in names}
-    markers = [stamp.marker for stamp in stamps if stamp.marker in names]
+    ids = {listing.own_files[name] for name in names}
+    markers = [save_id.marker for save_id in ids if save_id.marker in names]
     # A power cut must not keep the removal of a checkpoint, yet undo what made it obsolete. A save
     # that never was one needs no such care, and on a full disk a sync may fail.
-    if any(s.marker not in markers or (committed and s <= committed) for s in stamps):
+    if any(s.marker not in markers or (committed and s <= committed) for s in ids):
         folder.sync()
     for name in names:
         if name not in markers:

@@ -9,64 +9,16 @@ from contextlib import contextmanager
 from typing import Any, SupportsIndex
 
 from polyaccel.base.arguments import check_integer
+from polyaccel.checkpoint.save.protocols import CommitByReceipts, commit_by_collectives
 from polyaccel.checkpoint.save.writing import Save
 from polyaccel.checkpoint.storage.locations import Location, open_storage
 from polyaccel.checkpoint.team import Team
 from polyaccel.errors import CheckpointError, InvalidValueError
 from polyaccel.job import exit_policy
 
-
-class _Background:
-    """A save on its own thread."""
-
-    def __init__(self, save: Save) -> None:
-        self.save = save
-        self.error: BaseException | None = None
-        self._write_error: BaseException | None = None
-        self._written = threading.Event()
-        self._cancelled = threading.Event()
-        self._settled = False
-        self.thread = threading.Thread(target=self._run, name="polyaccel-save", daemon=False)
-
-    def _run(self) -> None:
-        try:
-            self.save.run_in_background(self._written.set, self._cancelled)
-        except BaseException as error:
-            self.error = error
-            if not self._written.is_set():
-                self._write_error = error
-            self.save.abort()
-        finally:
-            self._written.set()
-
-    def _await_write(self) -> None:
-        self._written.wait()
-        if self._write_error is not None:
-            raise self._write_error
-
-    def _await_commit(self) -> None:
-        self.thread.join()
-        if self.error is not None:
-            raise self.error
-
-    def settle(self) -> None:
-        """Wait, and learn the other ranks' outcome. The first call is a collective."""
-        if self._settled:
-            return
-        try:
-            self.save.team.gather(self._await_write)
-            self.save.team.gather(self._await_commit)
-        except Exception as error:
-            self._cancelled.set()
-            self.thread.join()
-            self.error = error
-            self.save.abort()  # Other ranks may have written on after rank 0 gave up.
-        self._settled = True
-
-
 _lock = threading.RLock()
 _busy = False
-_pending: _Background | None = None
+_pending: CommitByReceipts | None = None
 
 
 class SaveHandle:
@@ -76,7 +28,7 @@ class SaveHandle:
         path: The checkpoint's own folder; with a step, the one inside the run folder.
     """
 
-    def __init__(self, path: str, background: _Background | None = None) -> None:
+    def __init__(self, path: str, background: CommitByReceipts | None = None) -> None:
         self.path = path
         self._background = background
 
@@ -84,13 +36,13 @@ class SaveHandle:
         """Return once the checkpoint is committed, or raise why it was not. All ranks call."""
         if self._background is not None:
             with _lock:
-                _report(self._background)
+                _wait_and_raise(self._background)
 
     def __repr__(self) -> str:
         return f"SaveHandle({self.path!r})"
 
 
-def _report(background: _Background) -> None:
+def _wait_and_raise(background: CommitByReceipts) -> None:
     global _pending
     background.settle()
     if _pending is background:
@@ -107,7 +59,7 @@ def await_background(*, collective: bool) -> None:
 
 
 @contextmanager
-def _turn() -> Iterator[None]:
+def _one_save_at_a_time() -> Iterator[None]:
     global _busy
     with _lock:
         if _busy:  # It would wait for ever for the folder's lock.
@@ -151,20 +103,20 @@ def save_checkpoint(
     keep = None if keep is None else check_integer("keep", keep, 1, bits=63)
     if keep is not None and step is None:
         raise InvalidValueError("keep= counts the steps of a run folder, so it needs step= too.")
-    with _turn():
+    with _one_save_at_a_time():
         if _pending is not None:
-            _report(_pending)
+            _wait_and_raise(_pending)
         save = Save(root, step, keep, Team.current())
         try:
-            save.agree(save.team.gather(lambda: save.offer(state, blocking)))
+            save.agree(save.team.gather(lambda: save.propose(state, blocking)))
             if blocking:
-                save.run()
+                commit_by_collectives(save)
                 return SaveHandle(save.folder.location)
         except BaseException:
             save.abort()
             raise
         exit_policy.watch_saves(_wait_at_exit)
-        background = _Background(save)
+        background = CommitByReceipts(save)
         background.thread.start()
         _pending = background
         return SaveHandle(save.folder.location, background)

@@ -27,7 +27,7 @@ def _padded(entry: Entry) -> int:
     return -(-entry.nbytes // _ALIGNMENT) * _ALIGNMENT
 
 
-def _carve(
+def _allocate_arrays(
     entries: Sequence[Entry], memory: State | None, allocate: Callable[[int], Array]
 ) -> list[Array]:
     """An array for each entry, within slabs that the last snapshot used where they fit."""
@@ -49,14 +49,14 @@ def _carve(
     return arrays
 
 
-def _place(state: State, tensor: Any) -> tuple[DeviceSpec, int]:
+def _device(state: State, tensor: Any) -> tuple[DeviceSpec, int]:
     return dispatch.row_of(tensor), state.tensors.device_of(tensor)[1]
 
 
 def _pins(entry: Entry) -> bool:
     if entry.state is None or entry.origin.endswith(":host"):
         return False
-    row, index = _place(entry.state, entry.tensor)
+    row, index = _device(entry.state, entry.tensor)
     return row.supports("pinned_memory", index)
 
 
@@ -67,12 +67,12 @@ def snapshot(entries: Sequence[Entry]) -> None:
         groups.setdefault(entry.state if _pins(entry) else None, []).append(entry)
     for state, group in groups.items():
         if state is None:
-            arrays = _carve(group, None, partial(np.empty, dtype=np.uint8))
+            arrays = _allocate_arrays(group, None, partial(np.empty, dtype=np.uint8))
             _copy_through_host(group, arrays)
         else:
-            arrays = _carve(group, state, partial(state.staging, tensor=group[0].tensor))
+            arrays = _allocate_arrays(group, state, partial(state.staging, tensor=group[0].tensor))
             state.snapshot([(e.tensor, array) for e, array in zip(group, arrays, strict=True)])
-            for row, index in {_place(state, entry.tensor) for entry in group}:
+            for row, index in {_device(state, entry.tensor) for entry in group}:
                 row.synchronize(index)
         for entry, array in zip(group, arrays, strict=True):
             entry.tensor, entry.state = array, None

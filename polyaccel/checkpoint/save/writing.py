@@ -1,15 +1,13 @@
-"""One save, as one rank sees it: agree with the others, write, and have rank 0 commit."""
+"""One rank's part of a save: agree with the others on who writes what, and write it."""
 
 from __future__ import annotations
 
 import datetime
-import json
 import math
-import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -23,9 +21,9 @@ from polyaccel.checkpoint.format.datafile import (
     split_into_files,
     write_file,
 )
-from polyaccel.checkpoint.format.folders import Stamp, step_folder
-from polyaccel.checkpoint.format.manifest import seal
-from polyaccel.checkpoint.format.values import Json, Packed
+from polyaccel.checkpoint.format.folders import SaveId, step_folder
+from polyaccel.checkpoint.format.manifest import encode_manifest
+from polyaccel.checkpoint.format.values import Json
 from polyaccel.checkpoint.progress import progress_bar
 from polyaccel.checkpoint.save import staging
 from polyaccel.checkpoint.save.commit import Commit
@@ -38,7 +36,7 @@ _SENT_BYTES = 256 << 10  # A rank with less than this of its own sends it to ran
 _VISIBLE_WITHIN = 3.0  # Seconds for which a shared file system may hide a new folder.
 
 
-class Offer(NamedTuple):
+class Proposal(NamedTuple):
     """What a rank tells the others before anything is written."""
 
     options: tuple[int | None, bool]
@@ -49,25 +47,30 @@ class Offer(NamedTuple):
     writes: bool
 
 
-def _detached(entries: Sequence[Entry]) -> list[Entry]:
+def _host_copies(entries: Sequence[Entry]) -> list[Entry]:
     return [replace(e, tensor=np.array(e.to_host(), e.dtype), state=None) for e in entries]
 
 
 class Save:
-    """Call `offer` on every rank, then `agree`, then either `run` or `run_in_background`."""
+    """Call `propose` on every rank, then `agree`. One of the `protocols` does the rest."""
 
     def __init__(self, root: Storage, step: int | None, keep: int | None, team: Team) -> None:
         self.folder = step_folder(root, step)
         self.team = team
         self._step = step
         self._commit = Commit(root, step, keep)
-        self._stamp: Stamp | None = None
-        self._writers = [0]
+        self._id: SaveId | None = None
+        self.writers = [0]
         self._entries: list[Entry] = []
         self._content: dict[str, Json] = {}
         self._sharded: dict[str, tuple[str, tuple[int, ...]]] = {}
 
-    def offer(self, state: Any, blocking: bool) -> Offer:
+    @property
+    def id(self) -> SaveId:
+        """Ranks that write learn it in `agree`. Rank 0 alone claims the folder at first use."""
+        return self._id or self._commit.begin()
+
+    def propose(self, state: Any, blocking: bool) -> Proposal:
         capture = self._capture = Capture(state, self.team.rank)
         self._content["info"] = {
             "step": self._step,
@@ -81,132 +84,84 @@ class Save:
         self._entries = capture.common + ([] if sends else capture.own)
         if not blocking:
             staging.snapshot(self._entries)
-        sent = _detached(capture.own) if sends else []
+        sent = _host_copies(capture.own) if sends else []
         options = self._step, blocking
         writes = bool(self._entries)
-        return Offer(options, capture.sharded, capture.per_rank, capture.rng, sent, writes)
+        return Proposal(options, capture.sharded, capture.per_rank, capture.rng, sent, writes)
 
-    def agree(self, offers: Sequence[Offer]) -> None:
+    def agree(self, proposals: Sequence[Proposal]) -> None:
         """Settle who writes what. A collective, whose errors all ranks raise alike."""
-        _check_alike(offers)
-        self._sharded = offers[0].sharded
-        self._writers = [rank for rank, offer in enumerate(offers) if offer.writes]
-        sent = [entry for offer in offers for entry in offer.sent]
-        if len(self._writers) > 1:
-            self._stamp = self.team.lead(self._invite)
-            sees = self.team.gather(self._sees_invitation)
+        _check_alike(proposals)
+        self._sharded = proposals[0].sharded
+        self.writers = [rank for rank, proposal in enumerate(proposals) if proposal.writes]
+        sent = [entry for proposal in proposals for entry in proposal.sent]
+        if len(self.writers) > 1:
+            self._id = self.team.lead(self._open_folder)
+            sees = self.team.gather(self._sees_folder)
             if not all(sees):
-                sent += self._collect(sees.index(False))
+                sent += self._send_to_rank_0(sees.index(False))
         if self.team.rank == 0:
             self._entries += sent
-            self._capture.fill_holes([offer.per_rank for offer in offers])
-            self._content |= {"tree": self._capture.tree, "rng": [offer.rng for offer in offers]}
+            self._capture.fill_holes([proposal.per_rank for proposal in proposals])
+            self._content |= {
+                "tree": self._capture.tree,
+                "rng": [proposal.rng for proposal in proposals],
+            }
         del self._capture
 
-    def _invite(self) -> Stamp:
-        with self._explained():
-            stamp = self._commit.begin()
-            self._commit.touch(stamp.healthy)
-        return stamp
+    def _open_folder(self) -> SaveId:
+        with self.explained():
+            self._commit.touch(self.id.healthy)
+        return self.id
 
-    def _is_healthy(self) -> bool:
-        assert self._stamp is not None
-        return self.folder.child(self._stamp.healthy).is_file()
+    def is_healthy(self) -> bool:
+        return self.folder.child(self.id.healthy).is_file()
 
-    def _sees_invitation(self) -> bool:
+    def _sees_folder(self) -> bool:
         deadline = time.monotonic() + (_VISIBLE_WITHIN if self._sharded else 0)
-        while self._entries and not self._is_healthy():
+        while self._entries and not self.is_healthy():
             if time.monotonic() >= deadline:
                 return False
             time.sleep(0.1)
         return True
 
-    def _collect(self, blind: int) -> list[Entry]:
+    def _send_to_rank_0(self, unshared: int) -> list[Entry]:
         """Without a shared file system, rank 0 writes for all."""
         if self._sharded:
             raise CheckpointError(
-                f"Rank {blind} cannot see the folder that rank 0 saves to, and each rank must "
+                f"Rank {unshared} cannot see the folder that rank 0 saves to, and each rank must "
                 f"write its own shards of {next(iter(self._sharded))}. Save to a shared file "
                 "system, or to a URL such as s3://."
             )
         own = self._entries if self.team.rank else []
-        gathered = self.team.gather(lambda: _detached(own))
-        self._writers = [0]
+        gathered = self.team.gather(lambda: _host_copies(own))
+        self.writers = [0]
         own.clear()
         return [entry for entries in gathered for entry in entries]
 
-    def run(self) -> None:
-        files = self.team.gather(lambda: self._write(show=self.team.rank == 0))
-        self.team.lead(lambda: self._finish([file for own in files for file in own]))
-
-    def run_in_background(self, written: Callable[[], None], cancelled: threading.Event) -> None:
-        """Like `run`, but with no collective, for those would cross the training loop's.
-
-        The ranks report to rank 0 through files instead. `written` is called when this rank's
-        own part has succeeded.
-        """
-        rank = self.team.rank
-        try:
-            files = self._write(show=False)
-            if rank and files:
-                assert self._stamp is not None
-                with self._explained():
-                    draft = self.folder.child(self._stamp.draft(rank))
-                    with draft.create() as write:
-                        write(json.dumps(files).encode())
-                    self.folder.child(self._stamp.receipt(rank)).replace(draft)
-        except BaseException:
-            if rank and self._stamp is not None:
-                with suppress(OSError):
-                    self.folder.child(self._stamp.healthy).remove()
-            raise
-        written()
-        if rank == 0:
-            with self._explained():
-                files += self._await_receipts(cancelled)
-            self._finish(files)
-
-    def _await_receipts(self, cancelled: threading.Event) -> Iterator[FileRecord]:
-        started = time.monotonic()
-        for rank in self._writers[1:]:
-            assert self._stamp is not None
-            receipt = self.folder.child(self._stamp.receipt(rank))
-            while not receipt.is_file():
-                waited = time.monotonic() - started
-                if waited > self.team.timeout:
-                    raise CheckpointError(
-                        f"Rank {rank} did not write its part of {self.folder} within "
-                        f"{waited:.0f} s. If its disk is only slow, raise POLYACCEL_TIMEOUT."
-                    )
-                if not self._is_healthy() or cancelled.wait(min(1, 0.005 + waited / 10)):
-                    raise CheckpointError(f"Another rank failed to write to {self.folder}.")
-            with closing(receipt.open()) as blob:
-                yield from map(FileRecord._make, json.loads(bytes(blob.view(0, blob.size))))
-
-    def _write(self, *, show: bool) -> list[FileRecord]:
+    def write(self, *, show_progress: bool) -> list[FileRecord]:
         entries, self._entries = self._entries, []
         if not entries:
             return []
         total = sum(entry.nbytes for entry in entries)
-        with self._explained(), progress_bar("Saving", total, enabled=show) as advance:
-            stamp = self._stamp or self._commit.begin()
+        with self.explained(), progress_bar("Saving", total, enabled=show_progress) as advance:
             return [
-                write_file(self.folder, stamp.data(self.team.rank, number), group, advance)
+                write_file(self.folder, self.id.data(self.team.rank, number), group, advance)
                 for number, group in enumerate(split_into_files(entries))
             ]
 
-    def _finish(self, files: list[FileRecord]) -> None:
+    def commit(self, files: list[FileRecord]) -> None:
         self._check_covered(files)
         content, self._content = self._content, {}
-        records = [file._asdict() | {"tensors": Packed(file.tensors)} for file in files]
-        manifest = seal({**content, "block_size": BLOCK, "files": records})
-        with self._explained():
+        records = [file._asdict() for file in files]
+        manifest = encode_manifest({**content, "block_size": BLOCK, "files": records})
+        with self.explained():
             self._commit.finish(manifest, [file.name for file in files])
 
     def _check_covered(self, files: list[FileRecord]) -> None:
         written: Counter[str] = Counter()
         for file in files if self._sharded else ():
-            for name, _, shape, *_ in json.loads(file.tensors):
+            for name, _, shape, *_ in file.tensors:
                 written[name] += math.prod(shape)
         for name, (_, shape) in self._sharded.items():
             if written[name] != math.prod(shape):
@@ -220,7 +175,7 @@ class Save:
         self._commit.abort()
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def explained(self) -> Iterator[None]:
         try:
             yield
         except PolyaccelError:
@@ -231,13 +186,13 @@ class Save:
             ) from error
 
 
-def _check_alike(offers: Sequence[Offer]) -> None:
-    first = offers[0]
-    for rank, offer in enumerate(offers):
+def _check_alike(proposals: Sequence[Proposal]) -> None:
+    first = proposals[0]
+    for rank, proposal in enumerate(proposals):
         for what, ours, theirs in (
-            ("(step, blocking)", [first.options], [offer.options]),
-            ("PerRank entries", [n for n, _ in first.per_rank], [n for n, _ in offer.per_rank]),
-            ("sharded tensors", sorted(first.sharded.items()), sorted(offer.sharded.items())),
+            ("(step, blocking)", [first.options], [proposal.options]),
+            ("PerRank entries", [n for n, _ in first.per_rank], [n for n, _ in proposal.per_rank]),
+            ("sharded tensors", sorted(first.sharded.items()), sorted(proposal.sharded.items())),
         ):
             if ours != theirs:
                 only_ours = [item for item in ours if item not in theirs][:3] or ours[:3]

@@ -15,11 +15,9 @@ from pathlib import Path
 
 from polyaccel.checkpoint.storage.base import Blob, Storage, Write
 
-# Writes are whole huge pages, which Linux can then cache and map as such: a load maps them faster.
-_PAGE = 2 << 20
 _WRITEBACK = 8 << 20
 _SYNC_FILE_RANGE_WRITE = 2
-_NOT_OFFERED = {errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EBADF, errno.ENOLCK}
+_UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EBADF, errno.ENOLCK}
 
 _locks: set[int] = set()
 
@@ -49,28 +47,9 @@ class _Output:
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
-        self._page = bytearray()
         self._written = self._started = 0
 
     def write(self, data: bytes | memoryview) -> None:
-        room = _PAGE - len(self._page)
-        if len(data) < room:
-            self._page += data
-            return
-        rest = memoryview(data)
-        if self._page:
-            self._page += rest[:room]
-            self.flush()
-            rest = rest[room:]
-        whole = len(rest) - len(rest) % _PAGE
-        self._put(rest[:whole])
-        self._page += rest[whole:]
-
-    def flush(self) -> None:
-        data, self._page = self._page, bytearray()
-        self._put(data)
-
-    def _put(self, data: bytes | bytearray | memoryview) -> None:
         rest = memoryview(data)
         while rest:
             rest = rest[os.write(self._descriptor, rest) :]
@@ -144,9 +123,7 @@ class LocalStorage(Storage):
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
         descriptor = os.open(self._path, flags, 0o666)
         try:
-            output = _Output(descriptor)
-            yield output.write
-            output.flush()
+            yield _Output(descriptor).write
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
@@ -169,7 +146,7 @@ class LocalStorage(Storage):
         try:
             os.fsync(descriptor)
         except OSError as error:
-            if error.errno not in _NOT_OFFERED:
+            if error.errno not in _UNSUPPORTED:
                 raise
         finally:
             os.close(descriptor)
@@ -187,7 +164,7 @@ class LocalStorage(Storage):
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
                 held = True
             except OSError as error:
-                if error.errno not in _NOT_OFFERED:
+                if error.errno not in _UNSUPPORTED:
                     raise
                 held = False
             yield held
