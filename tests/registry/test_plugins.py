@@ -5,6 +5,10 @@ import sys
 
 import pytest
 
+from polyaccel import errors
+from polyaccel.plugin import register_device
+from polyaccel.registry import table
+from polyaccel_numpy import NumpyDevice
 from tests.backends.installing import install
 from tests.processes import python, run
 
@@ -139,3 +143,13 @@ def test_a_vendor_that_breaks_import_torch_gets_the_way_out_and_it_works(tmp_pat
     mended = python(code, env, check=False)
     assert mended.stdout == "cpu\n"
     assert "torch_npu failed to import (ImportError: libhccl.so" in mended.stderr.splitlines()[-1]
+
+
+def test_a_plugin_for_an_older_api_is_accepted(monkeypatch):
+    monkeypatch.setattr(table, "_sections", {})
+    monkeypatch.setattr(table, "API_VERSION", 2)
+    row = NumpyDevice(kind="older", api_version=1)
+    register_device(row)
+    assert table.get_row("numpy", "older") is row
+    with pytest.raises(errors.PluginError, match="Upgrade polyaccel"):
+        register_device(NumpyDevice(kind="newer", api_version=3))
