@@ -164,7 +164,7 @@ def locate(framework: Framework, device: object) -> Backend:
         seed_replay.catch_up(framework, backend.row)
         return backend
     backend = _open(framework, request)
-    if selected and _stands_in_for(selected, backend):
+    if selected and _is_alias(selected, backend):
         if backend.index == 0:  # The number that the framework itself gives the selected one.
             return selected
         raise DeviceUnavailableError(
@@ -176,7 +176,7 @@ def locate(framework: Framework, device: object) -> Backend:
     return backend
 
 
-def _stands_in_for(selected: Backend, other: Backend) -> bool:
+def _is_alias(selected: Backend, other: Backend) -> bool:
     """Whether the framework would put on the selected device what is meant for the other."""
     if other.row is not selected.row or other.row.is_host or other.index == selected.index:
         return False

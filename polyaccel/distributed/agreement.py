@@ -1,7 +1,7 @@
 """The first round of every collective: the ranks check that they are making the same call.
 
 Each rank sends an envelope of a fixed size, so that no disagreement can make an engine abort. It
-holds a digest of the call, and small data rides along, so that most calls need no second round.
+holds a digest of the call, and small data too, so most calls take one round.
 """
 
 from __future__ import annotations

@@ -19,7 +19,7 @@ from polyaccel.distributed.join import active_group
 from polyaccel.distributed.packing import Leaf, by_dtype, cut, is_traced, path_names, read_leaves
 from polyaccel.errors import DistributedError, InvalidValueError, UnsupportedError
 from polyaccel.job.state import Group
-from polyaccel.plugin import Array, Framework
+from polyaccel.plugin import Framework
 
 _T = TypeVar("_T")
 _BUCKET_BYTES = 2**25
@@ -91,7 +91,9 @@ def all_gather(tree: Any) -> Any:
         leaves = read_leaves(call, flat, group)
         if group is None:
             for leaf in leaves:
-                results[leaf.position] = _copy(leaf) if leaf.shape else leaf.restore(_own(leaf))
+                results[leaf.position] = (
+                    _copy(leaf) if leaf.shape else leaf.restore(leaf.flat().copy())
+                )
             return flat.rebuild(results)
         hosted = [leaf for leaf in leaves if not leaf.on_device]
         lengths = np.array([leaf.shape[0] if leaf.shape else 1 for leaf in leaves], np.int64)
@@ -187,7 +189,7 @@ def _send_pickles(call: str, obj: object, src: int | None) -> Sequence[memoryvie
 
 @contextmanager
 def _together(group: Group | None, call: str) -> Iterator[None]:
-    """If this rank cannot take part, the others hear why instead of waiting for it."""
+    """Send an error in the block to the other ranks, which would wait."""
     try:
         yield
     except Exception as error:
@@ -217,13 +219,9 @@ def _rebuilt(like: _T, flat: trees.Flat, leaves: list[Any]) -> _T:
     return result
 
 
-def _own(leaf: Leaf) -> Array:
-    return leaf.flat().copy()
-
-
 def _copy(leaf: Leaf) -> Any:
     copy = leaf.framework.collectives.copy(leaf.value) if leaf.framework else None
-    return leaf.restore(_own(leaf).reshape(leaf.shape)) if copy is None else copy
+    return leaf.restore(leaf.flat().copy().reshape(leaf.shape)) if copy is None else copy
 
 
 def _reduce_alone(results: list[Any], leaves: Sequence[Leaf], op: str) -> list[Any]:

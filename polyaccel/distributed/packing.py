@@ -65,7 +65,7 @@ class Leaf:
 
 
 def is_traced(values: Iterable[Any]) -> Framework | None:
-    """The framework of a compiler's stand-in among `values`, if there is one."""
+    """The framework of a traced tensor among `values`, if there is one."""
     for value in values:
         framework = framework_of(value)
         if framework and framework.tensors.is_traced(value):

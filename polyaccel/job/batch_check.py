@@ -1,7 +1,7 @@
-"""Compares the ranks' `Loader` loops, whose parts make up a batch only if all ranks agree on it.
+"""Checks that the ranks' `Loader`s split the same global batches.
 
-A rank tells the others of a batch and goes on. Waiting for their answer would hang a loop that one
-rank runs alone, so whichever rank hears of a difference ends the job.
+No rank waits for the result, which would hang a loop that one rank runs alone. Whichever rank finds
+a difference ends the job.
 """
 
 from __future__ import annotations
@@ -21,24 +21,22 @@ class Batch(NamedTuple):
     """A global batch: what decides its samples, by name, and the magnitudes of a few samples."""
 
     settings: dict[str, Any]
-    marks: list[float]
+    fingerprint: list[float]
 
 
-class Ledger:
+class Matcher:
     """Pairs the batches of two ranks in order. None stands for a rank's leaving."""
 
     def __init__(self, one: int, other: int) -> None:
-        self._unpaired: dict[int, deque[Batch | None]] = {
-            rank: deque() for rank in sorted((one, other))
-        }
+        self._unpaired = {rank: deque[Batch | None]() for rank in sorted((one, other))}
 
-    def enter(self, rank: int, batch: Batch | None) -> str | None:
+    def add(self, rank: int, batch: Batch | None) -> str | None:
         """Add a rank's next batch. Returns what is wrong, if that shows now."""
         self._unpaired[rank].append(batch)
         if not all(self._unpaired.values()):
             return None
         (low, ours), (high, theirs) = ((r, queue.popleft()) for r, queue in self._unpaired.items())
-        if ours is None and theirs is None:
+        if ours is theirs is None:
             return None
         if ours is None or theirs is None:
             gone, alone = (low, high) if ours is None else (high, low)
@@ -53,8 +51,9 @@ class Ledger:
         ]
         if differences:
             return f"The ranks' Loaders disagree: {'; '.join(differences)}. {_ADVICE}"
-        slack = _TOLERANCE * max(ours.marks + theirs.marks, default=0)
-        if any(abs(a - b) > slack for a, b in zip(ours.marks, theirs.marks, strict=True)):
+        mine, other = ours.fingerprint, theirs.fingerprint
+        slack = _TOLERANCE * max(mine + other, default=0)
+        if any(abs(a - b) > slack for a, b in zip(mine, other, strict=True)):
             return (
                 f"The Loaders of ranks {low} and {high} hold different samples, or hold them in "
                 f"different orders. Give a random split the same seed on every rank. {_ADVICE}"

@@ -29,7 +29,7 @@ from polyaccel.registry import table
 
 DEFAULT_TIMEOUT = 1800.0
 MAX_TIMEOUT = 2_000_000  # Engines hold milliseconds in 32 bits.
-# The watchdog's verdict names the rank at fault, so it should come before the engine's.
+# The watchdog names the rank at fault, so it should time out before the engine.
 ENGINE_SLACK = 2 * POLL_SECONDS
 
 
@@ -85,14 +85,14 @@ def follow_selection(framework: Framework, row: DeviceSpec, index: int) -> None:
 
 
 def _connect(launch: Launch, framework: Framework, timeout: float) -> Group:
-    """Call the roll, and start to watch the other ranks. No engine runs yet."""
-    lines = {}
+    """Connect to the other ranks and watch them. No engine runs yet."""
+    peers = {}
     if launch.size > 1:
-        lines = call_roll(launch, timeout, _open_directory(launch, timeout))
-    watchdog = Watchdog(launch.rank, launch.size, timeout, lines)
+        peers = call_roll(launch, timeout, _open_directory(launch, timeout))
+    watchdog = Watchdog(launch.rank, launch.size, timeout, peers)
     while JOB.early_batches:
         watchdog.announce(JOB.early_batches.pop(0))
-    hosts = watchdog.exchange("joining", None if launch.rank else addresses(lines))[0]
+    hosts = watchdog.exchange("joining", None if launch.rank else addresses(peers))[0]
     group = _enter(world_of(launch, launch.rank, launch.size), watchdog, framework, hosts)
     group.own_port = launch.own_port
     mark_as_rank(launch)
@@ -110,11 +110,11 @@ def _join_engine(group: Group, framework: Framework, row: DeviceSpec | None, ind
     hosts = group.hosts or [LOOPBACK]
     port = (not group.joined and group.own_port) or free_port(hosts[world.rank])
     name = f"{framework.name} ({row.collectives})" if row and row.collectives else framework.name
-    offers = watchdog.exchange("joining", [name, port])
-    for rank, (other, _) in enumerate(offers):
-        if other != offers[0][0]:
+    choices = watchdog.exchange("joining", [name, port])
+    for rank, (other, _) in enumerate(choices):
+        if other != choices[0][0]:
             raise DistributedError(
-                f"Rank 0 selected {offers[0][0]}, but rank {rank} selected {other}. "
+                f"Rank 0 selected {choices[0][0]}, but rank {rank} selected {other}. "
                 "Every rank must use the same framework and kind of device."
             )
     rendezvous = Rendezvous(
@@ -123,7 +123,7 @@ def _join_engine(group: Group, framework: Framework, row: DeviceSpec | None, ind
         world.size,
         world.local_rank,
         hosts,
-        [port for _, port in offers],
+        [port for _, port in choices],
         watchdog.timeout + ENGINE_SLACK,
     )
     with watchdog.step("joining"):

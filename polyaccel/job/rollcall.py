@@ -1,7 +1,7 @@
 """The roll call: every rank connects to rank 0 before any engine starts.
 
 Engines wait for an absent rank for ever, or fail without saying who is missing. The connections
-made here carry no data, only small JSON messages about who is where and who is still alive.
+made here carry only small messages: who is where, and who is alive.
 """
 
 from __future__ import annotations
@@ -25,8 +25,8 @@ SOCKET_SECONDS = 5.0
 _GREETING = "polyaccel-1"
 
 
-class Line:
-    """A connection that carries one JSON message per line."""
+class Peer:
+    """The connection to another rank, for JSON messages."""
 
     def __init__(self, connection: socket.socket) -> None:
         connection.settimeout(SOCKET_SECONDS)
@@ -43,8 +43,8 @@ class Line:
         """The messages that have arrived; None if the peer is gone or is not one of ours."""
         try:
             data = self.socket.recv(65536)
-            *lines, self._unread = (self._unread + data).split(b"\n")
-            messages = [json.loads(line) for line in lines]
+            *texts, self._unread = (self._unread + data).split(b"\n")
+            messages = [json.loads(text) for text in texts]
         except (OSError, ValueError, RecursionError):
             return None
         if not data or len(self._unread) > MAX_MESSAGE_BYTES:
@@ -59,8 +59,8 @@ def name_ranks(ranks: Collection[int]) -> str:
     return f"rank{'s' if len(ranks) > 1 else ''} {shown}{more}"
 
 
-def call_roll(launch: Launch, timeout: float, directory: Directory | None) -> dict[int, Line]:
-    """Connect the ranks. Rank 0 gets a line to each of the others, and they get one to it."""
+def call_roll(launch: Launch, timeout: float, directory: Directory | None) -> dict[int, Peer]:
+    """Connect the ranks. Rank 0's peers are all the others; theirs is rank 0."""
     host = LOOPBACK if launch.local_size == launch.size else launch.host
     if host is None and directory is None:
         raise InvalidValueError(
@@ -68,16 +68,16 @@ def call_roll(launch: Launch, timeout: float, directory: Directory | None) -> di
             "Set MASTER_ADDR to the host of rank 0, on every rank."
         )
     if launch.rank:
-        return {0: _answer(launch, host, timeout, directory)}
+        return {0: _connect(launch, host, timeout, directory)}
     host = host or socket.gethostname()
     with _listen(host, 0 if directory else launch.port) as listener:
         if directory:
             directory.publish(f"{host} {listener.getsockname()[1]}")
-        lines = _collect(listener, launch, timeout)
+        peers = _collect(listener, launch, timeout)
     # Only now that the port is free again may the others go on: an engine may want it.
-    for line in lines.values():
-        line.send("welcome")
-    return lines
+    for peer in peers.values():
+        peer.send("welcome")
+    return peers
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -98,46 +98,46 @@ def _listen(host: str, port: int) -> socket.socket:
         ) from None
 
 
-def _collect(listener: socket.socket, launch: Launch, timeout: float) -> dict[int, Line]:
+def _collect(listener: socket.socket, launch: Launch, timeout: float) -> dict[int, Peer]:
     deadline = time.monotonic() + timeout
-    lines: dict[int, Line] = {}
+    peers: dict[int, Peer] = {}
     with selectors.DefaultSelector() as selector:
         selector.register(listener, selectors.EVENT_READ)
         try:
-            while len(lines) < launch.size - 1:
+            while len(peers) < launch.size - 1:
                 if time.monotonic() > deadline:
-                    absent = set(range(1, launch.size)) - set(lines)
+                    absent = set(range(1, launch.size)) - set(peers)
                     raise DistributedTimeoutError(
                         f"Of {launch.size} ranks, {name_ranks(absent)} did not join within "
                         f"{timeout:g} s. See their output, or raise POLYACCEL_TIMEOUT."
                     )
                 for key, _ in selector.select(0.25):
                     if key.data is None:
-                        line = Line(listener.accept()[0])
-                        selector.register(line.socket, selectors.EVENT_READ, line)
-                    elif not _admit(key.data, lines, launch):
+                        peer = Peer(listener.accept()[0])
+                        selector.register(peer.socket, selectors.EVENT_READ, peer)
+                    elif not _admit(key.data, peers, launch):
                         selector.unregister(key.fileobj)
                         key.data.socket.close()
         except DistributedError as error:
             for key in selector.get_map().values():
                 if key.data is not None:
                     key.data.send("refused", str(error), isinstance(error, TimeoutError))
-            lines = {}
+            peers = {}
             raise
         finally:
-            admitted = set(lines.values())
+            admitted = set(peers.values())
             for key in selector.get_map().values():
                 if key.data is not None and key.data not in admitted:
                     key.data.socket.close()
-    return lines
+    return peers
 
 
-def _admit(line: Line, lines: dict[int, Line], launch: Launch) -> bool:
-    """Read a caller's greeting. False means that it is a stranger, such as a health check."""
-    messages = line.receive()
+def _admit(peer: Peer, peers: dict[int, Peer], launch: Launch) -> bool:
+    """Read a greeting. False means that it is not a rank's, but a health check, say."""
+    messages = peer.receive()
     if messages is None:
-        for rank, known in lines.items():
-            if known is line:
+        for rank, known in peers.items():
+            if known is peer:
                 raise DistributedError(f"Rank {rank} died while the ranks were joining.")
         return False
     for message in messages:
@@ -151,18 +151,18 @@ def _admit(line: Line, lines: dict[int, Line], launch: Launch) -> bool:
                         f"Rank {rank} was told that the world has {size} ranks, but rank 0 that "
                         f"it has {launch.size}. Check the launcher's variables on each host."
                     )
-                if rank in lines:
+                if rank in peers:
                     raise DistributedError(
                         f"Two processes were both told that they are rank {rank}. Check the "
                         "launcher's variables, and that no other job uses this MASTER_PORT."
                     )
-                lines[rank] = line
+                peers[rank] = peer
             case _:
                 return False
     return True
 
 
-def _answer(launch: Launch, host: str | None, timeout: float, directory: Directory | None) -> Line:
+def _connect(launch: Launch, host: str | None, timeout: float, directory: Directory | None) -> Peer:
     deadline = time.monotonic() + timeout
     port, trouble, pause = launch.port, "it has not published its address", 0.005
     while time.monotonic() < deadline:
@@ -173,15 +173,15 @@ def _answer(launch: Launch, host: str | None, timeout: float, directory: Directo
             port = int(text)
         if published or not directory:
             try:
-                line = Line(socket.create_connection((host, port), min(timeout, SOCKET_SECONDS)))
+                peer = Peer(socket.create_connection((host, port), min(timeout, SOCKET_SECONDS)))
             except OSError as error:
                 trouble = f"{host}, port {port}: {error.strerror or error}"
             else:
-                line.send(_GREETING, launch.job, launch.rank, launch.size)
-                # Rank 0 listens already, so its verdict comes within one timeout.
-                if _is_welcome(line, timeout + 2):
-                    return line
-                line.socket.close()
+                peer.send(_GREETING, launch.job, launch.rank, launch.size)
+                # Rank 0 listens already, so its reply comes within one timeout.
+                if _is_welcome(peer, timeout + 2):
+                    return peer
+                peer.socket.close()
                 trouble = f"what listens at {host}, port {port}, is not rank 0 of this job"
         time.sleep(pause)
         pause = min(pause * 1.5, 0.5)
@@ -191,29 +191,29 @@ def _answer(launch: Launch, host: str | None, timeout: float, directory: Directo
     )
 
 
-def _is_welcome(line: Line, timeout: float) -> bool:
-    # Byte by byte, so that what follows the verdict is left for the next reader.
-    line.socket.settimeout(timeout)
+def _is_welcome(peer: Peer, timeout: float) -> bool:
+    # Byte by byte, so that what follows the reply is left for the next reader.
+    peer.socket.settimeout(timeout)
     try:
-        with line.socket.makefile("rb", buffering=0) as stream:
-            verdict = json.loads(stream.readline(4096))
+        with peer.socket.makefile("rb", buffering=0) as stream:
+            reply = json.loads(stream.readline(4096))
     except (OSError, ValueError):
         return False
-    line.socket.settimeout(SOCKET_SECONDS)
-    match verdict:
+    peer.socket.settimeout(SOCKET_SECONDS)
+    match reply:
         case ["refused", str(reason), bool(timed_out)]:
             raise (DistributedTimeoutError if timed_out else DistributedError)(reason)
-    return bool(verdict == ["welcome"])
+    return bool(reply == ["welcome"])
 
 
-def addresses(lines: dict[int, Line]) -> list[str]:
+def addresses(peers: dict[int, Peer]) -> list[str]:
     """On rank 0: the IP address at which each rank can be reached by all the others."""
 
     def plain(address: tuple[str, ...]) -> str:
         return address[0].removeprefix("::ffff:")
 
-    own = [plain(line.socket.getsockname()) for line in lines.values()]
+    own = [plain(peer.socket.getsockname()) for peer in peers.values()]
     # A rank on this host may have come through the loopback, which other hosts cannot use.
     here = next((host for host in own if not is_loopback(host)), own[0] if own else LOOPBACK)
-    others = [plain(lines[rank].socket.getpeername()) for rank in sorted(lines)]
+    others = [plain(peers[rank].socket.getpeername()) for rank in sorted(peers)]
     return [here, *(here if is_loopback(host) else host for host in others)]

@@ -48,7 +48,7 @@ JOB = Job()
 
 def _close_inherited_connections() -> None:
     if JOB.group:
-        JOB.group.watchdog.drop_lines()
+        JOB.group.watchdog.disconnect()
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,7 +1,7 @@
 """Ends the job, with a reason, when a rank raises, dies, leaves early or stalls.
 
-Most engines cannot be interrupted, so a thread watches the clock and the roll call's lines.
-Rank 0 is the hub: it hears every rank, decides who is to blame and tells the others.
+Most engines cannot be interrupted, so a thread watches the clock and the other ranks.
+Rank 0 hears from every rank, decides which is at fault and tells the others.
 """
 
 from __future__ import annotations
@@ -15,9 +15,9 @@ from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from polyaccel.errors import DistributedError, DistributedTimeoutError, PolyaccelError
-from polyaccel.job.batch_check import Batch, Ledger
+from polyaccel.job.batch_check import Batch, Matcher
 from polyaccel.job.exit_policy import exit_now
-from polyaccel.job.rollcall import Line, Message, name_ranks
+from polyaccel.job.rollcall import Message, Peer, name_ranks
 
 POLL_SECONDS = 1.0  # How long rank 0 waits for the ranks to say where they are.
 GRACE_SECONDS = 3.0  # How long the script gets to raise, and clean up, by itself.
@@ -49,13 +49,13 @@ class _Inquiry(NamedTuple):
 
 
 class Watchdog:
-    """Watches one rank. Without lines (an adopted group), it only enforces the timeout."""
+    """Watches one rank. Without peers (an adopted group), it only enforces the timeout."""
 
-    def __init__(self, rank: int, size: int, timeout: float, lines: dict[int, Line]) -> None:
+    def __init__(self, rank: int, size: int, timeout: float, peers: dict[int, Peer]) -> None:
         self.rank, self.size, self.timeout = rank, size, timeout
         self.failure: Failure | None = None
-        self._lines = lines
-        self._ledgers = {peer: Ledger(rank, peer) for peer in lines}
+        self._peers = peers
+        self._matchers = {peer: Matcher(rank, peer) for peer in peers}
         self._step = 0
         self._latest = ""  # What that step is.
         self._wait: _Wait | None = None
@@ -63,7 +63,7 @@ class Watchdog:
         self._inquiry: _Inquiry | None = None
         self._departures: dict[int, int] = {}  # Rank -> the steps that it took.
         self._earliest: tuple[int, int] | None = None  # The fewest such steps, and whose.
-        self._offers: dict[int, Any] = {}
+        self._values: dict[int, Any] = {}
         self._answer: list[Any] | None = None
         self._all_left = False
         self._closed = False
@@ -100,10 +100,10 @@ class Watchdog:
         finally:
             self._wait = None
 
-    def exchange(self, what: str, offer: object) -> list[Any]:
-        """Every rank's offer, a small JSON value, in order of rank."""
+    def exchange(self, what: str, value: object) -> list[Any]:
+        """Every rank's small JSON value, in order of rank."""
         with self.step(what), self._changed:
-            self._tell_hub("offer", offer)
+            self._tell_main("value", value)
             self._await(lambda: self._answer is not None)
             answer, self._answer = self._answer, None
         return answer or []
@@ -119,8 +119,8 @@ class Watchdog:
         """Say that this rank takes no further step, and perhaps wait until all have said so."""
         with self._changed:
             self._send_batch(None)
-            self._tell_hub("leaving", self._step)
-            if together and self._lines:
+            self._tell_main("leaving", self._step)
+            if together and self._peers:
                 self._wait = _Wait("the end of the job", time.monotonic() + self.timeout)
                 self._await(lambda: self._all_left)
                 self._wait = None
@@ -137,50 +137,50 @@ class Watchdog:
         """Stop watching."""
         self._closed = True
         self._thread.join()
-        for line in self._lines.values():
-            # Closing with unread data resets the connection, which can discard our last words.
+        for peer in self._peers.values():
+            # Closing with unread data resets the connection, which can discard our last message.
             with suppress(OSError):
-                line.socket.setblocking(False)
-                line.socket.recv(65536)
-        self.drop_lines()
+                peer.socket.setblocking(False)
+                peer.socket.recv(65536)
+        self.disconnect()
 
-    def drop_lines(self) -> None:
+    def disconnect(self) -> None:
         """Close the sockets. A forked child must, or it would hide its parent's death."""
-        for line in self._lines.values():
-            line.socket.close()
+        for peer in self._peers.values():
+            peer.socket.close()
 
     def _await(self, done: Callable[[], bool]) -> None:
         self._changed.wait_for(lambda: done() or self.failure)
         if self.failure:
             raise self.failure.error()
 
-    def _tell_hub(self, *message: Any) -> None:
+    def _tell_main(self, *message: Any) -> None:
         if self.rank == 0:
             self._hear(0, list(message))
-        elif self._lines:
-            self._lines[0].send(*message)
+        elif self._peers:
+            self._peers[0].send(*message)
 
     def _tell_all(self, *message: Any) -> None:
-        for line in self._lines.values():
-            line.send(*message)
+        for peer in self._peers.values():
+            peer.send(*message)
         self._hear(self.rank, list(message))
 
     def _send_batch(self, batch: Batch | None) -> None:
-        # Both ends of a line compare, since either may have exited when the other gets this far.
-        for peer, line in self._lines.items():
-            line.send("batch", batch)
-            self._enter(peer, self.rank, batch)
+        # Both sides compare, since either may have exited by the time the other gets here.
+        for rank, peer in self._peers.items():
+            peer.send("batch", batch)
+            self._match(rank, self.rank, batch)
 
-    def _enter(self, peer: int, rank: int, batch: Batch | None) -> None:
-        if reason := self._ledgers[peer].enter(rank, batch):
+    def _match(self, peer: int, rank: int, batch: Batch | None) -> None:
+        if reason := self._matchers[peer].add(rank, batch):
             self._fail(Failure(reason, False))
 
     def _fail(self, failure: Failure, quiet: bool = False) -> None:
         if self.failure:
             return
         self.failure = failure
-        for line in self._lines.values():
-            line.send("failed", *failure)
+        for peer in self._peers.values():
+            peer.send("failed", *failure)
         if not quiet:
             # Not through sys.stderr, whose lock a stuck thread may hold.
             with suppress(OSError):
@@ -192,13 +192,13 @@ class Watchdog:
             case ["failed", reason, timed_out, code]:
                 self._fail(Failure(reason, timed_out, code))
             case ["batch", batch]:
-                self._enter(sender, sender, batch and Batch(*batch))
+                self._match(sender, sender, batch and Batch(*batch))
             # To rank 0.
-            case ["offer", offer]:
-                self._offers[sender] = offer
-                if len(self._offers) == self.size:
-                    offers, self._offers = self._offers, {}
-                    self._tell_all("offers", [offers[rank] for rank in range(self.size)])
+            case ["value", value]:
+                self._values[sender] = value
+                if len(self._values) == self.size:
+                    values, self._values = self._values, {}
+                    self._tell_all("values", [values[rank] for rank in range(self.size)])
             case ["leaving", steps]:
                 self._departures[sender] = steps
                 if sender == 0 or self._earliest is None or steps < self._earliest[0]:
@@ -211,15 +211,15 @@ class Watchdog:
             case ["at", step] if self._inquiry:
                 self._inquiry.steps[sender] = step
             # From rank 0.
-            case ["offers", offers]:
-                self._answer = offers
+            case ["values", values]:
+                self._answer = values
             case ["left", rank, steps]:
                 self._departures[rank] = steps
                 self._earliest = min(self._earliest or (steps, rank), (steps, rank))
             case ["all left"]:
                 self._all_left = True
             case ["where"]:
-                self._tell_hub("at", self._step)
+                self._tell_main("at", self._step)
         self._changed.notify_all()
 
     def _check_departures(self) -> None:
@@ -236,11 +236,11 @@ class Watchdog:
             self._time_out(inquiry.asker, inquiry.what, self._blame(inquiry))
         elif wait is None or now < wait.deadline:
             return
-        elif not self._lines:
+        elif not self._peers:
             self._time_out(self.rank, wait.what, "another rank has not reached it")
         elif wait is not self._reported:
             self._reported = wait
-            self._tell_hub("overdue", wait.what, self._step)
+            self._tell_main("overdue", wait.what, self._step)
         elif now > wait.deadline + 2 * POLL_SECONDS:
             self._time_out(self.rank, wait.what, "rank 0 does not respond")
 
@@ -266,8 +266,8 @@ class Watchdog:
 
     def _run(self) -> None:
         with selectors.DefaultSelector() as selector:
-            for rank, line in self._lines.items():
-                selector.register(line.socket, selectors.EVENT_READ, rank)
+            for rank, peer in self._peers.items():
+                selector.register(peer.socket, selectors.EVENT_READ, rank)
             while not self.failure:
                 if self._closed:
                     return
@@ -285,7 +285,7 @@ class Watchdog:
         os._exit(self.failure.code)
 
     def _read(self, rank: int) -> bool:
-        messages = self._lines[rank].receive()
+        messages = self._peers[rank].receive()
         for message in messages or ():
             self._hear(rank, message)
         if messages is None and rank not in self._departures:

@@ -57,18 +57,18 @@ def read_rank_table(path: str, rank: int, size: int) -> TableEntry:
         status = Path(path).stat()
         if status.st_size > MAX_TABLE_BYTES or not Path(path).is_file():
             raise InvalidValueError(f"{source} is not a file of at most {MAX_TABLE_BYTES} bytes.")
-        seats = _seats(source, path, (status.st_mtime_ns, status.st_size))
+        entries = _entries(source, path, (status.st_mtime_ns, status.st_size))
     except OSError as error:
         raise InvalidValueError(f"{source} cannot be read: {error.strerror}.") from None
-    if len(seats) != size:
+    if len(entries) != size:
         raise InvalidValueError(
-            f"RANK_SIZE={size} contradicts {source}, which lists {len(seats)} ranks."
+            f"RANK_SIZE={size} contradicts {source}, which lists {len(entries)} ranks."
         )
-    return seats[rank]
+    return entries[rank]
 
 
 @lru_cache(maxsize=1)  # The rank getters detect on every call until the ranks have joined.
-def _seats(source: str, path: str, version: tuple[int, int]) -> dict[int, TableEntry]:
+def _entries(source: str, path: str, version: tuple[int, int]) -> dict[int, TableEntry]:
     table = _parse(source, Path(path).read_bytes())
     if isinstance(table, dict) and str(table.get("status")).strip().lower() == "initializing":
         raise InvalidValueError(f"{source} is not complete yet: its status is 'initializing'.")
@@ -78,7 +78,7 @@ def _seats(source: str, path: str, version: tuple[int, int]) -> dict[int, TableE
             f"{source}: server_count is {table['server_count']}, "
             f"but server_list has {len(servers)} entries."
         )
-    seats: dict[int, TableEntry] = {}
+    entries: dict[int, TableEntry] = {}
     for server in servers:
         devices = sorted(
             (_whole(source, device, "rank_id"), _whole(source, device, "device_id"))
@@ -86,13 +86,13 @@ def _seats(source: str, path: str, version: tuple[int, int]) -> dict[int, TableE
         )
         host = str(server.get("host_ip") or _field(source, server, "server_id")).strip()
         for local_rank, (rank, device_index) in enumerate(devices):
-            if rank in seats:
+            if rank in entries:
                 raise InvalidValueError(f"{source} lists rank_id {rank} twice.")
-            seats[rank] = TableEntry(local_rank, len(devices), device_index, host)
-    for rank in range(len(seats)):
-        if rank not in seats:
-            raise InvalidValueError(f"{source} lists {len(seats)} ranks, but no rank_id {rank}.")
-    return {rank: seat._replace(host=seats[0].host) for rank, seat in seats.items()}
+            entries[rank] = TableEntry(local_rank, len(devices), device_index, host)
+    for rank in range(len(entries)):
+        if rank not in entries:
+            raise InvalidValueError(f"{source} lists {len(entries)} ranks, but no rank_id {rank}.")
+    return {rank: one._replace(host=entries[0].host) for rank, one in entries.items()}
 
 
 def _address(entry: object) -> tuple[str, int]:

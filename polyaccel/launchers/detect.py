@@ -24,9 +24,9 @@ def detect(environ: Environment) -> Launch:
     """
     for trigger, read in _LAUNCHERS:
         if _text(environ, trigger) and (launch := read(environ)):
-            _check_leftovers(environ, launch)
+            _check_sizes(environ, launch)
             return launch
-    _check_leftovers(environ, ALONE)
+    _check_sizes(environ, ALONE)
     return ALONE
 
 
@@ -91,7 +91,7 @@ def _ranks(
 def _meeting(
     environ: Environment, launch: Launch, host: str | None = None, job: str = ""
 ) -> Launch:
-    """Add the meeting point. MASTER_ADDR and MASTER_PORT win under every launcher."""
+    """Add rank 0's address. MASTER_ADDR and MASTER_PORT win under every launcher."""
     # Below the ephemeral range, and different for jobs that share a host.
     port = 20000 + zlib.crc32(job.encode()) % 9000 if job else DEFAULT_PORT
     host = _text(environ, "MASTER_ADDR") or host
@@ -234,7 +234,7 @@ _SIZES = (
 )
 
 
-def _check_leftovers(environ: Environment, launch: Launch) -> None:
+def _check_sizes(environ: Environment, launch: Launch) -> None:
     """Refuse a size without a rank, unless the launcher that was found agrees with it."""
     for size_name, rank_name in _SIZES:
         if _text(environ, rank_name):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import polyaccel as pa
-from polyaccel.job.batch_check import Ledger
+from polyaccel.job.batch_check import Matcher
 from polyaccel.job.topology import Topology
 from polyaccel.training.data import loader as loaders
 from tests.distributed.jobs import Process
@@ -17,17 +17,17 @@ X = np.random.default_rng(0).normal(size=(40, 3))
 
 @pytest.fixture
 def verdict(monkeypatch):
-    """What the ledger says first of two ranks that each run `script(rank)`, and then leave."""
+    """What the matcher says first of two ranks that each run `script(rank)`, and then leave."""
 
     def run(script):
-        ledger, said = Ledger(0, 1), []
+        matcher, said = Matcher(0, 1), []
         for rank in range(2):
             place = Topology(rank, 2)
             monkeypatch.setattr(loaders, "get_topology", lambda place=place: place)
             monkeypatch.setattr(loaders, "announce", lambda b, r=rank: said.append((r, b)))
             script(rank)
             said.append((rank, None))
-        return next(filter(None, (ledger.enter(*entry) for entry in said)), None)
+        return next(filter(None, (matcher.add(*entry) for entry in said)), None)
 
     pa.set_backend("numpy")
     return run
