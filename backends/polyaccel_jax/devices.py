@@ -15,8 +15,8 @@ from polyaccel.plugin import Devices, DeviceSpec, MemoryStats, errors
 _start_failures: list[str] = []
 
 
-def _running() -> Mapping[str, Any]:
-    """JAX's running platforms, started if need be."""
+def _platforms() -> Mapping[str, Any]:
+    """Start JAX, and return its clients."""
     try:
         return backends()
     except RuntimeError as error:
@@ -61,7 +61,7 @@ class JaxDevice(DeviceSpec):
         return list(jax.local_devices(backend=self.platform or self.kind))
 
     def count(self) -> int:
-        _running()
+        _platforms()
         try:
             return len(self._devices())
         except RuntimeError:
@@ -142,7 +142,7 @@ class JaxDevices(Devices):
     def discover(self) -> Sequence[DeviceSpec]:
         return [
             JaxDevice(kind=name.lower(), platform=name, collectives="xla", priority=10)
-            for name, client in _running().items()
+            for name, client in _platforms().items()
             if client.platform != CUDA.platform
         ]
 
@@ -151,7 +151,7 @@ class JaxDevices(Devices):
             return None
         name = device.platform
         if name != CUDA.platform:  # A plugin may be registered under another name than its own.
-            name = next((key for key, one in _running().items() if one is device.client), name)
+            name = next((key for key, one in _platforms().items() if one is device.client), name)
         local = device.client.local_devices()
         return (_kind_of(name), local.index(device)) if device in local else None
 

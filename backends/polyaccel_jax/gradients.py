@@ -16,13 +16,13 @@ def _widen(x: Tensor) -> Tensor:
     return x.astype(jnp.float32) if x.dtype.itemsize < 4 else jnp.asarray(x)
 
 
-def _is_placed(x: object) -> bool:
+def _is_committed(x: object) -> bool:
     return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.committed
 
 
-def _beside(x: Tensor, like: Tensor) -> Tensor:
-    """`x` on the devices of `like`. JAX refuses operands that are committed to different ones."""
-    if not (_is_placed(x) and _is_placed(like)) or x.devices() == like.devices():
+def _colocate(x: Tensor, like: Tensor) -> Tensor:
+    """Move `x` to the devices of `like`, as JAX refuses operands on different ones."""
+    if not (_is_committed(x) and _is_committed(like)) or x.devices() == like.devices():
         return x
     where = like.sharding
     if isinstance(where, jax.sharding.NamedSharding):
@@ -30,8 +30,8 @@ def _beside(x: Tensor, like: Tensor) -> Tensor:
     return jax.device_put(x, where)
 
 
-def _on_several_placements(tensors: Any) -> bool:
-    shardings = {x.sharding for x in jax.tree.leaves(tensors) if _is_placed(x)}
+def _on_mixed_devices(tensors: Any) -> bool:
+    shardings = {x.sharding for x in jax.tree.leaves(tensors) if _is_committed(x)}
     return len({frozenset(sharding.device_set) for sharding in shardings}) > 1
 
 
@@ -55,11 +55,11 @@ class JaxGradients(Gradients):
     def multiply(self, x: Tensor, *factors: Tensor) -> Tensor:
         product = _widen(x)
         for factor in factors:
-            product = product * _beside(factor, x).astype(jnp.finfo(product.dtype).dtype)
+            product = product * _colocate(factor, x).astype(jnp.finfo(product.dtype).dtype)
         return product.astype(x.dtype)
 
     def convert(self, x: Tensor | float, like: Tensor) -> Tensor:
-        return _beside(jnp.asarray(x).astype(like.dtype), like)
+        return _colocate(jnp.asarray(x).astype(like.dtype), like)
 
     def reduce(self, x: Tensor, op: Reduction, axes: Axes = None) -> Tensor:
         keep = axes is not None
@@ -70,11 +70,11 @@ class JaxGradients(Gradients):
         return jnp.where(jnp.isnan(x).any(axis=axes, keepdims=keep), jnp.nan, peak)
 
     def where(self, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
-        return jnp.where(_beside(condition, y), _beside(x, y), y)
+        return jnp.where(_colocate(condition, y), _colocate(x, y), y)
 
     def stack(self, scalars: Sequence[Tensor]) -> Tensor:
-        home = next((x for x in scalars if _is_placed(x)), None)
-        return jnp.stack([_beside(x, home) for x in scalars])
+        first = next((x for x in scalars if _is_committed(x)), None)
+        return jnp.stack([_colocate(x, first) for x in scalars])
 
     def is_double(self, x: Tensor) -> bool:
         return bool(x.dtype == jnp.float64)
@@ -89,7 +89,7 @@ class JaxGradients(Gradients):
         return Differentiated(value, aux, grads)
 
     def run(self, rule: Callable[..., T], options: object, *tensors: Any) -> T:
-        chosen = rule if _on_several_placements(tensors) else _compiled(rule)
+        chosen = rule if _on_mixed_devices(tensors) else _compiled(rule)
         return chosen(self, options, *tensors)
 
     def sum_squares(self, x: Tensor) -> Tensor:
@@ -102,8 +102,8 @@ class JaxGradients(Gradients):
         # On an accelerator, a conditional makes the host wait for its predicate.
         if not self.is_traced(values[0]) or jax.default_backend() != "cpu":
             return safe()
-        right, result = quick()
-        chosen: T = jax.lax.cond(right, lambda: result, safe)
+        valid, result = quick()
+        chosen: T = jax.lax.cond(valid, lambda: result, safe)
         return chosen
 
 

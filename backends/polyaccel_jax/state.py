@@ -13,14 +13,10 @@ import numpy as np
 
 from polyaccel.plugin import DType, errors
 from polyaccel.plugin.state import Held, Read, Region, Shard, State, Stateful
-from polyaccel_jax.tensors import TENSORS
+from polyaccel_jax.tensors import TENSORS, is_key
 from polyaccel_keras import keras_adapter
 
 _ALIGNMENT = 64  # JAX's CPU client adopts a buffer that is aligned so, without copying it again.
-
-
-def _is_key(tensor: Any) -> bool:
-    return not isinstance(tensor.dtype, np.dtype)
 
 
 def _region(index: Sequence[slice], shape: Sequence[int]) -> Region:
@@ -29,7 +25,7 @@ def _region(index: Sequence[slice], shape: Sequence[int]) -> Region:
     return tuple(slice(*axis.indices(size)[:2]) for axis, size in zip(axes, shape, strict=True))
 
 
-def _private_copy(array: Any) -> Any:
+def _aligned_copy(array: Any) -> Any:
     raw = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
     copy = np.ndarray(array.shape, array.dtype, raw.data, -raw.ctypes.data % _ALIGNMENT)
     np.copyto(copy, array)
@@ -84,7 +80,7 @@ class JaxState(State):
         return super().is_tensor(cls) or issubclass(cls, jax.ShapeDtypeStruct)
 
     def describe(self, tensor: Any) -> tuple[DType, tuple[int, ...]]:
-        if _is_key(tensor):
+        if is_key(tensor):
             tensor = jax.eval_shape(jax.random.key_data, tensor)
         return super().describe(tensor)
 
@@ -96,10 +92,10 @@ class JaxState(State):
             raise errors.InvalidTypeError("it was deleted, or donated to a jitted function")
 
     def shards(self, tensor: Any) -> Sequence[Shard] | None:
-        # One that this process holds whole is rank 0's, as any other framework's tensor is.
+        # Rank 0 alone writes an array that it holds whole.
         if tensor.is_fully_addressable or tensor.is_fully_replicated or not tensor.size:
             return None
-        data = jax.random.key_data(tensor) if _is_key(tensor) else tensor
+        data = jax.random.key_data(tensor) if is_key(tensor) else tensor
         return [
             Shard(tuple(axis.start for axis in _region(shard.index, data.shape)), shard.data)
             for shard in data.addressable_shards
@@ -118,8 +114,8 @@ class JaxState(State):
         if not tensor.size:
             dtype, shape = self.describe(tensor)
             return np.empty(shape, dtype)
-        # An array keeps its host copy for as long as it lives. A second handle takes that away.
-        if not _is_key(tensor):
+        # An array caches its host copy, so read through a temporary array.
+        if not is_key(tensor):
             parts = [shard.data for shard in tensor.addressable_shards]
             tensor = jax.make_array_from_single_device_arrays(tensor.shape, tensor.sharding, parts)
         return self.tensors.to_host(tensor)
@@ -129,22 +125,22 @@ class JaxState(State):
         sharding = like.sharding
         if sharding is not None and len(sharding.device_set) > 1:
             data = jax.make_array_from_callback(
-                shape, sharding, lambda index: _private_copy(read(_region(index or (), shape)))
+                shape, sharding, lambda index: _aligned_copy(read(_region(index or (), shape)))
             )
         else:
             # A committed array cannot join one on other devices, so it stays as its template is.
             committed = sharding is not None and getattr(like, "committed", True)
             device = None if committed or sharding is None else next(iter(sharding.device_set))
             with jax.default_device(device) if device else nullcontext():
-                data = jax.device_put(_private_copy(read()), sharding if committed else None)
-        if _is_key(like):
+                data = jax.device_put(_aligned_copy(read()), sharding if committed else None)
+        if is_key(like):
             return jax.random.wrap_key_data(data, dtype=like.dtype)
         return data.block_until_ready()
 
     def create(self, read: Read, device: Any) -> Any:
         # Uncommitted, like the Python number that it may replace beside arrays on many devices.
         with jax.default_device(device):
-            return jax.device_put(_private_copy(read())).block_until_ready()
+            return jax.device_put(_aligned_copy(read())).block_until_ready()
 
 
 STATE = JaxState(TENSORS)

@@ -14,7 +14,7 @@ from polyaccel.plugin import Array, DType, Node, Placement, Tensors, errors, is_
 from polyaccel_jax.devices import DEVICES
 
 
-def _is_key(tensor: Any) -> bool:
+def is_key(tensor: Any) -> bool:
     return not isinstance(tensor.dtype, np.dtype)
 
 
@@ -43,7 +43,7 @@ class JaxTensors(Tensors):
 
     def dtype_of(self, tensor: Any) -> DType | None:
         dtype: DType = tensor.dtype
-        return None if _is_key(tensor) or dtype == jax.dtypes.float0 else dtype
+        return None if is_key(tensor) or dtype == jax.dtypes.float0 else dtype
 
     def parse_dtype(self, dtype: object) -> DType | None:
         return np.dtype(dtype) if isinstance(dtype, type(jnp.float32)) else None
@@ -68,7 +68,7 @@ class JaxTensors(Tensors):
         return isinstance(tensor, jax.core.Tracer)
 
     def to_host(self, tensor: Any) -> Array:
-        if _is_key(tensor):
+        if is_key(tensor):
             tensor = jax.random.key_data(tensor)
         if not (tensor.is_fully_addressable or tensor.is_fully_replicated):
             raise errors.ConversionError(

@@ -17,7 +17,7 @@ from polyaccel.plugin import Devices, DeviceSpec, MemoryStats, errors
 from polyaccel_tensorflow import private
 
 _log = logging.getLogger("polyaccel")
-_LONE_HOST = "/job:localhost/replica:0/task:0"
+_LOCAL_TASK = "/job:localhost/replica:0/task:0"
 _DEVICE_NODES = Path("/dev")
 
 
@@ -81,14 +81,14 @@ class TensorFlowDevice(DeviceSpec):
         host = ""
         if private.has_started(private.runtime()):
             host = tf.config.list_logical_devices("CPU")[0].name.rpartition("/")[0]
-        return f"{host or _LONE_HOST}/device:{self.device_type}:{index}"
+        return f"{host or _LOCAL_TASK}/device:{self.device_type}:{index}"
 
     def bind(self, index: int) -> None:
         _binding.scope.close()
         # A scope also pins what TensorFlow would rather place elsewhere, so none is opened for
         # the device that it takes anyway: the first, where no other type of accelerator competes.
-        rivals = {device.device_type for device in tf.config.get_visible_devices()}
-        if tf.executing_eagerly() and (index or rivals - {"CPU", self.device_type}):
+        types = {device.device_type for device in tf.config.get_visible_devices()}
+        if tf.executing_eagerly() and (index or types - {"CPU", self.device_type}):
             _binding.scope.enter_context(tf.device(self.native(index)))
 
     def synchronize(self, index: int) -> None:
@@ -136,7 +136,7 @@ class _Ascend(TensorFlowDevice):
         return f"there is no {_DEVICE_NODES}/davinci<N>. Check the driver with npu-smi info."
 
     def native(self, index: int) -> str:
-        return f"{_LONE_HOST}/device:NPU:{index}"
+        return f"{_LOCAL_TASK}/device:NPU:{index}"
 
     def bind(self, index: int) -> None:
         import npu_device

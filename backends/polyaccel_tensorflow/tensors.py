@@ -156,14 +156,14 @@ class TensorFlowTensors(Tensors):
                 f"A built {name} cannot change its dtype. Call keras.config.set_dtype_policy"
                 f"({to.dtype.name!r}) before building it."
             )
-        astray = [v for v in variables if not _is_on(_unwrap(v), to.device)]
-        if any(isinstance(variable, tf.Variable) for variable in astray):
+        misplaced = [v for v in variables if not _is_on(_unwrap(v), to.device)]
+        if any(isinstance(variable, tf.Variable) for variable in misplaced):
             raise errors.UnsupportedError(
                 f"A tf.Variable cannot change its device, and this {name} has some that are not "
                 f"on {to.device}. Build it after set_backend, or under tf.device(get_device())."
             )
         with tf.device(to.device):
-            for variable in astray:
+            for variable in misplaced:
                 from polyaccel_keras.private import VARIABLE_STORAGE
 
                 old = variable.value
@@ -178,7 +178,9 @@ class TensorFlowTensors(Tensors):
                 setattr(new, private.VARIABLE_ID, getattr(old, private.VARIABLE_ID))
                 setattr(variable, VARIABLE_STORAGE, new)
         for traced in ("train_function", "test_function", "predict_function"):
-            if astray and getattr(module, traced, None) is not None:  # It holds the old variables.
+            if (
+                misplaced and getattr(module, traced, None) is not None
+            ):  # It holds the old variables.
                 setattr(module, traced, None)
 
     def default_device(self, device: Any) -> AbstractContextManager[object]:
