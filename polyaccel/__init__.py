@@ -6,9 +6,7 @@ Each name is imported on first use, so that `import polyaccel` costs next to not
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
-from polyaccel.base import version as _version
-
-__version__ = _version.__version__
+from polyaccel.base.version import __version__  # noqa: F401
 
 if TYPE_CHECKING:
     from polyaccel.checkpoint import PerRank as PerRank
@@ -70,47 +68,26 @@ if TYPE_CHECKING:
     from polyaccel.training.precision import autocast as autocast
 
 _EXPORTS = {
-    "checkpoint": ("PerRank", "latest_step", "load_checkpoint", "save_checkpoint"),
-    "devices.queries": ("device_info", "empty_cache", "memory_stats", "synchronize", "timer"),
-    "devices.seeding": ("get_rng_state", "next_key", "seed_worker", "set_rng_state", "set_seed"),
-    "devices.selection": (
-        "Backend",
-        "available_backends",
-        "device_count",
-        "get_backend",
-        "get_device",
-        "set_backend",
-        "supports",
-        "use_backend",
-    ),
-    "distributed.collectives": (
-        "all_gather",
-        "all_gather_object",
-        "all_reduce",
-        "barrier",
-        "broadcast",
-        "broadcast_object",
-    ),
-    "distributed.coordination": ("RankFilter", "main_process_first", "print_main"),
-    "distributed.join": ("init_distributed",),
-    "distributed.stopping": ("stop_requested",),
-    "errors": ("PolyaccelError",),
-    "job.group": ("get_local_rank", "get_rank", "get_world_size", "is_main_process", "shutdown"),
-    "job.topology": ("World",),
-    "tensors.gradients": (
-        "Clipped",
-        "all_finite",
-        "clip_grad",
-        "find_nonfinite",
-        "grad_norm",
-        "value_and_grad",
-    ),
-    "tensors.placement": ("run_on_host", "to_device", "to_numpy"),
-    "training.data": ("Loader", "Mean"),
-    "training.models": ("data_parallel", "global_batch", "no_sync", "unwrap"),
-    "training.precision": ("LossScaler", "autocast"),
+    "checkpoint": "PerRank latest_step load_checkpoint save_checkpoint",
+    "devices.queries": "device_info empty_cache memory_stats synchronize timer",
+    "devices.seeding": "get_rng_state next_key seed_worker set_rng_state set_seed",
+    "devices.selection": "Backend available_backends device_count get_backend "
+    "get_device set_backend supports use_backend",
+    "distributed.collectives": "all_gather all_gather_object all_reduce "
+    "barrier broadcast broadcast_object",
+    "distributed.coordination": "RankFilter main_process_first print_main",
+    "distributed.join": "init_distributed",
+    "distributed.stopping": "stop_requested",
+    "errors": "PolyaccelError",
+    "job.group": "get_local_rank get_rank get_world_size is_main_process shutdown",
+    "job.topology": "World",
+    "tensors.gradients": "Clipped all_finite clip_grad find_nonfinite grad_norm value_and_grad",
+    "tensors.placement": "run_on_host to_device to_numpy",
+    "training.data": "Loader Mean",
+    "training.models": "data_parallel global_batch no_sync unwrap",
+    "training.precision": "LossScaler autocast",
 }
-_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 
 if not TYPE_CHECKING:  # A type checker that saw __getattr__ would accept any misspelt name.
     __all__ = sorted(_HOMES)

@@ -9,7 +9,6 @@ __all__ = ["FRAMEWORK", "JaxDevice"]
 FRAMEWORK = Framework(
     name="jax",
     package=__name__,
-    aliases=(),
     priority=10,
     install="pip install 'polyaccel[jax]'",
     joins_first=True,
