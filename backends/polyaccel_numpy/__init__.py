@@ -1,8 +1,7 @@
-"""The NumPy backend. Importing this package does not import NumPy."""
-
-from typing import TYPE_CHECKING
+"""The NumPy backend."""
 
 from polyaccel.plugin import Framework
+from polyaccel_numpy.devices import NumpyDevice
 
 __all__ = ["FRAMEWORK", "NumpyDevice"]
 
@@ -13,14 +12,3 @@ FRAMEWORK = Framework(
     priority=None,
     install="pip install numpy",
 )
-
-if TYPE_CHECKING:
-    from polyaccel_numpy.devices import NumpyDevice
-else:
-
-    def __getattr__(name):
-        if name != "NumpyDevice":
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from polyaccel_numpy.devices import NumpyDevice
-
-        return NumpyDevice

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import platform
 import re
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -12,10 +11,9 @@ import psutil
 
 def _proc_field(file: str, name: str) -> str | None:
     """A field of Linux's /proc that psutil does not report."""
-    with suppress(OSError):
-        if found := re.search(rf"^{name}\s*:\s*(.+)", Path("/proc", file).read_text(), re.M):
-            return found[1]
-    return None
+    path = Path("/proc", file)
+    found = re.search(rf"^{name}\s*:\s*(.+)", path.read_text(), re.M) if psutil.LINUX else None
+    return found[1] if found else None
 
 
 def cpu_name() -> str | None:

@@ -4,19 +4,9 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any
 
-
-class Row(Protocol):
-    """The part of a `DeviceSpec` that probing uses."""
-
-    @property
-    def requires(self) -> str | None: ...
-    @property
-    def visible_devices(self) -> str | None: ...
-    def load(self) -> None: ...
-    def count(self) -> int: ...
-    def diagnose(self) -> str | None: ...
+Row = Any  # A DeviceSpec, whose module imports this one.
 
 
 @dataclass(frozen=True)

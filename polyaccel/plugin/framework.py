@@ -7,7 +7,7 @@ import importlib.util
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, cast
 
 from polyaccel.errors import FrameworkUnavailableError, UnsupportedError
 from polyaccel.plugin.version import API_VERSION as API_VERSION
@@ -78,7 +78,7 @@ class Framework:
         explain = getattr(importlib.import_module(self.package), "explain_import_error", None)
         return (explain and explain(error)) or f"Mend or reinstall {self.name}."
 
-    def _part(self, name: str) -> Any:
+    def _part(self, name: str) -> object:
         self.load()
         module = f"{self.package}.{name}"
         if importlib.util.find_spec(module) is None:
@@ -89,45 +89,36 @@ class Framework:
 
     @cached_property
     def devices(self) -> Devices:
-        part: Devices = self._part("devices")
-        return part
+        return cast("Devices", self._part("devices"))
 
     @cached_property
     def tensors(self) -> Tensors:
-        part: Tensors = self._part("tensors")
-        return part
+        return cast("Tensors", self._part("tensors"))
 
     @cached_property
     def seeding(self) -> Seeding:
-        part: Seeding = self._part("seeding")
-        return part
+        return cast("Seeding", self._part("seeding"))
 
     @cached_property
     def gradients(self) -> Gradients:
-        part: Gradients = self._part("gradients")
-        return part
+        return cast("Gradients", self._part("gradients"))
 
     @cached_property
     def precision(self) -> Precision:
-        part: Precision = self._part("precision")
-        return part
+        return cast("Precision", self._part("precision"))
 
     @cached_property
     def collectives(self) -> Collectives:
-        part: Collectives = self._part("collectives")
-        return part
+        return cast("Collectives", self._part("collectives"))
 
     @cached_property
     def parallel(self) -> Parallel:
-        part: Parallel = self._part("parallel")
-        return part
+        return cast("Parallel", self._part("parallel"))
 
     @cached_property
     def state(self) -> State:
-        part: State = self._part("state")
-        return part
+        return cast("State", self._part("state"))
 
     @cached_property
     def probes(self) -> Probes:
-        part: Probes = self._part("probes")
-        return part
+        return cast("Probes", self._part("probes"))

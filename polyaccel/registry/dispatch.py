@@ -25,11 +25,9 @@ _owners: dict[type, _Owner] = dict.fromkeys(
 def _find_owner(cls: type) -> _Owner:
     owner = _NOBODY
     for framework in table.imported_frameworks():
-        if framework.tensors.is_tensor(cls):
-            owner = _Owner(framework, framework)
-            break
-        if framework.tensors.is_module(cls):
-            owner = _Owner(None, framework)
+        is_tensor = framework.tensors.is_tensor(cls)
+        if is_tensor or framework.tensors.is_module(cls):
+            owner = _Owner(framework if is_tensor else None, framework)
             break
     if len(_owners) < CACHE_LIMIT:
         _owners[cls] = owner

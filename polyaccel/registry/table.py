@@ -36,12 +36,6 @@ class BrokenRow(DeviceSpec):
 
     reason: str
 
-    @classmethod
-    def of(cls, framework: str, kind: str, reason: str) -> BrokenRow:
-        row = cls(kind=kind, reason=reason, priority=None)
-        object.__setattr__(row, "framework", framework)
-        return row
-
     def count(self) -> int:
         return 0
 
@@ -63,11 +57,13 @@ _errors: dict[str, str] = {}
 
 
 @cache
-def _entry_points() -> tuple[EntryPoint, ...]:
-    from importlib.metadata import entry_points
+def entry_points() -> tuple[EntryPoint, ...]:
+    """The installed plugins of every kind, from one scan of the packages' metadata."""
+    from importlib import metadata
 
-    found = entry_points()
-    return (*found.select(group=FRAMEWORK_GROUP), *found.select(group=DEVICE_GROUP))
+    found = metadata.entry_points()
+    groups = (FRAMEWORK_GROUP, DEVICE_GROUP, "polyaccel.launchers")
+    return tuple(point for group in groups for point in found.select(group=group))
 
 
 def _check_api(entry: Framework | DeviceSpec, label: str) -> None:
@@ -100,7 +96,7 @@ def _add_framework(known: dict[str, Framework], framework: Framework, replaces: 
 @cache
 def _frameworks() -> dict[str, Framework]:
     known: dict[str, Framework] = {}
-    for point in _entry_points():
+    for point in entry_points():
         if point.group == FRAMEWORK_GROUP:
             try:
                 _add_framework(known, point.load(), replaces=False)
@@ -152,7 +148,7 @@ def _section(framework: Framework) -> _Section:
         built_in = {row.kind: row for row in framework.devices.rows}
         points = [
             point
-            for point in _entry_points()
+            for point in entry_points()
             if point.group == DEVICE_GROUP and point.name.partition(".")[0] == framework.name
         ]
         # Importing the framework may have run a vendor's register_device, and so this function.
@@ -199,16 +195,14 @@ def _load_plugins(framework: Framework, kind: str | None = None) -> None:
                 raise PluginError(f"it gives no {framework.name} row of the kind {named!r}.")
         except Exception as error:
             reason = _record_failure(point, error)
-            section.rows.setdefault(named, BrokenRow.of(framework.name, named, reason))
-
-
-def _resolve(framework: Framework | str) -> Framework:
-    return get_framework(framework) if isinstance(framework, str) else framework
+            row = BrokenRow(kind=named, reason=reason, priority=None)
+            object.__setattr__(row, "framework", framework.name)
+            section.rows.setdefault(named, row)
 
 
 def rows(framework: Framework | str) -> list[DeviceSpec]:
     """A framework's rows, the preferred first. Imports the framework, and no vendor's package."""
-    framework = _resolve(framework)
+    framework = get_framework(framework) if isinstance(framework, str) else framework
     with _lock:
         _load_plugins(framework)
         known = _section(framework).rows
@@ -218,7 +212,7 @@ def rows(framework: Framework | str) -> list[DeviceSpec]:
 
 def get_row(framework: Framework | str, kind: str) -> DeviceSpec:
     """The row with that kind or alias, available or not."""
-    framework = _resolve(framework)
+    framework = get_framework(framework) if isinstance(framework, str) else framework
     word = kind.strip().lower()
     with _lock:
         _load_plugins(framework, word)
@@ -239,7 +233,7 @@ def plugin_errors() -> dict[str, str]:
     known = {framework.name for framework in frameworks()}
     misnamed = {
         point.name: f"its entry point in {DEVICE_GROUP} is not named '<framework>.<kind>'"
-        for point in _entry_points()
+        for point in entry_points()
         if point.group == DEVICE_GROUP and point.name.partition(".")[0] not in known
     }
     return misnamed | _errors

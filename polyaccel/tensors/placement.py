@@ -186,14 +186,6 @@ def _first_tensor(tree: Any, framework: Framework) -> Any:
     return next((leaf for leaf in leaves if dispatch.framework_of(leaf) is framework), None)
 
 
-def _arguments_on(host: selection.Backend, arguments: list[Any]) -> list[Any]:
-    """One with no tensor in it stays the caller's own object, which the function may change."""
-    return [
-        given if _first_tensor(given, host.impl) is None else moved
-        for given, moved in zip(arguments, _transfer(arguments, host), strict=True)
-    ]
-
-
 def run_on_host(function: Callable[P, R]) -> Callable[P, R]:
     """Decorate a function whose ops the device lacks, so that it runs on the CPU.
 
@@ -212,7 +204,9 @@ def run_on_host(function: Callable[P, R]) -> Callable[P, R]:
             kind, index = framework.tensors.device_of(first)
             home = selection.locate(framework, f"{kind}:{index}")
         host = _host_of(framework)
-        moved = _arguments_on(host, arguments)
+        # An argument with no tensor in it stays the caller's own, which the function may change.
+        pairs = zip(arguments, _transfer(arguments, host), strict=True)
+        moved = [old if _first_tensor(old, framework) is None else new for old, new in pairs]
         host_args: Any = moved[: len(args)]
         host_kwargs: Any = dict(zip(kwargs, moved[len(args) :], strict=True))
         with framework.tensors.default_device(host.device):

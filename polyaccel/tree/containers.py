@@ -7,31 +7,21 @@ allocated by its built-in base, and gets the original's attributes.
 from __future__ import annotations
 
 import array
+import collections
 import copy
 import dataclasses
 import enum
-from collections import ChainMap, OrderedDict, UserDict, UserList, UserString, defaultdict, deque
-from collections.abc import (
-    Callable,
-    ItemsView,
-    Iterable,
-    Mapping,
-    MutableMapping,
-    MutableSequence,
-    Sequence,
-    Set,
-    ValuesView,
-)
+from collections import ChainMap, OrderedDict, UserDict, UserList, abc, defaultdict, deque
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
 from polyaccel.errors import InvalidTypeError
 from polyaccel.plugin import Node
 
-Splitter = Callable[[Any], Node]
+Splitter = abc.Callable[[Any], Node]
 
 # Sequences or records to Python, but single values to a user.
-ATOMS = (str, bytes, bytearray, memoryview, range, array.array, UserString, enum.Enum)
+ATOMS = (str, bytes, bytearray, memoryview, range, array.array, collections.UserString, enum.Enum)
 
 
 def _copy_attributes(old: Any, new: Any) -> Any:
@@ -92,7 +82,7 @@ def _split_collection(old: Any) -> Node:
     return Node(range(len(old)), list(old), rebuild)
 
 
-def _check_hashable(old: Any, values: Iterable[Any]) -> None:
+def _check_hashable(old: Any, values: abc.Iterable[Any]) -> None:
     for value in values:
         try:
             hash(value)
@@ -103,7 +93,7 @@ def _check_hashable(old: Any, values: Iterable[Any]) -> None:
             ) from None
 
 
-def _split_record(old: Any, names: Iterable[str]) -> Node:
+def _split_record(old: Any, names: abc.Iterable[str]) -> Node:
     present = [name for name in names if hasattr(old, name)]  # `init=False` may be unset.
 
     def rebuild(values: list[Any]) -> Any:
@@ -130,13 +120,13 @@ def _split_wrapper(old: Any) -> Node:
 
 def _split_other(old: Any) -> Node:
     """A mapping, sequence or set whose storage is its own secret."""
-    is_mapping = isinstance(old, Mapping)
+    is_mapping = isinstance(old, abc.Mapping)
     keys = list(old) if is_mapping else range(len(old))
     children = [old[key] for key in keys] if is_mapping else list(old)
 
     def rebuild(values: list[Any]) -> Any:
         try:
-            if isinstance(old, MutableMapping | MutableSequence):
+            if isinstance(old, abc.MutableMapping | abc.MutableSequence):
                 # A shallow copy would share the storage, and assigning would change the input.
                 new = copy.deepcopy(old, {id(child): child for child in children})
                 for key, value in zip(keys, values, strict=True):
@@ -173,8 +163,8 @@ def splitter(cls: type) -> Splitter | None:
         return lambda old: _split_record(old, ["maps"])
     if issubclass(cls, UserDict | UserList):
         return _split_wrapper
-    if issubclass(cls, ValuesView | ItemsView):  # A view cannot exist without its mapping.
+    if issubclass(cls, abc.ValuesView | abc.ItemsView):  # A view cannot exist without its mapping.
         return lambda old: Node(range(len(old)), list(old), list)
-    if issubclass(cls, Mapping | Sequence | Set):
+    if issubclass(cls, abc.Mapping | abc.Sequence | abc.Set):
         return _split_other
     return None

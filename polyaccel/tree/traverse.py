@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from polyaccel.base.tracing import constant
 from polyaccel.errors import InvalidValueError
@@ -85,14 +85,11 @@ def too_deep(value: Any) -> InvalidValueError:
     return InvalidValueError(f"The tree is nested deeper than {MAX_DEPTH} levels. Flatten it.")
 
 
-class _Branch:
+class _Branch(NamedTuple):
     """A container of a flattened tree. A child that is None is a leaf."""
 
-    __slots__ = ("children", "node")
-
-    def __init__(self, node: Node, children: list[_Branch | None]) -> None:
-        self.node = node
-        self.children = children
+    node: Node
+    children: list[_Branch | None]
 
 
 class Flat:
