@@ -24,7 +24,7 @@ def check_integer(name: str, value: Any, least: int = 0, bits: int | None = None
     if number is None or isinstance(value, bool):
         raise InvalidTypeError(f"{name} must be an integer, not {value!r}.")
     if number < least or (bits and number >= 2**bits):
-        limit = f"from {least} to 2**{bits} - 1" if bits else f"at least {least}"
+        limit = f"from {least} up, and within [0, 2**{bits})" if bits else f"at least {least}"
         raise InvalidValueError(f"{name} must be {limit}, not {number}.")
     return number
 

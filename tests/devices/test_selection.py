@@ -259,7 +259,7 @@ def test_importing_and_listing_import_no_framework():
         "import sys, polyaccel\n"
         "assert 'numpy' not in sys.modules\n"
         "from polyaccel import *\n"
-        "from polyaccel import table\n"
+        "from polyaccel.registry import table\n"
         "assert len(table.frameworks()) >= 5\n"
         "assert not {'torch', 'jax', 'tensorflow', 'keras', 'mindspore', 'mpi4py'} & {*sys.modules}"
     )
