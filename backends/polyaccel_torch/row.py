@@ -63,7 +63,7 @@ class TorchDevice(DeviceSpec):
         self._call("set_device", index)
 
     def supports(self, capability: str, index: int) -> bool:
-        if capability in self.lacks:
+        if not super().supports(capability, index):
             return False
         if capability in ("pinned_memory", "streams"):
             return self._has("Stream")

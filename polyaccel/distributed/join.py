@@ -6,15 +6,16 @@ import os
 
 from polyaccel.devices import selection
 from polyaccel.devices.request import choose_framework
-from polyaccel.errors import DistributedError
+from polyaccel.errors import DistributedError, InvalidValueError
 from polyaccel.job import joining
 from polyaccel.job.group import find_running, get_world, is_child_of_rank, live_group
+from polyaccel.job.layout import CHOICE, VARIABLE, find_layout, parse_argument
 from polyaccel.job.state import JOB, Group
-from polyaccel.job.topology import World
+from polyaccel.job.topology import World, laid_out
 from polyaccel.launchers.detect import detect
 
 
-def init_distributed(*, timeout: float | None = None) -> World:
+def init_distributed(*, timeout: float | None = None, parallel: str | None = None) -> World:
     """Join the other ranks, on the selected framework's own engine.
 
     With no launcher the world has size 1. A group that the script started itself is adopted.
@@ -23,11 +24,16 @@ def init_distributed(*, timeout: float | None = None) -> World:
     Args:
         timeout: Seconds to wait for the other ranks, now and in each collective. The default
             is POLYACCEL_TIMEOUT, or else 1800.
+        parallel: The layout for `parallelize`, such as "shard" or "shard=4,tensor=2".
+            `POLYACCEL_PARALLEL` overrides it. Without either, every device has the whole model.
 
     Raises:
         DistributedTimeoutError: A rank did not join in time.
+        InvalidValueError: The layout does not fit the devices.
     """
     seconds = joining.read_timeout(timeout)
+    argument = None if parallel is None else parse_argument(parallel)
+    was_asked = CHOICE.request().source is not None
     JOB.was_shut_down = False
     if live_group() is None:
         launch = detect(os.environ)
@@ -40,7 +46,36 @@ def init_distributed(*, timeout: float | None = None) -> World:
     if JOB.group and timeout is not None:
         JOB.group.watchdog.timeout = seconds
         JOB.group.engine.set_timeout(seconds + joining.ENGINE_SLACK)
-    return get_world()
+    if argument is None:
+        return _world_in_layout()
+    earlier, CHOICE.argument = CHOICE.argument, argument
+    try:
+        world = _world_in_layout()
+        if not was_asked and CHOICE.data_size_used not in (None, world.data_size):
+            raise InvalidValueError(
+                f"parallel={parallel!r} changes which data each rank reads, but a Loader or a "
+                "per-rank seed has been made already. Call init_distributed before them, or set "
+                f"{VARIABLE}."
+            )
+    except BaseException:
+        CHOICE.argument = earlier
+        raise
+    return world
+
+
+def _world_in_layout() -> World:
+    world, backend = get_world(), selection.current()
+    if backend and CHOICE.request().source:  # Refuse now a layout that cannot work.
+        find_layout(backend.impl, backend.row, backend.index, world.size)
+    return laid_out(world)
+
+
+def join_alone() -> None:
+    """Give a single process a group of one, if its framework needs that to make a mesh."""
+    if get_world().size == 1 and live_group() is None:
+        backend = selection.get_backend()
+        timeout = joining.read_timeout(None)
+        joining.join(detect(os.environ), backend.impl, backend.row, backend.index, timeout)
 
 
 def active_group() -> Group | None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+
+from polyaccel.job.layout import CHOICE
 
 
 @dataclass(frozen=True)
@@ -15,17 +17,30 @@ class World:
         local_rank: This process among those on its host.
         launcher: "torchrun", "polyaccel", "mpi", "slurm", "ascend", "tf_config" or "msrun";
             None without one.
+        ranks_per_batch: How many ranks in a row get the same data, as those do that split
+            layers under tensor parallelism.
     """
 
     rank: int = 0
     size: int = 1
     local_rank: int = 0
     launcher: str | None = None
+    ranks_per_batch: int = field(default=1, repr=False)
 
     @property
     def is_main(self) -> bool:
         """Whether this is rank 0."""
         return self.rank == 0
+
+    @property
+    def data_rank(self) -> int:
+        """Which part of each batch this process reads. Ranks with one data rank read the same."""
+        return self.rank // self.ranks_per_batch
+
+    @property
+    def data_size(self) -> int:
+        """The number of parts that a batch is divided into."""
+        return self.size // self.ranks_per_batch
 
 
 @dataclass(frozen=True)
@@ -35,11 +50,44 @@ class Topology:
     Attributes:
         data_rank: Which part of each batch this process reads.
         data_size: The number of parts.
+        pieces: Over how many of its devices this process spreads its part. A padded part has a
+            multiple of this many rows. It is 1 until there is a mesh.
     """
 
     data_rank: int
     data_size: int
+    pieces: int = 1
 
     @classmethod
     def of(cls, world: World) -> Topology:
-        return cls(world.rank, world.size)
+        return cls(world.data_rank, world.data_size)
+
+
+def _tensor_degree(ranks: int) -> tuple[int, int]:
+    """The layout's tensor degree, and the number of devices that each rank drives."""
+    request = CHOICE.request()
+    framework, row = CHOICE.device or (None, None)
+    devices = framework.layouts.devices_per_rank(row) if framework and row else 1
+    return request.fit(ranks, devices).tensor, devices
+
+
+def laid_out(world: World) -> World:
+    """`world`, with the data rank that the layout gives it."""
+    if world.size == 1 or not CHOICE.request().may_split_layers:
+        return world
+    tensor, devices = _tensor_degree(world.size)
+    return replace(world, ranks_per_batch=max(1, tensor // devices))
+
+
+def find_topology(world: World) -> Topology:
+    """How the ranks of `world` divide the data, under the layout or the user's own mesh."""
+    framework, row = CHOICE.device or (None, None)
+    if framework and (own := framework.layouts.own_data_split()):
+        return Topology(*own)
+    world, pieces = laid_out(world), 1
+    if row and row is CHOICE.mesh_row:
+        tensor, devices = _tensor_degree(world.size)
+        pieces = max(1, devices // tensor)
+    if world.size > 1:
+        CHOICE.data_size_used = world.data_size
+    return Topology(world.data_rank, world.data_size, pieces)

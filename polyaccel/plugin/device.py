@@ -23,6 +23,7 @@ CAPABILITIES = frozenset(
         "fp16",
         "parallel_input",  # an input pipeline may map and prefetch in parallel
         "pinned_memory",
+        "sharding",  # parallelize() can split a model over several devices
         "sparse",
         "streams",
     }
@@ -79,6 +80,8 @@ class DeviceSpec:
     framework: ClassVar[str]
     always_lacks: ClassVar[Set[str]] = frozenset()
     """What no device of the framework has. It is added to `lacks`."""
+    can_shard: ClassVar[bool] = False
+    """The framework's `layouts` part splits models. Without it no row has "sharding"."""
 
     kind: str
     aliases: Sequence[str] = ()
@@ -127,6 +130,8 @@ class DeviceSpec:
 
     def supports(self, capability: str, index: int) -> bool:
         """Whether the device has one of `CAPABILITIES`."""
+        if capability == "sharding" and (not self.can_shard or "collectives" in self.lacks):
+            return False
         return capability not in self.lacks
 
     def seed(self, seed: int) -> None:

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, cast
 
 from polyaccel.errors import FrameworkUnavailableError, UnsupportedError
+from polyaccel.plugin.layouts import Layouts
 from polyaccel.plugin.version import API_VERSION as API_VERSION
 
 if TYPE_CHECKING:
@@ -114,6 +115,13 @@ class Framework:
     @cached_property
     def parallel(self) -> Parallel:
         return cast("Parallel", self._part("parallel"))
+
+    @cached_property
+    def layouts(self) -> Layouts:
+        if importlib.util.find_spec(f"{self.package}.layouts") is None:
+            return Layouts()
+        part: Layouts = self._part("layouts")
+        return part
 
     @cached_property
     def state(self) -> State:

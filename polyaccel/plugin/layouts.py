@@ -1,0 +1,139 @@
+"""A framework's `layouts` part: how it spreads one model over many devices.
+
+Every method has a default, so a backend without the part replicates as `data_parallel` does.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from polyaccel.errors import UnsupportedError
+from polyaccel.plugin.device import DeviceSpec
+
+AXES = ("replicate", "shard", "tensor")
+"""The axes of a mesh. Devices fill it in the order of their ranks, the last axis fastest."""
+
+
+class Layout(NamedTuple):
+    """How many devices lie along each of `AXES`. It is the shape of the mesh."""
+
+    replicate: int = 1
+    shard: int = 1
+    tensor: int = 1
+
+    @property
+    def devices(self) -> int:
+        """The number of devices, over all ranks."""
+        return math.prod(self)
+
+    @property
+    def splits_model(self) -> bool:
+        """Whether a device holds less than the whole model."""
+        return self.shard * self.tensor > 1
+
+    def __str__(self) -> str:
+        return ",".join(f"{axis}={degree}" for axis, degree in zip(AXES, self, strict=True))
+
+
+class DataSplit(NamedTuple):
+    """This rank reads part `rank` of `size`, and spreads its rows over `pieces` devices."""
+
+    rank: int
+    size: int
+    pieces: int
+
+
+class CoreCalls(NamedTuple):
+    """polyaccel's public functions of these names, which a backend cannot import."""
+
+    to_device: Callable[..., Any]
+    data_parallel: Callable[..., Any]
+    broadcast: Callable[..., Any]
+    all_reduce: Callable[..., Any]
+    all_gather_object: Callable[[Any], list[Any]]
+    get_mesh: Callable[[], Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """Where a model is to be laid out. The ranks have joined, and agree on `layout`.
+
+    Attributes:
+        layout: The degrees, which fit the devices.
+        row: The selected device's row.
+        device: This rank's native device.
+        rank: This rank.
+        ranks: The number of ranks.
+        precision: What `POLYACCEL_PRECISION` means here: "fp32", "bf16" or "fp16".
+        core: The calls that a part may make.
+    """
+
+    layout: Layout
+    row: DeviceSpec
+    device: Any
+    rank: int
+    ranks: int
+    precision: str
+    core: CoreCalls
+
+
+class Options(NamedTuple):
+    """The keyword arguments of `parallelize`, as the user gave them."""
+
+    blocks: Any = None
+    plan: Any = None
+    recompute: bool = False
+    compile: bool = False
+
+    def refuse(self, subject: str, *names: str) -> None:
+        """Raise if one of the options `names` was given. `subject` is what cannot take them."""
+        if given := [name for name in names if getattr(self, name) not in (None, False)]:
+            raise UnsupportedError(
+                f"parallelize cannot apply {' or '.join(given)} to {subject}. Leave it out."
+            )
+
+
+class Layouts:
+    """The primitives behind `parallelize`, `get_mesh`, `empty_parameters` and `full_state_dict`.
+
+    A layout that splits the model reaches the part only if the row supports "sharding".
+    """
+
+    def devices_per_rank(self, row: DeviceSpec) -> int:
+        """How many devices of the mesh each process drives. It must not communicate."""
+        return 1
+
+    def own_data_split(self) -> DataSplit | None:
+        """How a mesh that the user made and activated divides a batch; None if there is none."""
+        return None
+
+    def mesh(self, setup: Setup) -> Any:
+        """A new native mesh of all devices, with `AXES` and the layout's shape. All ranks call."""
+        raise UnsupportedError(f"{setup.row.framework} has no device mesh. Use torch or JAX.")
+
+    def parallelize(self, model: Any, setup: Setup, options: Options) -> Any:
+        """The model, placed and laid out, with rank 0's values. All ranks call."""
+        options.refuse(f"a {setup.row.framework} model", *Options._fields)
+        return setup.core.data_parallel(setup.core.to_device(model))
+
+    def empty_parameters(self) -> AbstractContextManager[object]:
+        """A region in which new parameters take no memory."""
+        raise UnsupportedError(
+            "empty_parameters is for torch. In JAX, build the model under jax.eval_shape or "
+            "nnx.eval_shape. In other frameworks, build it as usual."
+        )
+
+    def state_dict(self, model: Any) -> Any:
+        """The model's state, as a tree of its tensors, which may be sharded."""
+        return model
+
+    def whole(self, tensor: Any) -> Any | None:
+        """A copy of all of a tensor, on the host. If it is sharded, all ranks call.
+
+        None leaves it to `to_numpy`.
+        """
+        return None
