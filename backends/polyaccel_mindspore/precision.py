@@ -21,6 +21,9 @@ class MindSporePrecision(Precision):
     def has_autocast(self) -> bool:
         return True
 
+    def native_dtype(self, precision: str) -> object:
+        return _DTYPES[precision]
+
     @contextmanager
     def autocast(self, device: str, precision: str) -> Iterator[None]:
         # This is the region that auto_mixed_precision(cell, "auto") puts around a cell's construct.

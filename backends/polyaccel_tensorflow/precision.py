@@ -26,6 +26,9 @@ class TensorFlowPrecision(Precision):
         "before you build the model."
     )
 
+    def native_dtype(self, precision: str) -> Any:
+        return tf.as_dtype(super().native_dtype(precision))
+
     def cell(self, value: float) -> Cell:
         return _Variable(value)
 

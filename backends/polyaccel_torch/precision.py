@@ -99,6 +99,9 @@ class TorchPrecision(Precision):
     def has_autocast(self) -> bool:
         return True
 
+    def native_dtype(self, precision: str) -> torch.dtype:
+        return _DTYPES.get(precision, torch.float32)
+
     def autocast_device(self, row: DeviceSpec, index: int) -> str:
         name: str = row.native(index).type
         return name

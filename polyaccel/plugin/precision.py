@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ContextDecorator
 from typing import Any
 
+from polyaccel.base.dtypes import by_name
 from polyaccel.errors import UnsupportedError
 from polyaccel.plugin.device import DeviceSpec
 from polyaccel.plugin.gradients import Tensor
@@ -67,6 +68,10 @@ class Precision:
     def has_autocast(self) -> bool:
         """Whether `autocast` can lower the precision."""
         return False
+
+    def native_dtype(self, precision: str) -> Any:
+        """The framework's dtype for "fp32", "bf16" or "fp16". The default is NumPy's."""
+        return by_name(precision)
 
     def cell(self, value: float) -> Cell:
         """Storage for one number of a loss scaler's state."""

@@ -1,10 +1,11 @@
-"""Choosing the precision, and `autocast`."""
+"""Choosing the precision: `autocast` and `compute_dtype`."""
 
 from __future__ import annotations
 
 import functools
+import logging
 from contextlib import AbstractContextManager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from polyaccel.base.arguments import read_variable, suggest
 from polyaccel.base.tracing import constant, fetch, store, untraced
@@ -16,6 +17,9 @@ VARIABLE = "POLYACCEL_PRECISION"
 _NAMES = ("fp32", "bf16", "fp16", "auto")
 _ALIASES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 _BEST_FIRST = ("bf16", "fp16")
+
+# The values of the variable that the script has acted on, or has been warned about.
+_heeded: set[str | None] = {None}
 
 
 class _Request(NamedTuple):
@@ -87,9 +91,37 @@ def _region(backend: Backend, argument: str | None, variable: str | None) -> tup
     return store(part), part.autocast_device(backend.row, backend.index), _choose(backend, asked)
 
 
+def _heed(argument: str | None, variable: str | None, chosen: str) -> None:
+    if variable not in _heeded:
+        follows = argument is None or _read(argument, None).name == "auto"
+        if follows or _ALIASES.get(str(variable).lower(), str(variable).lower()) == chosen:
+            _heeded.add(variable)
+
+
+@constant
+def warn_if_precision_unused() -> None:
+    """Warn, once, if the variable asks for 16 bits and nothing has followed it.
+
+    Call it after a forward pass.
+    """
+    variable = read_variable(VARIABLE)
+    if variable not in _heeded:
+        _heeded.add(variable)
+        if str(variable).lower() not in ("fp32", "float32"):
+            logging.getLogger("polyaccel").warning(
+                "%s=%s has no effect on this script's forward pass. Put that inside "
+                "`with polyaccel.autocast():`, or give the layers dtype=polyaccel.compute_dtype().",
+                VARIABLE,
+                variable,
+            )
+
+
 @constant
 def _selected_region(precision: str | None) -> tuple[str, ...]:
-    return _region(get_backend(), precision, read_variable(VARIABLE))
+    variable = read_variable(VARIABLE)
+    region = _region(get_backend(), precision, variable)
+    _heed(precision, variable, region[-1])
+    return region
 
 
 @untraced
@@ -107,3 +139,35 @@ def autocast(precision: str | None = None) -> AbstractContextManager[object]:
     key, device, name = _selected_region(precision)
     part: Precision = fetch(key)
     return part.autocast(device, name)
+
+
+def compute_precision(backend: Backend, precision: str | None = None) -> str:
+    """`resolve`, for a caller that makes the model compute in the result without `autocast`."""
+    _check_type(precision)
+    variable = read_variable(VARIABLE)
+    asked = _read(precision, variable)
+    name = _choose(backend, asked)
+    # Not fp16: where there is no autocast, LossScaler("auto") does not scale.
+    if asked.name == "auto" and not _has_autocast(backend) and backend.supports("bf16"):
+        name = "bf16"
+    _heed(precision, variable, name)
+    return name
+
+
+@constant
+def _selected_dtype(precision: str | None) -> str:
+    backend = get_backend()
+    return store(backend.impl.precision.native_dtype(compute_precision(backend, precision)))
+
+
+@untraced
+def compute_dtype(precision: str | None = None) -> Any:
+    """The selected framework's dtype for `POLYACCEL_PRECISION`, such as a Flax layer's `dtype=`.
+
+    Args:
+        precision: As for `autocast`. Without autocast, "auto" is bf16 if the device has it.
+
+    Raises:
+        UnsupportedError: The device lacks the precision.
+    """
+    return fetch(_selected_dtype(precision))

@@ -24,7 +24,7 @@ from polyaccel.tensors.gradients.inputs import (
     part_of,
 )
 from polyaccel.training.precision.accumulation import Accumulation
-from polyaccel.training.precision.regions import resolve
+from polyaccel.training.precision.regions import resolve, warn_if_precision_unused
 
 # A scale that reached 0 or infinity could never come back.
 MIN_SCALE, MAX_SCALE = 2.0**-24, 2.0**64
@@ -146,6 +146,7 @@ class LossScaler:
             raise InvalidTypeError(
                 f"The loss must be a floating tensor, not this {type(loss).__name__}."
             )
+        warn_if_precision_unused()
         if not self.enabled:
             return loss
         scale = self._scale.read()
