@@ -139,6 +139,11 @@ class MpiCollectives(Collectives):
             self._world.Allgather(buffer, rows)
         return rows
 
+    def gather_to_main(self, buffer: Array) -> Array:
+        rows = np.empty((0 if self._world.rank else self._world.size, buffer.size), np.uint8)
+        self._world.Gather(buffer, rows if len(rows) else None)
+        return rows
+
     def broadcast(self, buffer: Array, src: int) -> Array:
         self._world.Bcast(buffer, src)
         return buffer

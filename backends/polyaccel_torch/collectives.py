@@ -177,6 +177,12 @@ class TorchCollectives(Collectives):
         self._host.allgather([parts], [torch.from_numpy(buffer)]).wait()
         return rows
 
+    def gather_to_main(self, buffer: Array) -> Array:
+        rows = np.empty((0 if self._host.rank() else self._host.size(), buffer.size), np.uint8)
+        parts = [torch.from_numpy(row) for row in rows]
+        dist.gather(torch.from_numpy(buffer), parts or None, 0, group=self._host)
+        return rows
+
     def broadcast(self, buffer: Array, src: int) -> Array:
         dist.broadcast(torch.from_numpy(buffer), src, group=self._host)
         return buffer

@@ -14,6 +14,7 @@ import numpy as np
 import xxhash
 
 from polyaccel.errors import DistributedError
+from polyaccel.job.calls import Call
 from polyaccel.job.state import Group
 from polyaccel.plugin import Array
 
@@ -33,23 +34,30 @@ class Signature(NamedTuple):
 
 
 def exchange(
-    group: Group, signature: Signature, parts: Sequence[Array] = (), src: int | None = None
+    group: Group,
+    signature: Signature,
+    parts: Sequence[Array] = (),
+    src: int | None = None,
+    to_main: bool = False,
 ) -> Sequence[Array]:
     """Check the signature, and return each rank's `parts` (uint8 arrays), joined.
 
-    If `src` is given, only that rank may have parts.
+    It is called inside a step of the watchdog, whose public call must match too. If `src` is
+    given, only that rank may have parts. With `to_main`, only rank 0 may use the result.
     """
-    digest = xxhash.xxh3_64_intdigest(repr(signature).encode())
-    received = _round(group, digest, parts, src)
+    call = group.watchdog.call
+    digest = xxhash.xxh3_64_intdigest(f"{call.name} {signature}".encode())
+    received = _round(group, digest, parts, src, to_main)
     if received is None:
-        text = np.frombuffer(json.dumps(signature).encode(), np.uint8)
-        others = _round(group, 0, [text], None) or ()
-        raise DistributedError(_explain([Signature(*json.loads(row.tobytes())) for row in others]))
+        text = np.frombuffer(json.dumps([call, signature]).encode(), np.uint8)
+        others = [json.loads(row.tobytes()) for row in _round(group, 0, [text]) or ()]
+        calls = [Call(*one) for one, _ in others]
+        raise DistributedError(_explain(calls, [Signature(*one) for _, one in others]))
     return received
 
 
 def _round(
-    group: Group, digest: int, parts: Sequence[Array], src: int | None
+    group: Group, digest: int, parts: Sequence[Array], src: int | None = None, to_main: bool = False
 ) -> Sequence[Array] | None:
     length = sum(part.size for part in parts)
     envelope = _join([np.array([digest, length], "<u8").view(np.uint8)], ENVELOPE_BYTES)
@@ -65,7 +73,8 @@ def _round(
         ]
     buffer = _join(parts, _padded(max(lengths)))
     if src is None:
-        return [row[:n] for row, n in zip(_gather(group, buffer), lengths, strict=True)]
+        rows = _gather(group, buffer, to_main)
+        return [row[:n] for row, n in zip(rows, lengths, strict=False)]
     for start in range(0, buffer.size, _CHUNK_BYTES):
         chunk = buffer[start : start + _CHUNK_BYTES]
         if (arrived := group.engine.broadcast(chunk, src)) is not chunk:
@@ -79,13 +88,18 @@ def gather_equal(group: Group, values: Array) -> Array:
     return rows[:, : values.nbytes].view(values.dtype)
 
 
-def _gather(group: Group, buffer: Array) -> Array:
+def _gather(group: Group, buffer: Array, to_main: bool = False) -> Array:
+    gather = group.engine.gather_to_main if to_main else group.engine.gather
+    if to_main and not group.world.is_main:
+        for start in range(0, buffer.size, _CHUNK_BYTES):
+            gather(buffer[start : start + _CHUNK_BYTES])
+        return np.empty((0, buffer.size), np.uint8)
     if buffer.size <= _CHUNK_BYTES:
-        return group.engine.gather(buffer)
+        return gather(buffer)
     rows = np.empty((group.world.size, buffer.size), np.uint8)
     for start in range(0, buffer.size, _CHUNK_BYTES):
         span = slice(start, start + _CHUNK_BYTES)
-        rows[:, span] = group.engine.gather(buffer[span])
+        rows[:, span] = gather(buffer[span])
     return rows
 
 
@@ -102,17 +116,21 @@ def _padded(size: int) -> int:
     return max(-(-size // step), 1) * step
 
 
-def _explain(signatures: Sequence[Signature]) -> str:
+def _explain(calls: Sequence[Call], signatures: Sequence[Signature]) -> str:
     for rank, signature in enumerate(signatures):
         if signature.error:
-            return f"{signature.call} failed on rank {rank}: {signature.error}"
-    first = signatures[0]
-    rank, other = next((rank, one) for rank, one in enumerate(signatures) if one != first)
-    if first.call != other.call:
+            return f"{calls[rank].name} failed on rank {rank}: {signature.error}"
+    first, name = signatures[0], calls[0].name
+    rank = next(r for r, one in enumerate(signatures) if (calls[r].name, one) != (name, first))
+    other, other_name = signatures[rank], calls[rank].name
+    if name == other_name and first.call != other.call:
+        name, other_name = f"{first.call} in {name}", f"{other.call} in {name}"
+    if name != other_name:
         return (
-            f"The ranks are out of step: rank 0 called {first.call}, but rank {rank} called "
-            f"{other.call}. Every rank must make the same collective calls, in the same order."
-        )
+            f"The ranks disagree, and are out of step: rank 0 called {name}, but rank {rank} "
+            f"called {other_name}. Every rank must make the same collective calls, in the same "
+            f"order. {calls[0].advice or calls[rank].advice}"
+        ).rstrip()
     ours, theirs = dict(first.leaves), dict(other.leaves)
     differences = [
         f"{path} is {ours.get(path, 'missing')} on rank 0, "
@@ -123,6 +141,6 @@ def _explain(signatures: Sequence[Signature]) -> str:
     if len(differences) > _SHOWN_DIFFERENCES:
         differences[_SHOWN_DIFFERENCES:] = [f"and {len(differences) - _SHOWN_DIFFERENCES} more"]
     return (
-        f"The ranks disagree in {first.call}: {'; '.join(differences)}. "
+        f"The ranks disagree in {name}: {'; '.join(differences)}. "
         "Every rank must pass the same keys, shapes and dtypes."
     )

@@ -6,6 +6,7 @@ import operator
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import islice
 from typing import Any, Literal, NoReturn, TypeVar
 
 import numpy as np
@@ -16,8 +17,17 @@ from polyaccel.base.tracing import untraced
 from polyaccel.distributed import reduction
 from polyaccel.distributed.agreement import INLINE_BYTES, Signature, exchange
 from polyaccel.distributed.join import active_group
-from polyaccel.distributed.packing import Leaf, by_dtype, cut, is_traced, path_names, read_leaves
+from polyaccel.distributed.packing import (
+    Leaf,
+    by_dtype,
+    cut,
+    is_traced,
+    join_padded,
+    path_names,
+    read_leaves,
+)
 from polyaccel.errors import DistributedError, InvalidValueError, UnsupportedError
+from polyaccel.job.group import is_main_process
 from polyaccel.job.state import Group
 from polyaccel.plugin import Framework
 
@@ -77,44 +87,59 @@ def all_reduce(tree: _T, op: Literal["sum", "mean", "max", "min"] = "sum") -> _T
 
 
 @untraced
-def all_gather(tree: Any) -> Any:
+def all_gather(tree: Any, *, pad_value: float | None = None) -> Any:
     """Join each leaf with the same leaf of every other rank, on the first axis, in order of rank.
 
     The first axis may differ in length. A scalar tensor gives one entry per rank, and a Python
     number gives a list.
+
+    Args:
+        tree: Tensors, Python numbers and None, in any containers.
+        pad_value: With it the other axes may differ too, as token sequences do. Each is padded
+            at its end, to the longest.
     """
     call, group, flat = "all_gather", active_group(), trees.flatten(tree)
+    if isinstance(pad_value, np.generic):
+        pad_value = pad_value.item()
+    if pad_value is not None:
+        if not isinstance(pad_value, int | float):
+            _refuse(group, call, f"pad_value must be a number, but is {pad_value!r}.")
+        call = f"all_gather(pad_value={pad_value})"
     if tracer := _tracer(group, flat.leaves):
-        raise _untraceable(call, tracer)
+        raise _untraceable("all_gather", tracer)
     results = list(flat.leaves)
     with _together(group, call):
-        leaves = read_leaves(call, flat, group)
+        leaves = read_leaves("all_gather", flat, group)
         if group is None:
             for leaf in leaves:
-                results[leaf.position] = (
-                    _copy(leaf) if leaf.shape else leaf.restore(leaf.flat().copy())
-                )
+                whole = _copy(leaf) if leaf.shape else leaf.restore(leaf.flat().copy())
+                results[leaf.position] = whole
             return flat.rebuild(results)
+        free = 1 if pad_value is None else max((len(leaf.shape) for leaf in leaves), default=1)
+        for leaf in leaves:
+            leaf.on_device &= pad_value is None or len(leaf.shape) < 2
         hosted = [leaf for leaf in leaves if not leaf.on_device]
-        lengths = np.array([leaf.shape[0] if leaf.shape else 1 for leaf in leaves], np.int64)
+        own = [leaf.shape[:free] or (1,) for leaf in leaves]
+        lengths = np.array([length for axes in own for length in axes], np.int64)
         parts = [lengths.view(np.uint8), *(leaf.flat().view(np.uint8) for leaf in hosted)]
     with group.watchdog.step(call):
-        rows = exchange(group, _sign(call, leaves, ragged=True), parts)
-        table = np.array([row[: lengths.nbytes].view(np.int64) for row in rows]).T.tolist()
-        counts = {leaf.position: column for leaf, column in zip(leaves, table, strict=True)}
+        rows = exchange(group, _sign(call, leaves, free), parts)
+        told = [iter(row[: lengths.nbytes].view(np.int64).tolist()) for row in rows]
+        shapes = {
+            leaf.position: [(*islice(one, len(axes)), *leaf.shape[len(axes) :]) for one in told]
+            for leaf, axes in zip(leaves, own, strict=True)
+        }
         if device := group.engine.on_device:
             for leaf in leaves:
                 if leaf.on_device:
-                    results[leaf.position] = device.gather(leaf.value, counts[leaf.position])
+                    counts = [shape[0] for shape in shapes[leaf.position]]
+                    results[leaf.position] = device.gather(leaf.value, counts)
     pieces = [
-        cut(
-            row[lengths.nbytes :],
-            [(leaf.dtype, (counts[leaf.position][rank], *leaf.shape[1:])) for leaf in hosted],
-        )
+        cut(row[lengths.nbytes :], [(leaf.dtype, shapes[leaf.position][rank]) for leaf in hosted])
         for rank, row in enumerate(rows)
     ]
     for leaf, column in zip(hosted, zip(*pieces, strict=True), strict=True):
-        results[leaf.position] = leaf.restore(np.concatenate(column))
+        results[leaf.position] = leaf.restore(join_padded(leaf, column, pad_value))
     return flat.rebuild(results)
 
 
@@ -174,7 +199,15 @@ def broadcast_object(obj: _T, src: int = 0) -> _T:
     return result
 
 
-def _send_pickles(call: str, obj: object, src: int | None) -> Sequence[memoryview]:
+def gather_object(obj: _T) -> list[_T] | None:
+    """Every rank's object on rank 0, and None on the others."""
+    pickles = _send_pickles("gather_object", obj, None, to_main=True)
+    return [pickle.loads(data) for data in pickles] if is_main_process() else None
+
+
+def _send_pickles(
+    call: str, obj: object, src: int | None, to_main: bool = False
+) -> Sequence[memoryview]:
     group = _eager_group(call)
     with _together(group, call):
         sends = group is None or src in (None, group.world.rank)
@@ -183,7 +216,7 @@ def _send_pickles(call: str, obj: object, src: int | None) -> Sequence[memoryvie
     if group is None:
         return [memoryview(data)]
     with group.watchdog.step(call):
-        rows = exchange(group, Signature(call), [np.frombuffer(data, np.uint8)], src)
+        rows = exchange(group, Signature(call), [np.frombuffer(data, np.uint8)], src, to_main)
     return [row.data for row in rows]
 
 
@@ -205,8 +238,8 @@ def _refuse(group: Group | None, call: str, reason: str) -> NoReturn:
         raise InvalidValueError(reason)
 
 
-def _sign(call: str, leaves: Sequence[Leaf], ragged: bool = False) -> Signature:
-    return Signature(call, [(leaf.path, leaf.describe(ragged)) for leaf in leaves])
+def _sign(call: str, leaves: Sequence[Leaf], free_axes: int = 0) -> Signature:
+    return Signature(call, [(leaf.path, leaf.describe(free_axes)) for leaf in leaves])
 
 
 def _place(results: list[Any], leaves: Sequence[Leaf], values: Sequence[Any]) -> None:

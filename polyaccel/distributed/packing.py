@@ -41,9 +41,9 @@ class Leaf:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def describe(self, ragged: bool = False) -> str:
-        """What must match on every rank; with `ragged`, the first axis need not."""
-        shape = ["any", *self.shape[1:]] if ragged and self.shape else self.shape
+    def describe(self, free_axes: int = 0) -> str:
+        """What must match on every rank. The lengths of the first `free_axes` axes need not."""
+        shape = ["any" if axis < free_axes else n for axis, n in enumerate(self.shape)]
         place = " on the accelerator" if self.on_device else ""
         return f"{dtype_name(self.dtype)}[{', '.join(map(str, shape))}]{place}"
 
@@ -136,3 +136,28 @@ def cut(data: Array, layouts: Iterable[tuple[DType, Sequence[int]]]) -> list[Arr
         arrays.append(data[start:stop].view(dtype).reshape(shape))
         start = stop
     return arrays
+
+
+def join_padded(leaf: Leaf, pieces: Sequence[Array], pad_value: object) -> Array:
+    """Arrays joined on their first axis. Their other axes are padded to the longest."""
+    shapes = [piece.shape[1:] for piece in pieces]
+    if len(set(shapes)) == 1:
+        return np.concatenate(pieces)
+    wanted = np.asarray(pad_value)
+    with np.errstate(all="ignore"):
+        fill = wanted.astype(leaf.dtype)
+    if dtypes.is_floating(leaf.dtype) or dtypes.is_complex(leaf.dtype):
+        fits = np.isfinite(fill) == np.isfinite(wanted)
+    else:
+        fits = fill.item() == wanted.item()
+    if not fits:
+        raise InvalidValueError(
+            f"all_gather cannot pad {leaf.path} with {pad_value!r}, which {leaf.dtype} cannot "
+            "hold. Gather it in a call of its own, with another pad_value."
+        )
+    joined = np.full((sum(map(len, pieces)), *np.max(shapes, axis=0)), fill)
+    start = 0
+    for piece in pieces:
+        joined[(slice(start, start + len(piece)), *map(slice, piece.shape[1:]))] = piece
+        start += len(piece)
+    return joined

@@ -9,6 +9,7 @@ from numbers import Real
 from polyaccel.base.arguments import read_variable
 from polyaccel.errors import DistributedError, InvalidValueError, UnsupportedError
 from polyaccel.job import exit_policy
+from polyaccel.job.calls import current_call
 from polyaccel.job.group import (
     find_running,
     is_child_of_rank,
@@ -92,7 +93,7 @@ def _connect(launch: Launch, framework: Framework, timeout: float) -> Group:
     watchdog = Watchdog(launch.rank, launch.size, timeout, peers)
     while JOB.early_batches:
         watchdog.announce(JOB.early_batches.pop(0))
-    hosts = watchdog.exchange("joining", None if launch.rank else addresses(peers))[0]
+    hosts = watchdog.exchange(_joining(), None if launch.rank else addresses(peers))[0]
     group = _enter(world_of(launch, launch.rank, launch.size), watchdog, framework, hosts)
     group.own_port = launch.own_port
     mark_as_rank(launch)
@@ -110,7 +111,7 @@ def _join_engine(group: Group, framework: Framework, row: DeviceSpec | None, ind
     hosts = group.hosts or [LOOPBACK]
     port = (not group.joined and group.own_port) or free_port(hosts[world.rank])
     name = f"{framework.name} ({row.collectives})" if row and row.collectives else framework.name
-    choices = watchdog.exchange("joining", [name, port])
+    choices = watchdog.exchange(_joining(), [name, port])
     for rank, (other, _) in enumerate(choices):
         if other != choices[0][0]:
             raise DistributedError(
@@ -126,11 +127,11 @@ def _join_engine(group: Group, framework: Framework, row: DeviceSpec | None, ind
         [port for _, port in choices],
         watchdog.timeout + ENGINE_SLACK,
     )
-    with watchdog.step("joining"):
+    with watchdog.step(_joining()):
         engine.join(rendezvous, row, index)
     group.joined.append(framework)
     group.framework = framework
-    watchdog.exchange("joining", None)
+    watchdog.exchange(_joining(), None)
     exit_policy.run_first()
 
 
@@ -142,7 +143,7 @@ def _adopt(
     if JOB.group:
         JOB.group.watchdog.close()
     _enter(world_of(launch, rank, size), watchdog, framework, None)
-    with watchdog.step("joining"):
+    with watchdog.step(_joining()):
         framework.collectives.adopt(row, index, timeout + ENGINE_SLACK)
 
 
@@ -153,12 +154,16 @@ def _open_directory(launch: Launch, timeout: float) -> Directory | None:
     # MPI's start-up waits for every rank, and has no timeout of its own.
     watchdog = Watchdog(launch.rank, launch.size, timeout, {})
     try:
-        with watchdog.step("joining"):
+        with watchdog.step(_joining()):
             return engine.open_directory(
                 launch.host, launch.port, launch.rank, launch.size, timeout
             )
     finally:
         watchdog.close()
+
+
+def _joining() -> str:
+    return f"joining ({current_call().name or 'the first collective'})"
 
 
 def read_timeout(timeout: float | None) -> float:

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from polyaccel.errors import DistributedError, DistributedTimeoutError, PolyaccelError
 from polyaccel.job.batch_check import Batch, Matcher
+from polyaccel.job.calls import Call, current_call
 from polyaccel.job.exit_policy import exit_now
 from polyaccel.job.rollcall import Message, Peer, name_ranks
 
@@ -57,7 +58,7 @@ class Watchdog:
         self._peers = peers
         self._matchers = {peer: Matcher(rank, peer) for peer in peers}
         self._step = 0
-        self._latest = ""  # What that step is.
+        self.call = Call("")  # What that step is part of.
         self._wait: _Wait | None = None
         self._reported: _Wait | None = None
         self._inquiry: _Inquiry | None = None
@@ -73,7 +74,7 @@ class Watchdog:
 
     def count(self, what: str) -> None:
         """Count a call that every rank must make, so that one which leaves before it is named."""
-        self._latest = what
+        self.call = current_call(what)
         self._step += 1
         if self._earliest:
             with self._changed:
@@ -85,7 +86,7 @@ class Watchdog:
     def step(self, what: str) -> Iterator[None]:
         """Count and time such a call, and explain it if it fails."""
         self.count(what)
-        self._wait = _Wait(what, time.monotonic() + self.timeout)
+        self._wait = _Wait(self.call.name, time.monotonic() + self.timeout)
         try:
             yield
         except PolyaccelError:
@@ -226,7 +227,7 @@ class Watchdog:
         if self._earliest and self._earliest[0] < self._step:
             reason = (
                 f"Rank {self._earliest[1]} has exited, or called shutdown(), without calling "
-                f"{self._latest}. Every rank must make the same collective calls."
+                f"{self.call.name}. Every rank must make the same collective calls."
             )
             self._fail(Failure(reason, False))
 

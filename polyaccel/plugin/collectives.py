@@ -108,6 +108,10 @@ class Collectives(ABC):
         `buffer` is uint8, and its length is the same multiple of 8 on every rank.
         """
 
+    def gather_to_main(self, buffer: Array) -> Array:
+        """As `gather`, but only rank 0's result is used, so the others need receive nothing."""
+        return self.gather(buffer)
+
     def broadcast(self, buffer: Array, src: int) -> Array:
         """The bytes of rank `src`. `buffer` is as for `gather`, and may be overwritten."""
         received: Array = self.gather(buffer)[src]

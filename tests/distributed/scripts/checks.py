@@ -20,6 +20,7 @@ import numpy as np
 import polyaccel as pa
 from polyaccel import errors
 from polyaccel.distributed import agreement, reduction
+from polyaccel.distributed.collectives import gather_object
 
 CHECKS = {}
 LENGTHS = (6, 3000)  # Inside the first round, and beyond it.
@@ -176,6 +177,38 @@ def every_dtype_gathers_at_uneven_lengths(rank, size):
 
 
 @check()
+def a_pad_value_lets_every_axis_differ(rank, size):
+    def tokens(rank):  # Rank 0 has no rows, and the widest.
+        return np.arange(rank * (9 - rank), dtype=np.int32).reshape(rank, 9 - rank)
+
+    def scores(rank):
+        return np.full((1, rank + 1, 300 - rank), rank, np.float32)
+
+    def padded(part, *shape):
+        def pad(array):
+            ends = [(0, n - m) for n, m in zip(shape, array.shape[1:], strict=True)]
+            return np.pad(array, [(0, 0), *ends], constant_values=-100)
+
+        return np.concatenate([pad(part(r)) for r in range(size)])
+
+    tree = {"tokens": native(tokens(rank)), "scores": native(scores(rank)), "rank": rank}
+    tree["mask"] = native(np.ones((1, 2), bool))  # It needs no padding, so need not hold -100.
+    result = pa.all_gather(tree, pad_value=-100)
+    same(result["tokens"], padded(tokens, 9), tree["tokens"])
+    same(result["scores"], padded(scores, size, 300), tree["scores"])
+    same(result["mask"], np.ones((size, 2), bool))
+    assert result["rank"] == list(range(size))
+
+    def gather(value, pad_value):
+        return pa.all_gather(native(value), pad_value=pad_value)
+
+    raises(errors.InvalidValueError, ["-1", "uint8"], gather, tokens(rank).astype("u1"), -1)
+    raises(errors.InvalidValueError, ["0.5", "int32"], gather, tokens(rank), 0.5)
+    raises(errors.InvalidValueError, ["must be a number"], gather, tokens(rank), "x")
+    raises(errors.DistributedError, ["pad_value=0", "pad_value=1"], gather, tokens(rank), rank)
+
+
+@check()
 def every_dtype_broadcasts_bit_for_bit(rank, size):
     for length in LENGTHS:
         odd = np.resize(np.array([-0.0, np.nan, 1e-45], np.float32), length)
@@ -198,6 +231,7 @@ def data_larger_than_a_chunk_arrives_whole(rank, size):
         same(pa.all_reduce(rows[rank], "max"), rows.max(0))
         same(pa.all_gather(rows[rank]), rows.reshape(-1))
         same(pa.broadcast(rows[rank], 1), rows[1])
+        assert gather_object(rows[rank].tolist()) == (None if rank else rows.tolist())
     finally:
         agreement._CHUNK_BYTES, reduction._GATHERED_BYTES, reduction._SUMMED_VALUES = limits
 
@@ -222,6 +256,7 @@ def objects_of_any_size_travel(rank, size):
         expected = [{"rank": r, "text": "é" * length * r} for r in range(size)]
         assert pa.all_gather_object(expected[rank]) == expected
         assert pa.broadcast_object(expected[1] if rank == 1 else lambda: 0, 1) == expected[1]
+        assert gather_object(expected[rank]) == (None if rank else expected)
 
 
 @check()
@@ -243,6 +278,19 @@ def disagreements_raise_on_every_rank_and_the_group_goes_on(rank, size):
     differs(["src=0", "src=1"], pa.broadcast_object, 1, int(odd))
     differs(["out of step", "barrier"], pa.barrier if odd else lambda: pa.all_gather(1))
     assert pa.all_reduce(1) == size
+
+
+@check()
+def different_public_calls_never_pair(rank, size):
+    def on_rank_0(call, others):
+        return others if rank else call
+
+    save = on_rank_0(
+        lambda: pa.save_checkpoint(FOLDER / "run", {}), lambda: pa.all_gather_object(1)
+    )
+    raises(errors.DistributedError, ["save_checkpoint", "rank 1 called all_gather_object"], save)
+    stop = on_rank_0(pa.Mean().compute, lambda: pa.all_reduce(False, "max"))
+    raises(errors.DistributedError, ["rank 0 called Mean.compute"], stop)
 
 
 @check()
