@@ -18,6 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--device", help="the kind of device, such as cuda; each rank takes its own"
     )
+    parser.add_argument("--parallel", metavar="LAYOUT", help="such as shard, or shard=4,tensor=2")
     parser.add_argument("-m", "--module", action="store_true", help="run a module, as python -m")
     parser.add_argument(
         "command", nargs=argparse.REMAINDER, metavar="script ...", help="and its own arguments"
@@ -43,5 +44,10 @@ def run(args: argparse.Namespace) -> int:
         base["POLYACCEL_BACKEND"] = get_framework(args.backend).name
     if args.device:
         base["POLYACCEL_DEVICE"] = args.device
+    if args.parallel is not None:
+        from polyaccel.job import layout
+
+        layout.parse(args.parallel, f"--parallel {args.parallel}")
+        base[layout.VARIABLE] = args.parallel
     command = [sys.executable, "-m" if args.module else "--", *words]
     return Supervisor().run(command, rank_environments(args.ranks, base))

@@ -28,6 +28,7 @@ from polyaccel.errors import (
     UnknownDeviceError,
 )
 from polyaccel.job import joining
+from polyaccel.job.layout import CHOICE
 from polyaccel.launchers.detect import detect
 from polyaccel.launchers.record import Launch
 from polyaccel.plugin import DeviceSpec, Framework
@@ -91,7 +92,7 @@ def set_backend(framework: str | None = None, device: object = None) -> Backend:
     try:
         joining.follow_selection(backend.impl, backend.row, backend.index)
     except BaseException:
-        _current = earlier
+        _current, CHOICE.device = earlier, (earlier.impl, earlier.row) if earlier else None
         if earlier:
             earlier.row.bind(earlier.index)
         raise
@@ -105,7 +106,7 @@ def _select(framework: str | None, device: object) -> Backend:
         request = choose_device(impl, device)
         backend = _open(impl, request)
         backend.row.bind(backend.index)
-        _current = backend
+        _current, CHOICE.device = backend, (impl, backend.row)
         return backend
 
 

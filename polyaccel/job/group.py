@@ -9,7 +9,7 @@ from polyaccel.base.arguments import read_variable
 from polyaccel.errors import DistributedError, UnsupportedError
 from polyaccel.job.batch_check import Batch
 from polyaccel.job.state import JOB, Group
-from polyaccel.job.topology import Topology, World
+from polyaccel.job.topology import Topology, World, find_topology
 from polyaccel.launchers.detect import detect
 from polyaccel.launchers.record import Launch
 from polyaccel.plugin import Framework
@@ -30,8 +30,7 @@ def get_world() -> World:
 
 def get_topology() -> Topology:
     """How the ranks divide the data. It neither joins nor waits."""
-    group = live_group()
-    return group.topology if group else Topology.of(get_world())
+    return find_topology(get_world())
 
 
 def get_rank() -> int:

@@ -20,7 +20,7 @@ from polyaccel.job.group import (
 )
 from polyaccel.job.rollcall import addresses, call_roll
 from polyaccel.job.state import JOB, Group
-from polyaccel.job.topology import Topology, World
+from polyaccel.job.topology import World
 from polyaccel.job.watchdog import POLL_SECONDS, Watchdog
 from polyaccel.launchers.detect import detect
 from polyaccel.launchers.record import LOOPBACK, Launch, free_port
@@ -189,7 +189,7 @@ def _summary(error: BaseException) -> str:
 def _enter(
     world: World, watchdog: Watchdog, framework: Framework, hosts: list[str] | None
 ) -> Group:
-    JOB.group = Group(world, Topology.of(world), watchdog, framework, hosts)
+    JOB.group = Group(world, watchdog, framework, hosts)
     exit_policy.watch_group(_report_failure, _leave_at_exit)
     return JOB.group
 

@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass, field
 
 from polyaccel.job.batch_check import Batch
-from polyaccel.job.topology import Topology, World
+from polyaccel.job.topology import World
 from polyaccel.job.watchdog import Watchdog
 from polyaccel.plugin import Framework
 from polyaccel.plugin.collectives import Collectives
@@ -17,7 +17,6 @@ class Group:
     """The ranks, once joined. `framework` is the one whose engine carries the collectives."""
 
     world: World
-    topology: Topology
     watchdog: Watchdog
     framework: Framework
     hosts: list[str] | None  # None if the user started the group.

@@ -58,10 +58,6 @@ class Topology:
     data_size: int
     pieces: int = 1
 
-    @classmethod
-    def of(cls, world: World) -> Topology:
-        return cls(world.data_rank, world.data_size)
-
 
 def _tensor_degree(ranks: int) -> tuple[int, int]:
     """The layout's tensor degree, and the number of devices that each rank drives."""

@@ -52,8 +52,9 @@ def test_numpy_ranks_get_a_real_mpi_world_without_torch(script):
 def test_each_rank_gets_its_place_its_share_of_threads_and_the_arguments(script):
     path = script("print(json.dumps([sys.argv[1:], dict(os.environ)]))")
     outer = {"TORCHELASTIC_USE_AGENT_STORE": True, "DEVICE_ID": 5, "MKL_NUM_THREADS": 7}
+    layout = ["--parallel", "shard=2"]
     words = ["-n", "--device", "a b", "--", "$HOME"]
-    done = run([*RUN, "-n", 2, "--backend", "TF", "--device", "cpu", path, *words], outer)
+    done = run([*RUN, "-n", 2, "--backend", "TF", "--device", "cpu", *layout, path, *words], outer)
     lines = sorted(done.stdout.splitlines())
     assert [line[:4] for line in lines] == ["[0] ", "[1] "]
     for rank, line in enumerate(lines):
@@ -62,6 +63,7 @@ def test_each_rank_gets_its_place_its_share_of_threads_and_the_arguments(script)
         assert env["RANK"] == env["LOCAL_RANK"] == env["DEVICE_ID"] == str(rank)
         assert (env["POLYACCEL_BACKEND"], env["POLYACCEL_DEVICE"]) == ("tensorflow", "cpu")
         assert int(env["OMP_NUM_THREADS"]) == max(len(os.sched_getaffinity(0)) // 2, 1)
+        assert env["POLYACCEL_PARALLEL"] == "shard=2"
         assert env["MKL_NUM_THREADS"] == "7"
         assert "TORCHELASTIC_USE_AGENT_STORE" not in env
 
@@ -150,6 +152,7 @@ def test_a_module_runs():
     [
         (["-n", 0, __file__], "-n must be from 1"),
         (["-n", 100000, __file__], "-n must be from 1"),
+        (["-n", 2, "--parallel", "fsdp", __file__], "--parallel fsdp is not a layout"),
         (["-n", 2], "Name the script"),
         (["-n", 2, "missing.py"], "no script 'missing.py'"),
         (["-n", 2, "--backend", "tourch", __file__], "Did you mean 'torch'"),
