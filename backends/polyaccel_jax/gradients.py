@@ -41,6 +41,8 @@ def _compiled(rule: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class JaxGradients(Gradients):
+    fuses_reductions = True
+
     def kind(self, leaf: Any) -> Kind:
         dtype = getattr(leaf, "dtype", None)
         if dtype is None:

@@ -33,8 +33,8 @@ class _Leaf(Cell):
 
 class JaxPrecision(Precision):
     instead_of_autocast = (
-        "Give the layers a compute dtype (in flax, dtype=jnp.bfloat16), or cast the parameters "
-        "and the batch inside the loss function."
+        "Give the layers dtype=polyaccel.compute_dtype(), or cast the parameters and the batch to "
+        "it inside the loss function."
     )
     traced_steps_agree = True
 

@@ -95,6 +95,16 @@ class JaxTensors(Tensors):
             return None
         return tensor if tensor.unsafe_buffer_pointer() == array.ctypes.data else None
 
+    def lend(self, tensor: Any, dtype: DType) -> Any | None:
+        if [device.platform for device in tensor.sharding.device_set] not in (["gpu"], ["cpu"]):
+            return None
+        return tensor.astype(dtype).block_until_ready()
+
+    def copy_lent(self, lent: Any, device: Any) -> Any | None:
+        if device.platform not in ("gpu", "cpu"):
+            return None
+        return jax.device_put(jnp.from_dlpack(lent).copy(), device).block_until_ready()
+
     def move(self, tensor: Any, to: Placement) -> Any:
         copy = bool(to.copy)
         dtype = None if to.dtype is None else self.dtype_of(tensor)
