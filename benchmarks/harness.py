@@ -75,7 +75,7 @@ class Case:
 
 @dataclass(frozen=True)
 class Result:
-    """Each contender's samples, in `unit`: "s" or "bytes". Less is better."""
+    """Each contender's samples, in `unit`: "s", "bytes" or "launches". Less is better."""
 
     name: str
     samples: Mapping[str, Sequence[float]]

@@ -21,6 +21,8 @@ _UNITS = {
 
 def _figure(result: Result, contender: str) -> str:
     value = result.median(contender)
+    if result.unit == "launches":
+        return f"{value:g}"
     scales = _UNITS[result.unit]
     scale, unit = next((pair for pair in scales if value >= pair[0]), scales[-1])
     scaled = value / scale

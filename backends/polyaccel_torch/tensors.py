@@ -14,8 +14,10 @@ from torch.nn.utils.rnn import PackedSequence
 
 from polyaccel.plugin import Array, DType, Node, Placement, Tensors, dtype_by_name, errors
 from polyaccel_torch import private, upload
-from polyaccel_torch.modules import move_model, move_optimizer
+from polyaccel_torch.modules import move_and_cast, move_model, move_optimizer
 
+_DLPACK_KINDS = ("cuda", "cpu")
+_DLPACK_ALIGNMENT = 64
 _WHOLE_BYTES = (torch.bool, torch.int8, torch.uint8)
 
 
@@ -63,6 +65,11 @@ def _can_wrap(array: Array) -> bool:
         and array.flags.aligned
         and all(step >= 0 and step % array.itemsize == 0 for step in array.strides)
     )
+
+
+def _wait_for(tensor: torch.Tensor) -> None:
+    if tensor.is_cuda:
+        torch.cuda.current_stream(tensor.device).synchronize()
 
 
 def _split_packed(packed: PackedSequence) -> Node:
@@ -150,14 +157,32 @@ class TorchTensors(Tensors):
     def share(self, array: Array, device: Any) -> Any | None:
         return as_tensor(array) if _can_wrap(array) else None
 
+    def lend(self, tensor: Any, dtype: DType) -> Any | None:
+        is_dense = tensor.layout is torch.strided and not tensor.is_nested
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not is_dense:
+            return None
+        if tensor.device.type not in _DLPACK_KINDS:
+            return None
+        lent = tensor.detach().resolve_conj().resolve_neg().to(torch_dtype(dtype)).contiguous()
+        if lent.data_ptr() % _DLPACK_ALIGNMENT:
+            lent = lent.clone()
+        _wait_for(lent)
+        return lent
+
+    def copy_lent(self, lent: Any, device: Any) -> Any | None:
+        if device.type not in _DLPACK_KINDS:
+            return None
+        borrowed = torch.from_dlpack(lent)
+        copied = borrowed.to(device, copy=True)
+        _wait_for(copied)
+        return copied
+
     def is_placed(self, to: Placement) -> Callable[[Any], bool]:
         device = to.device
         return attrgetter("is_cpu") if to.row.is_host else lambda tensor: tensor.device == device
 
     def upload(self, tensors: Sequence[Any], to: Placement) -> list[Any]:
-        staged = [tensor for tensor in tensors if upload.can_stage(tensor)]
-        sent = dict(zip(map(id, staged), upload.upload(staged, to.device), strict=True))
-        return [sent.get(id(tensor), tensor) for tensor in tensors]
+        return upload.upload(tensors, to.device)
 
     def move(self, tensor: Any, to: Placement) -> Any:
         dtype = tensor.dtype
@@ -186,9 +211,8 @@ class TorchTensors(Tensors):
         return scope
 
     def move_other(self, value: Any, to: Placement) -> Any:
-        if to.dtype is None:
-            return value.to(to.device)
-        return value.to(device=to.device, dtype=torch_dtype(to.dtype))
+        dtype = None if to.dtype is None else torch_dtype(to.dtype)
+        return value.to(to.device) if dtype is None else move_and_cast(value, to.device, dtype)
 
 
 TENSORS = TorchTensors()

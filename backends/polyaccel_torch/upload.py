@@ -8,11 +8,16 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cache
 
 import torch
 
+from polyaccel_torch import private
+
 # Below this a copy's cost is its launch, so such tensors share one.
 SMALL_BYTES = 64 * 1024
+# Fewer than this are quicker one by one. The driver stages a small copy before it returns.
+FEWEST_PACKED = 6
 # A large tensor goes in pieces, so that staging one overlaps with sending the one before.
 PIECE_BYTES = 16 * 1024 * 1024
 # Vectorised kernels want this alignment of the tensors that they are given.
@@ -23,7 +28,26 @@ def _staging(count: int, dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(count, dtype=dtype, device="cpu", pin_memory=True)
 
 
-def can_stage(tensor: torch.Tensor) -> bool:
+def upload(tensors: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
+    """The tensors on `device`. One that is not a plain, dense host tensor is returned as it is."""
+    if len(tensors) < FEWEST_PACKED:
+        return [_send_alone(one, device) if _can_stage(one) else one for one in tensors]
+    sent = list(tensors)
+    small: dict[torch.dtype, list[int]] = defaultdict(list)
+    for position, tensor in enumerate(tensors):
+        if _can_stage(tensor):
+            if 0 < tensor.nbytes <= SMALL_BYTES:
+                small[tensor.dtype].append(position)
+            else:
+                sent[position] = _send_alone(tensor, device)
+    for positions in small.values():
+        packed = _send_packed([tensors[position] for position in positions], device)
+        for position, tensor in zip(positions, packed, strict=True):
+            sent[position] = tensor
+    return sent
+
+
+def _can_stage(tensor: torch.Tensor) -> bool:
     return (
         type(tensor) is torch.Tensor
         and tensor.is_cpu
@@ -33,40 +57,46 @@ def can_stage(tensor: torch.Tensor) -> bool:
     )
 
 
-def upload(tensors: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
-    """The tensors on `device`. Each must pass `can_stage`."""
-    sent: dict[int, torch.Tensor] = {}
-    small: dict[torch.dtype, list[int]] = defaultdict(list)
-    for position, tensor in enumerate(tensors):
-        if 0 < tensor.nbytes <= SMALL_BYTES:
-            small[tensor.dtype].append(position)
-        else:
-            sent[position] = _send_large(tensor, device)
-    for positions in small.values():
-        packed = _send_packed([tensors[position] for position in positions], device)
-        sent.update(zip(positions, packed, strict=True))
-    return [sent[position] for position in range(len(tensors))]
+def _send_packed(tensors: list[torch.Tensor], device: torch.device) -> Sequence[torch.Tensor]:
+    first, shapes = tensors[0], [tensor.shape for tensor in tensors]
+    shape = shapes[0]
+    if shape and shapes.count(shape) == len(shapes) and not first.nbytes % _ALIGNMENT:
+        rows = [shape[0]] * len(shapes)
+        joined = _staging(shape.numel() * len(shapes), first.dtype).view(-1, *shape[1:])
+        return _send_and_split(torch.cat(tensors, out=joined), rows, device)
 
-
-def _send_packed(tensors: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
-    dtype = tensors[0].dtype
-    unit = max(1, _ALIGNMENT // dtype.itemsize)
+    unit = max(1, _ALIGNMENT // first.element_size())
     pieces: list[torch.Tensor] = []
-    starts = []
+    sizes, starts = [], []
     for tensor in tensors:
         starts.append(len(pieces))
-        pieces.append(tensor.view(-1))
-        if gap := -tensor.numel() % unit:
-            pieces.append(tensor.new_zeros(gap))
-    sizes = [piece.numel() for piece in pieces]
-    buffer = torch.cat(pieces, out=_staging(sum(sizes), dtype)).to(device, non_blocking=True)
+        pieces.append(tensor)
+        sizes.append(tensor.numel())
+        if gap := -sizes[-1] % unit:
+            pieces.append(_padding(gap, first.dtype))
+            sizes.append(gap)
+    joined = _staging(sum(sizes), first.dtype).copy_(private.flatten_dense(pieces))
+    parts = _send_and_split(joined, sizes, device)
+    return [
+        parts[start] if len(shape) == 1 else parts[start].view_as(tensor)
+        for start, shape, tensor in zip(starts, shapes, tensors, strict=True)
+    ]
+
+
+@cache
+def _padding(count: int, dtype: torch.dtype) -> torch.Tensor:
+    return torch.zeros(count, dtype=dtype, device="cpu")
+
+
+def _send_and_split(
+    joined: torch.Tensor, rows: list[int], device: torch.device
+) -> Sequence[torch.Tensor]:
     # Ordinary views share a version counter, so a change to one would spoil the others' autograd.
-    parts = buffer.unsafe_split_with_sizes(sizes)
-    return [parts[start].view(t.shape) for start, t in zip(starts, tensors, strict=True)]
+    return joined.to(device, non_blocking=True).unsafe_split_with_sizes(rows)
 
 
-def _send_large(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    if not tensor.numel() or tensor.is_pinned():
+def _send_alone(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    if tensor.nbytes <= SMALL_BYTES or tensor.is_pinned():
         return tensor.to(device, non_blocking=True)
     result = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
     step = PIECE_BYTES // tensor.element_size()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 from polyaccel.devices import selection
 
 __all__ = [
@@ -16,11 +18,33 @@ __all__ = [
 ]
 
 _INITIALS = {"p": "torch", "t": "tensorflow", "m": "mindspore"}
+_VEGA_NAMES = {"torch": "PYTORCH", "cuda": "GPU"}
+# The variables that `set_backend` set where the operator had set none, with their values.
+_exported: dict[str, str] = {}
 
 
 def set_backend(backend: str | None = None, device_category: str | None = None) -> None:
-    """Select, with vega's argument names. Unlike vega's, the defaults overwrite no variable."""
-    selection.set_backend(_INITIALS.get(str(backend).lower(), backend), device_category)
+    """Select, and export the result as BACKEND_TYPE and DEVICE_CATEGORY, as vega does.
+
+    Unlike vega's, the defaults follow those variables, and then what is available.
+    """
+    # What an earlier call exported is no request: another framework may lack that device.
+    earlier = {name: value for name, value in _exported.items() if os.environ.get(name) == value}
+    for name in earlier:
+        del os.environ[name]
+    try:
+        chosen = selection.set_backend(
+            _INITIALS.get(str(backend).lower(), backend), device_category
+        )
+    except BaseException:
+        os.environ.update(earlier)
+        raise
+    _exported.clear()
+    for name, word in (("BACKEND_TYPE", chosen.framework), ("DEVICE_CATEGORY", chosen.kind)):
+        value = _VEGA_NAMES.get(word, word.upper())
+        if name not in os.environ:
+            _exported[name] = value
+        os.environ[name] = value
 
 
 def get_devices() -> str:

@@ -39,6 +39,10 @@ class Placement:
             the host.
         keep_graph: A parameter gives a plain tensor through which gradients reach it, in place
             of a new parameter.
+        sharding: The framework's own description of how to spread tensors over devices, if the
+            caller gave one. `device` is then one of those.
+        named: The caller named the device. If not, a tensor that spans several of the row's
+            devices stays on them.
     """
 
     row: DeviceSpec
@@ -47,6 +51,8 @@ class Placement:
     copy: bool | None = None
     non_blocking: bool = False
     keep_graph: bool = False
+    sharding: Any = None
+    named: bool = False
 
     def allow_copy(self, purpose: str) -> None:
         """Raise if the caller forbade copies. `purpose` completes "a copy is needed to"."""
@@ -91,6 +97,10 @@ class Tensors(ABC):
     def device_of(self, tensor: Any) -> tuple[str, int]:
         """The kind and index of the device that holds the tensor (the first, if several do)."""
 
+    def first_device(self, sharding: object) -> Any | None:
+        """One of this process's devices in a sharding of the framework's; None if it is none."""
+        return None
+
     def is_traced(self, tensor: Any) -> bool:
         """Whether the tensor is a compiler's stand-in, which has no values yet."""
         return False
@@ -112,6 +122,18 @@ class Tensors(ABC):
 
     def share(self, array: Array, device: Any) -> Any | None:
         """A tensor over the memory of `array`, or None if the framework cannot make one."""
+        return None
+
+    def lend(self, tensor: Any, dtype: DType) -> Any | None:
+        """The values as `dtype`, on the tensor's device, for another framework's `copy_lent`.
+
+        The result has `__dlpack__`, is contiguous, aligned to 64 bytes and complete. None sends
+        the tensor through the host.
+        """
+        return None
+
+    def copy_lent(self, lent: Any, device: Any) -> Any | None:
+        """A copy on `device` of what `lend` gave, complete on return; None if there is no way."""
         return None
 
     @abstractmethod
@@ -138,5 +160,8 @@ class Tensors(ABC):
         return nullcontext()
 
     def move_other(self, value: Any, to: Placement) -> Any:
-        """Place an object that is no tensor or container, but has its own `to` method."""
+        """Place an object that is no tensor or container, but has its own `to` method.
+
+        `to.dtype` is for its floating tensors alone.
+        """
         return value.to(to.device)

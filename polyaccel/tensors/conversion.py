@@ -1,7 +1,9 @@
 """Turning one framework's array into another's.
 
-Everything goes through a NumPy array on the host. DLPack would save a copy, but several of its
-inputs abort the process (a misaligned buffer, negative strides) or come out silently wrong.
+Arrays go through NumPy on the host, unless both frameworks are on one kind of accelerator. There
+they go by DLPack, several of whose inputs abort the process (a misaligned buffer, negative strides)
+or come out silently wrong. So the source makes a plain array of its tensor, the target copies that,
+and each waits for its own work: no memory stays shared, and no two streams can race.
 """
 
 from __future__ import annotations
@@ -15,6 +17,9 @@ from polyaccel.devices.selection import Backend
 from polyaccel.errors import ConversionError, InvalidValueError, UnsupportedError
 from polyaccel.plugin import Array, DType, Framework, Placement
 from polyaccel.registry import table
+
+# What every version of DLPack carries, and torch can find the range of.
+_LENDABLE = {*dtypes.NUMPY_NAMES, "bfloat16"} - {"uint64"}
 
 
 def parse_float_dtype(dtype: Any, backend: Backend) -> DType:
@@ -56,21 +61,43 @@ def _target_dtype(dtype: DType, target: Framework, to: Placement) -> DType:
     return stored
 
 
+def _check_fits(values: Any, old: DType, new: DType, target: Framework) -> None:
+    if new.kind in "iu" and 0 not in values.shape:
+        limits = np.iinfo(new)
+        for value in (int(values.min()), int(values.max())):
+            if not limits.min <= value <= limits.max:
+                raise ConversionError(
+                    f"{target.name} holds {old.name} values as {new.name}, and {value} does not "
+                    "fit. Turn on the framework's 64-bit types, or keep the array in NumPy."
+                )
+
+
 def _cast(array: Array, dtype: DType, target: Framework) -> Array:
     if array.dtype == dtype:
         return array
-    if dtype.kind in "iu" and array.size:
-        limits = np.iinfo(dtype)
-        for value in (int(array.min()), int(array.max())):
-            if not limits.min <= value <= limits.max:
-                raise ConversionError(
-                    f"{target.name} holds {array.dtype.name} values as {dtype.name}, and {value} "
-                    "does not fit. Turn on the framework's 64-bit types, or keep the array in "
-                    "NumPy."
-                )
+    _check_fits(array, array.dtype, dtype, target)
     if not dtype.isbuiltin == array.dtype.isbuiltin == 1 and array.dtype.itemsize < 4:
         array = array.astype(np.float32)  # ml_dtypes has no cast between some of its own types.
     return array.astype(dtype)
+
+
+def _on_device(tensor: Any, source: Framework, target: Framework, to: Placement) -> Any | None:
+    """The converted tensor, if it can stay on its kind of accelerator all the way."""
+    dtype = source.tensors.dtype_of(tensor)
+    if dtype is None or dtype.name not in _LENDABLE or source.tensors.is_traced(tensor):
+        return None
+    wanted = _target_dtype(dtype, target, to)
+    if wanted.name not in _LENDABLE or source.tensors.device_of(tensor)[0] != to.row.kind:
+        return None
+    # The source casts, unless it lacks that dtype, as JAX may lack float64.
+    lent_as = wanted if source.tensors.storable(wanted) == wanted else dtype
+    lent = source.tensors.lend(tensor, lent_as)
+    if lent is None:
+        return None
+    if wanted != dtype:
+        _check_fits(tensor, dtype, wanted, target)
+    copied = target.tensors.copy_lent(lent, to.device)
+    return copied if copied is None or lent_as == wanted else target.tensors.move(copied, to)
 
 
 def convert(tensor: Any, source: Framework, target: Framework, to: Placement) -> Any:
@@ -80,6 +107,8 @@ def convert(tensor: Any, source: Framework, target: Framework, to: Placement) ->
         return tensor
     wanted = _target_dtype(dtype, target, to)
     if to.copy is not False:
+        if not to.row.is_host and (moved := _on_device(tensor, source, target, to)) is not None:
+            return moved
         array = _cast(to_host(tensor, source), wanted, target)
         return target.tensors.from_host(array, to.device)
 

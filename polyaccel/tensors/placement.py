@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
-import copy as copying
 import functools
+import operator
 from collections.abc import Callable
 from types import GeneratorType
 from typing import Any, ParamSpec, TypeVar
-
-import numpy as np
 
 from polyaccel import tree as trees
 from polyaccel.base.tracing import untraced
 from polyaccel.devices import selection
 from polyaccel.errors import InvalidTypeError
 from polyaccel.plugin import Framework, Placement
-from polyaccel.registry import dispatch, table
+from polyaccel.registry import dispatch
 from polyaccel.tensors import conversion
+from polyaccel.tensors.movers import ToDevice, ToNumpy, host_of
 from polyaccel.tree import map_once
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_PLAIN = (type(None), bool, int, float, str)
 _LAZY = frozenset({GeneratorType, map, zip, filter})
 
 
@@ -33,44 +31,9 @@ def _lazy_error(tree: Any) -> InvalidTypeError:
     )
 
 
-class _Mover:
-    """Places leaves in one way."""
-
-    def __init__(self, backend: selection.Backend, to: Placement) -> None:
-        self.backend = backend
-        self.to = to
-        self.modules_moved = 0
-        self.keep: dict[type, Callable[[Any], bool]] = dict.fromkeys(_PLAIN, lambda value: True)
-        self._is_placed = backend.impl.tensors.is_placed(to)
-        self._only_moves = to.dtype is None and not to.copy
-
-    def __call__(self, leaf: Any) -> Any:
-        framework, to = self.backend.impl, self.to
-        source = dispatch.framework_of(leaf)
-        if source is framework:
-            if self._only_moves:
-                self.keep[type(leaf)] = self._is_placed
-            return framework.tensors.move(leaf, to)
-        if source is not None:
-            return conversion.convert(leaf, source, framework, to)
-        owner = dispatch.owner_of(leaf)
-        if owner is framework:
-            framework.tensors.move_module(leaf, to)
-            self.modules_moved += 1
-        elif owner is not None:
-            raise InvalidTypeError(
-                f"A {type(leaf).__name__} belongs to {owner.name} and cannot become a "
-                f"{framework.name} object. Call set_backend({owner.name!r}), or pass its tensors."
-            )
-        elif callable(getattr(type(leaf), "to", None)):
-            twin = copying.copy(leaf)  # Many `to` methods work in place.
-            moved = framework.tensors.move_other(twin, to)
-            return twin if moved is None else moved
-        return leaf
-
-
-_default_mover: _Mover | None = None
-_hosts: dict[Framework, selection.Backend] = {}
+# The last mover with no `dtype` or `copy`, by whether it had `device` and `non_blocking`.
+_plain_movers: dict[tuple[bool, bool], ToDevice] = {}
+_to_numpy = ToNumpy()
 
 
 @untraced
@@ -89,7 +52,7 @@ def to_device(
 
     Args:
         tree: A tensor, a model, an optimizer, or any nesting of containers of them.
-        device: A name or a native device; by default the selected one.
+        device: A name, a native device or a JAX sharding; by default the selected device.
         dtype: What floating leaves are cast to. Without it, another framework's float64
             becomes the default float.
         copy: None copies other frameworks' arrays, and returns a tensor that is already in
@@ -98,69 +61,74 @@ def to_device(
         non_blocking: A copy to an accelerator may return before it is complete, and goes
             through pinned memory, small tensors together. A copy to the host never does.
     """
-    global _default_mover
     if type(tree) in _LAZY:
         raise _lazy_error(tree)
     backend = selection.get_backend()
-    if device is not None:
+    named, sharding = device is not None, None
+    if named:
+        if (first := backend.impl.tensors.first_device(device)) is not None:
+            sharding, device = device, first
         backend = selection.locate(backend.impl, device)
     if non_blocking and backend.row.is_host:  # An unfinished copy would be read as garbage.
         non_blocking = False
-    if dtype is None and copy is None and not non_blocking:
-        mover = _default_mover
-        if mover is None or mover.backend is not backend:
-            mover = _default_mover = _Mover(backend, Placement(backend.row, backend.device))
-    else:
+    is_plain = dtype is None and copy is None and sharding is None
+    mover = _plain_movers.get((named, non_blocking)) if is_plain else None
+    if mover is None or mover.backend is not backend:
         cast = None if dtype is None else conversion.parse_float_dtype(dtype, backend)
-        mover = _Mover(backend, Placement(backend.row, backend.device, cast, copy, non_blocking))
-        if non_blocking and copy is None and backend.supports("pinned_memory"):
-            tree = _upload(tree, backend, mover.to)
+        to = Placement(
+            backend.row, backend.device, cast, copy, non_blocking, sharding=sharding, named=named
+        )
+        mover = ToDevice(backend, to)
+        if is_plain:
+            _plain_movers[named, non_blocking] = mover
 
+    if mover.uploads and dtype is None and (sent := _upload_flat(tree, mover)) is not None:
+        return sent
     modules_moved = mover.modules_moved
-    result = map_once(mover, tree, mover.keep)
+    result = map_once(mover, tree, mover.keep, _upload(tree, mover) if mover.uploads else None)
     if mover.modules_moved != modules_moved and result is not tree:
         # A parameter met before its model was copied. Now it is in place, and stays tied.
         result = map_once(mover, tree, mover.keep)
     return result
 
 
-def _upload(tree: Any, backend: selection.Backend, to: Placement) -> Any:
-    """The tree with its host tensors sent together, as far as the framework can."""
-    framework = backend.impl
-    host = _host_of(framework)
-    on_host = Placement(host.row, host.device, to.dtype)
-    found: dict[int, Any] = {}
-    leaves = trees.flatten(tree).leaves  # Held, so that no id is reused.
-    for leaf in leaves:
-        source = dispatch.framework_of(leaf)
+def _upload_flat(batch: Any, mover: ToDevice) -> Any | None:
+    """Send a plain dict, list or tuple of distinct native tensors without a walk; else None."""
+    cls, framework = type(batch), mover.backend.impl
+    if cls is not dict and cls is not list and cls is not tuple:
+        return None
+    tensors = list(batch.values() if cls is dict else batch)
+    types = set(map(type, tensors))
+    if len(types) != 1 or dispatch.framework_of_type(types.pop()) is not framework:
+        return None
+    if len(set(map(id, tensors))) != len(tensors):
+        return None
+    sent = framework.tensors.upload(tensors, mover.to)
+    if any(map(operator.is_, sent, tensors)):
+        sent = list(map(mover, sent))
+    return cls(zip(batch, sent, strict=True) if cls is dict else sent)
+
+
+def _upload(tree: Any, mover: ToDevice) -> dict[int, tuple[Any, Any]]:
+    """Send the tree's host tensors together. Gives each leaf that went, and its copy, by its id."""
+    framework, to = mover.backend.impl, mover.to
+    leaves = trees.leaves_by_id(tree)
+    tensors = {}
+    for cls in set(map(type, leaves.values())):
+        source = dispatch.framework_of_type(cls)
         if source is framework:
-            found[id(leaf)] = leaf
-        elif source is not None and source.tensors.dtype_of(leaf) is not None:
-            found[id(leaf)] = conversion.convert(leaf, source, framework, on_host)
-    sent = dict(zip(found, framework.tensors.upload(list(found.values()), to), strict=True))
-    return map_once(lambda leaf: sent.get(id(leaf), leaf), tree)
-
-
-def _host_of(framework: Framework) -> selection.Backend:
-    if framework not in _hosts:
-        kind = next(row.kind for row in table.rows(framework) if row.is_host)
-        _hosts[framework] = selection.locate(framework, f"{kind}:0")
-    return _hosts[framework]
-
-
-def _leaf_to_numpy(leaf: Any) -> Any:
-    source = dispatch.framework_of(leaf)
-    if source is None:
-        if dispatch.owner_of(leaf) is not None:
-            raise InvalidTypeError(
-                f"A {type(leaf).__name__} cannot become an array. Pass its state or its variables."
-            )
-        return leaf
-    if isinstance(leaf, np.ndarray | np.generic):
-        return leaf.copy()
-    array = conversion.to_host(leaf, source)
-    is_private = array.flags.writeable and not dispatch.row_of(leaf).is_host
-    return array if is_private else np.array(array, order="C")
+            tensors.update({key: leaf for key, leaf in leaves.items() if type(leaf) is cls})
+        elif source is not None:
+            for key, leaf in leaves.items():
+                is_numeric = type(leaf) is cls and source.tensors.dtype_of(leaf) is not None
+                if is_numeric and dispatch.row_of(leaf).is_host:
+                    tensors[key] = mover.convert_on_host(leaf, source)
+    sent = framework.tensors.upload(list(tensors.values()), to)
+    return {
+        key: (leaves[key], new if to.dtype is None else mover(new))
+        for (key, old), new in zip(tensors.items(), sent, strict=True)
+        if new is not old
+    }
 
 
 @untraced
@@ -168,11 +136,11 @@ def to_numpy(tree: Any) -> Any:
     """The tree with each tensor as a NumPy array that shares no memory with it."""
     if type(tree) in _LAZY:
         raise _lazy_error(tree)
-    return map_once(_leaf_to_numpy, tree)
+    return map_once(_to_numpy, tree, _to_numpy.keep)
 
 
 def _transfer(tree: Any, backend: selection.Backend) -> Any:
-    to = Placement(backend.row, backend.device, keep_graph=True)
+    to = Placement(backend.row, backend.device, keep_graph=True, named=True)
 
     def move(leaf: Any) -> Any:
         is_native = dispatch.framework_of(leaf) is backend.impl
@@ -203,7 +171,7 @@ def run_on_host(function: Callable[P, R]) -> Callable[P, R]:
         if first is not None and not framework.tensors.is_traced(first):
             kind, index = framework.tensors.device_of(first)
             home = selection.locate(framework, f"{kind}:{index}")
-        host = _host_of(framework)
+        host = host_of(framework)
         # An argument with no tensor in it stays the caller's own, which the function may change.
         pairs = zip(arguments, _transfer(arguments, host), strict=True)
         moved = [old if _first_tensor(old, framework) is None else new for old, new in pairs]

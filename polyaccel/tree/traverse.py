@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from polyaccel.base.tracing import constant
@@ -140,18 +140,50 @@ def flatten(tree: Any, is_leaf: IsLeaf | None = None) -> Flat:
     return Flat(leaves, root)
 
 
+def leaves_by_id(tree: Any) -> dict[int, Any]:
+    """A tree's distinct leaves, in no fixed order. Quicker than `flatten` for many of one type."""
+    leaves: dict[int, Any] = {}
+    _collect([tree], leaves, set(), 0)
+    return leaves
+
+
+def _collect(
+    children: Iterable[Any], leaves: dict[int, Any], leaf_types: set[type], depth: int
+) -> None:
+    for child in children:
+        cls = type(child)
+        if cls in leaf_types:
+            leaves[id(child)] = child
+        elif depth > MAX_DEPTH:
+            raise too_deep(child)
+        elif cls is dict:
+            _collect(child.values(), leaves, leaf_types, depth + 1)
+        elif (node := split(child)) is not None:
+            _collect(node.children, leaves, leaf_types, depth + 1)
+        else:
+            leaf_types.add(cls)
+            leaves[id(child)] = child
+
+
 def map_leaves(function: Callable[[Any], Any], tree: Any, is_leaf: IsLeaf | None = None) -> Any:
     """A new tree with `function` applied to each leaf."""
     flat = flatten(tree, is_leaf)
     return flat.rebuild([function(leaf) for leaf in flat.leaves])
 
 
-def map_once(function: Callable[[Any], Any], tree: Any, keep: Shortcuts | None = None) -> Any:
+def map_once(
+    function: Callable[[Any], Any],
+    tree: Any,
+    keep: Shortcuts | None = None,
+    seen: dict[int, tuple[Any, Any]] | None = None,
+) -> Any:
     """A new tree with `function` applied to each leaf; an object met twice gives one result.
 
     `keep` holds, by a leaf's type, a quick test that `function` would return it as it is.
+    `seen` holds objects and their results by id, and may be shared between calls. If `function` has
+    a method `finish`, it is called with each rebuilt container that may have attributes.
     """
-    return _visit(tree, function, {} if keep is None else keep, {}, 0)
+    return _visit(tree, function, {} if keep is None else keep, {} if seen is None else seen, 0)
 
 
 def _visit(
@@ -191,6 +223,8 @@ def _visit(
         for child in node.children:
             children.append(_visit(child, function, keep, seen, depth + 1))
         result = node.rebuild(children)
+        if result is not value and (finish := getattr(function, "finish", None)):
+            finish(result, node.keys)
     seen[identity] = value, result  # Holding the value keeps its id from being reused.
     return result
 

@@ -203,3 +203,47 @@ def test_its_scaler_skips_an_overflow():
         scaler.update()
         seen.append(weight.item())
     assert seen == [1.0, 0.5]
+
+
+def test_a_weakly_held_parameter_moves_and_stays_itself():
+    import weakref
+
+    class Marked(nn.Parameter):
+        pass
+
+    model = nn.Linear(2, 2)
+    model.bias = Marked(torch.ones(2))
+    held, values = weakref.ref(model.weight), model.weight.tolist()
+    pa.to_device(model, DEVICE)
+    assert held() is model.weight
+    assert (str(model.weight.device), model.weight.tolist()) == (DEVICE, values)
+    assert (type(model.bias), str(model.bias.device)) == (Marked, DEVICE)
+    model(torch.ones(2, device=DEVICE)).sum().backward()
+    assert held().grad.tolist() == [[1, 1], [1, 1]]
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.utils.weight_norm(nn.Linear(2, 2)),
+        lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(2, 2)),
+        lambda: nn.LazyLinear(2),
+        lambda: nn.GRU(2, 2),
+    ],
+)
+def test_to_device_moves_what_module_to_moves(make):
+    expected, model = make().to(DEVICE), pa.to_device(make(), DEVICE)
+    for ours, theirs in zip(model.parameters(), expected.parameters(), strict=True):
+        assert ours.device == theirs.device
+
+
+def test_a_parameter_that_a_view_uses_is_replaced_aloud(caplog):
+    model = nn.Linear(2, 2)
+    optimizer, views = torch.optim.SGD(model.parameters()), [model.weight.T, model.weight[0]]
+    pa.to_device(model, DEVICE)
+    assert str(model.weight.device) == DEVICE
+    assert "'weight'" in caplog.text
+    with pytest.raises(pa.errors.UnsupportedError, match="Move the model first"):
+        pa.to_device(optimizer, DEVICE)
+    assert views[0].is_cpu

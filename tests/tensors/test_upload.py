@@ -6,6 +6,8 @@ import pytest
 import polyaccel
 from polyaccel.plugin import Placement
 from polyaccel.tensors import placement
+from polyaccel.tensors.movers import ToDevice
+from polyaccel.tree import map_once
 
 
 @pytest.fixture
@@ -21,10 +23,17 @@ def send(monkeypatch):
         return buffers[-1]
 
     monkeypatch.setattr(upload, "_staging", staging)
+    monkeypatch.setattr(upload, "FEWEST_PACKED", 2)
     monkeypatch.setattr(upload, "PIECE_BYTES", 40_000)
     backend = polyaccel.set_backend("torch", "cpu")
     to = Placement(backend.row, backend.device, non_blocking=True)
-    return lambda tree: (placement._upload(tree, backend, to), buffers)
+    mover = ToDevice(backend, to)
+
+    def send(tree):
+        sent = placement._upload_flat(tree, mover)
+        return sent or map_once(mover, tree, seen=placement._upload(tree, mover)), buffers
+
+    return send
 
 
 def test_small_tensors_share_one_buffer_per_dtype_and_large_ones_go_in_pieces(send):
@@ -52,3 +61,14 @@ def test_changing_one_packed_tensor_leaves_the_others_gradients_alone(send):
     y.add_(1)
     loss.backward()
     assert weight.grad.tolist() == [2] * 4
+
+
+@pytest.mark.parametrize("shape", [(4,), (2, 4), (3,), (), (1, 1, 8)])
+def test_tensors_of_one_shape_keep_their_values_and_alignment(send, shape):
+    import torch
+
+    tensors = [torch.rand(shape) for _ in range(7)]
+    sent, buffers = send(tensors)
+    torch.testing.assert_close(sent, tensors, rtol=0, atol=0)
+    assert [tensor.data_ptr() % 16 for tensor in sent] == [0] * 7
+    assert {tensor.untyped_storage().data_ptr() for tensor in sent} == {buffers[0].data_ptr()}

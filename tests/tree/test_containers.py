@@ -267,6 +267,9 @@ def test_a_class_registered_with_jax_is_opened_by_its_own_rules():
         def __init__(self, inside, label):
             self.inside, self.label = inside, label
 
+        def open(self):  # With no method, it would be moved as a plain record.
+            return self.inside
+
     polyaccel.set_backend("jax", "cpu")
     box = Box({"z": np.ones(1, np.float32), "a": None}, "kept")
     assert polyaccel.to_device(box) is box
