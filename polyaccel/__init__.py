@@ -60,12 +60,17 @@ if TYPE_CHECKING:
     from polyaccel.tensors.placement import to_numpy as to_numpy
     from polyaccel.training.data import Loader as Loader
     from polyaccel.training.data import Mean as Mean
+    from polyaccel.training.layouts import empty_parameters as empty_parameters
+    from polyaccel.training.layouts import full_state_dict as full_state_dict
+    from polyaccel.training.layouts import get_mesh as get_mesh
+    from polyaccel.training.layouts import parallelize as parallelize
     from polyaccel.training.models import data_parallel as data_parallel
     from polyaccel.training.models import global_batch as global_batch
     from polyaccel.training.models import no_sync as no_sync
     from polyaccel.training.models import unwrap as unwrap
     from polyaccel.training.precision import LossScaler as LossScaler
     from polyaccel.training.precision import autocast as autocast
+    from polyaccel.training.precision import compute_dtype as compute_dtype
 
 _EXPORTS = {
     "checkpoint": "PerRank latest_step load_checkpoint save_checkpoint",
@@ -84,8 +89,9 @@ _EXPORTS = {
     "tensors.gradients": "Clipped all_finite clip_grad find_nonfinite grad_norm value_and_grad",
     "tensors.placement": "run_on_host to_device to_numpy",
     "training.data": "Loader Mean",
+    "training.layouts": "empty_parameters full_state_dict get_mesh parallelize",
     "training.models": "data_parallel global_batch no_sync unwrap",
-    "training.precision": "LossScaler autocast",
+    "training.precision": "LossScaler autocast compute_dtype",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 

@@ -10,6 +10,7 @@ import pytest
 import polyaccel
 from polyaccel.devices import request as requests
 from polyaccel.devices import seed_replay, selection
+from polyaccel.job import layout
 from tests.processes import SETTINGS
 
 FRAMEWORKS = ("torch", "jax", "tensorflow", "numpy")
@@ -72,6 +73,8 @@ def pytest_runtest_setup(item):
 def fresh_selection(monkeypatch):
     monkeypatch.setattr(selection, "_current", None)
     monkeypatch.setattr(seed_replay, "_seed", None)
+    for name, value in vars(layout.Choice()).items():
+        monkeypatch.setattr(layout.CHOICE, name, value)
     monkeypatch.setattr(requests, "_warned", set())
 
 

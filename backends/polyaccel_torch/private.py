@@ -12,6 +12,9 @@ tree_map_only = _pytree.tree_map_only
 flatten_dense = torch._utils._flatten_dense_tensors
 foreach_mul = torch._foreach_mul
 foreach_mul_ = torch._foreach_mul_
+foreach_copy_ = torch._foreach_copy_
+unscale_ = torch._amp_foreach_non_finite_check_and_unscale_
+update_scale_ = torch._amp_update_scale_
 foreach_norm = torch._foreach_norm
 make_subclass = torch.Tensor._make_subclass
 swap_contents = torch._C._swap_tensor_impl
@@ -44,3 +47,18 @@ def mesh_all_reduce(tensor: torch.Tensor, op: str, mesh: Any, axis: int) -> torc
     from torch.distributed._functional_collectives import all_reduce
 
     return all_reduce(tensor, op, (mesh, axis))
+
+
+def grad_version(tensor: Any) -> int:
+    """How often a tensor was written in place. FSDP writes to a DTensor's local part directly."""
+    version: int = tensor._version
+    return version if type(tensor) is torch.Tensor else version + _local_version(tensor)
+
+
+def _local_version(tensor: Any) -> int:
+    return int(getattr(tensor, "_local_tensor", tensor)._version)
+
+
+def has_step_pre_hooks(optimizer: Any) -> bool:
+    shared = sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks
+    return bool(optimizer._optimizer_step_pre_hooks or shared)

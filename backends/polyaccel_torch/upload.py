@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
+from operator import attrgetter
 
 import torch
 
@@ -22,6 +23,7 @@ FEWEST_PACKED = 6
 PIECE_BYTES = 16 * 1024 * 1024
 # Vectorised kernels want this alignment of the tensors that they are given.
 _ALIGNMENT = 16
+_KIND = attrgetter("dtype", "shape", "is_cpu", "requires_grad")
 
 
 def _staging(count: int, dtype: torch.dtype) -> torch.Tensor:
@@ -29,9 +31,14 @@ def _staging(count: int, dtype: torch.dtype) -> torch.Tensor:
 
 
 def upload(tensors: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
-    """The tensors on `device`. One that is not a plain, dense host tensor is returned as it is."""
+    """The tensors on `device`. One that this has no quicker way for is returned as it is."""
     if len(tensors) < FEWEST_PACKED:
-        return [_send_alone(one, device) if _can_stage(one) else one for one in tensors]
+        return [_send_alone(one, device) for one in tensors]
+    if _are_alike(tensors):
+        shape = tensors[0].shape
+        joined = _staging(shape.numel() * len(tensors), tensors[0].dtype).view(-1, *shape[1:])
+        rows = [shape[0]] * len(tensors)
+        return list(_send_and_split(torch.cat(list(tensors), out=joined), rows, device))
     sent = list(tensors)
     small: dict[torch.dtype, list[int]] = defaultdict(list)
     for position, tensor in enumerate(tensors):
@@ -57,14 +64,24 @@ def _can_stage(tensor: torch.Tensor) -> bool:
     )
 
 
-def _send_packed(tensors: list[torch.Tensor], device: torch.device) -> Sequence[torch.Tensor]:
-    first, shapes = tensors[0], [tensor.shape for tensor in tensors]
-    shape = shapes[0]
-    if shape and shapes.count(shape) == len(shapes) and not first.nbytes % _ALIGNMENT:
-        rows = [shape[0]] * len(shapes)
-        joined = _staging(shape.numel() * len(shapes), first.dtype).view(-1, *shape[1:])
-        return _send_and_split(torch.cat(tensors, out=joined), rows, device)
+def _are_alike(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether all are small and of one kind, so that they join and split with no call for each."""
+    first = tensors[0]
+    if not (_can_stage(first) and first.ndim and 0 < first.nbytes <= SMALL_BYTES):
+        return False
+    try:
+        return (
+            first.nbytes % _ALIGNMENT == 0
+            and set(map(type, tensors)) == {torch.Tensor}
+            and all(map(_KIND(first).__eq__, map(_KIND, tensors)))
+            and all(map(torch.Tensor.is_contiguous, tensors))
+        )
+    except RuntimeError:  # A nested tensor has no shape, and a compressed sparse one no strides.
+        return False
 
+
+def _send_packed(tensors: list[torch.Tensor], device: torch.device) -> Sequence[torch.Tensor]:
+    first = tensors[0]
     unit = max(1, _ALIGNMENT // first.element_size())
     pieces: list[torch.Tensor] = []
     sizes, starts = [], []
@@ -78,8 +95,8 @@ def _send_packed(tensors: list[torch.Tensor], device: torch.device) -> Sequence[
     joined = _staging(sum(sizes), first.dtype).copy_(private.flatten_dense(pieces))
     parts = _send_and_split(joined, sizes, device)
     return [
-        parts[start] if len(shape) == 1 else parts[start].view_as(tensor)
-        for start, shape, tensor in zip(starts, shapes, tensors, strict=True)
+        parts[start] if tensor.ndim == 1 else parts[start].view_as(tensor)
+        for start, tensor in zip(starts, tensors, strict=True)
     ]
 
 
@@ -96,7 +113,11 @@ def _send_and_split(
 
 
 def _send_alone(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    if tensor.nbytes <= SMALL_BYTES or tensor.is_pinned():
+    if type(tensor) is torch.Tensor and tensor.numel() * tensor.itemsize <= SMALL_BYTES:
+        return tensor.to(device, None, True)
+    if not _can_stage(tensor):
+        return tensor
+    if tensor.is_pinned():
         return tensor.to(device, non_blocking=True)
     result = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
     step = PIECE_BYTES // tensor.element_size()

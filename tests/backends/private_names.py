@@ -41,6 +41,8 @@ def torch_holders():
     compiled = torch.compile(layer, backend="eager")
     assert importlib.import_module("polyaccel_torch.private").is_compiled(compiled)
     modules = [torch, torch._C, torch._utils, torch.Tensor, torch.autograd.Variable]
+    modules += [sys.modules["torch.optim.optimizer"], torch.optim.SGD(layer.parameters())]
+    modules.append(pkgutil.resolve_name("torch.distributed.tensor.DTensor"))
     return [*modules, layer, layer.state_dict(), compiled, checkpoint_wrapper(layer)]
 
 
