@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 PYTREE_NODES = _pytree.SUPPORTED_NODES
 tree_map_only = _pytree.tree_map_only
@@ -23,10 +24,14 @@ sparse_values = torch.Tensor._values
 current_backward_id = torch._C._current_graph_task_id
 after_backward = torch.autograd.Variable._execution_engine.queue_callback
 in_functorch_transform = torch._C._are_functorch_transforms_active
+is_view = torch.Tensor._is_view
+eagerly = torch._disable_dynamo  # torch.compiler.disable, but it imports dynamo only when called.
 plugin_device_kind = torch._C._get_privateuse1_backend_name
 
 parameters_and_buffers = attrgetter("_parameters", "_buffers")
 load_hooks = attrgetter("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
+unsaved_buffers = attrgetter("_non_persistent_buffers_set")
+version = attrgetter("_version")
 LOAD_METHOD = "_load_from_state_dict"
 STATE_METADATA = "_metadata"
 COMPILED_CHILD = "_orig_mod"
@@ -62,3 +67,22 @@ def _local_version(tensor: Any) -> int:
 def has_step_pre_hooks(optimizer: Any) -> bool:
     shared = sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks
     return bool(optimizer._optimizer_step_pre_hooks or shared)
+
+
+def block_names(module: torch.nn.Module) -> Any:
+    """The names of the classes that transformers keeps on one device."""
+    return getattr(module, "_no_split_modules", None) or ()
+
+
+def written_arguments(op: Any, args: Any, kwargs: Any) -> list[Any]:
+    """The arguments that a dispatcher op changes in place."""
+    declared = op._schema.arguments
+    given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
+    return [given.get(each.name) for each in declared if each.is_write]
+
+
+def expect_backward(ddp: Any) -> None:
+    """Do what DDP does around a forward pass, so that it averages the backward pass under way."""
+    with torch.enable_grad():
+        ddp._pre_forward()
+        ddp._post_forward(None)

@@ -6,6 +6,7 @@ import pkgutil
 import re
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 BACKENDS = Path(__file__).parents[2] / "backends"
 PRIVATE_NAME = re.compile(r"_[A-Za-z]\w*")
@@ -43,6 +44,9 @@ def torch_holders():
     modules = [torch, torch._C, torch._utils, torch.Tensor, torch.autograd.Variable]
     modules += [sys.modules["torch.optim.optimizer"], torch.optim.SGD(layer.parameters())]
     modules.append(pkgutil.resolve_name("torch.distributed.tensor.DTensor"))
+    # transformers declares the first, and is too slow to import here.
+    modules += [SimpleNamespace(_no_split_modules=None), torch.nn.parallel.DistributedDataParallel]
+    modules += [torch.ops.aten.add.Tensor]
     return [*modules, layer, layer.state_dict(), compiled, checkpoint_wrapper(layer)]
 
 
