@@ -37,6 +37,8 @@ class _Xpu(TorchDevice):
     def supports(self, capability: str, index: int) -> bool:
         if capability == "float64":
             return bool(torch.xpu.get_device_properties(index).has_fp64)
+        if capability == "bf16":  # is_bf16_supported() counts a slow emulation too.
+            return bool(torch.xpu.get_device_properties(index).has_bfloat16_conversions)
         return super().supports(capability, index)
 
     def _free_and_total(self, index: int) -> tuple[int | None, int | None]:
@@ -63,6 +65,12 @@ class _Mps(TorchDevice):
         return str(torch.backends.mps.get_name())
 
 
+class _Ascend(TorchDevice):
+    def needs_scaler(self) -> bool:
+        # Older chips give no infinity. They flag an overflow in a register that only it reads.
+        return not importlib.import_module("torch_npu.npu.utils").is_support_inf_nan()
+
+
 class _Gaudi(TorchDevice):
     def load(self) -> None:
         super().load()
@@ -70,22 +78,28 @@ class _Gaudi(TorchDevice):
 
 
 CPU = TorchDevice(
-    kind="cpu", collectives="gloo", lacks={"pinned_memory", "streams"}, priority=0, is_host=True
+    kind="cpu",
+    collectives="gloo",
+    lacks={"pinned_memory", "streams"},
+    priority=0,
+    is_host=True,
+    amp_kernels=True,
 )
 CUDA = _Cuda(
     kind="cuda",
     aliases=("gpu", "rocm"),
     collectives="nccl",
     visible_devices="HIP_VISIBLE_DEVICES" if torch.version.hip else "CUDA_VISIBLE_DEVICES",
+    amp_kernels=True,
+    triton=True,
     priority=90,
 )
-ASCEND = TorchDevice(
+ASCEND = _Ascend(
     kind="npu",
     aliases=("ascend",),
     requires="torch_npu",
     collectives="hccl",
     visible_devices="ASCEND_RT_VISIBLE_DEVICES",
-    # Older chips report an overflow in a status register, which only this scaler reads.
     scaler="torch.npu.amp.GradScaler",
     lacks={"dynamic_shapes", "float64", "sparse"},
     priority=80,

@@ -26,12 +26,18 @@ class TorchDevice(DeviceSpec):
             scaling does not fit.
         indexed: False where a process drives one device, which `set_device` picks: torch then
             calls it number 0, and `synchronize` takes no index.
+        amp_kernels: The device has torch's multi-tensor kernels for mixed precision, and its
+            fused optimizers take a scale and a flag to skip as tensors.
+        triton: Triton compiles for the device, so clipping may use polyaccel's own kernels.
     """
 
     framework: ClassVar[str] = "torch"
+    can_shard: ClassVar[bool] = True
 
     scaler: str | None = None
     indexed: bool = True
+    amp_kernels: bool = False
+    triton: bool = False
 
     def _call(self, name: str, *args: object) -> Any:
         """Call a function of the device's module; None if there is no such function."""
@@ -65,6 +71,8 @@ class TorchDevice(DeviceSpec):
     def supports(self, capability: str, index: int) -> bool:
         if not super().supports(capability, index):
             return False
+        if capability == "sharding":  # FSDP needs streams, and an engine that reaches the device.
+            return self.is_host or (self.collectives not in (None, "gloo") and self._has("Stream"))
         if capability in ("pinned_memory", "streams"):
             return self._has("Stream")
         if capability == "autocast" and self.kind == private.plugin_device_kind():
@@ -76,6 +84,10 @@ class TorchDevice(DeviceSpec):
         if capability == "bf16" and self._has("is_bf16_supported"):
             return bool(self._call("is_bf16_supported"))
         return True
+
+    def needs_scaler(self) -> bool:
+        """Whether this chip needs the vendor's `scaler`."""
+        return self.scaler is not None
 
     def seed(self, seed: int) -> None:
         self._call("manual_seed_all" if self._has("manual_seed_all") else "manual_seed", seed)
