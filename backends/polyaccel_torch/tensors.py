@@ -185,6 +185,8 @@ class TorchTensors(Tensors):
         return upload.upload(tensors, to.device)
 
     def move(self, tensor: Any, to: Placement) -> Any:
+        if to.dtype is None and to.copy is None and type(tensor) is torch.Tensor:
+            return tensor.to(to.device, None, to.non_blocking)
         dtype = tensor.dtype
         if to.dtype is not None and dtype.is_floating_point:
             dtype = torch_dtype(to.dtype)

@@ -108,6 +108,7 @@ class ToDevice(Mover):
         self.backend = backend
         self.to = to
         self.modules_moved = 0
+        self.native_types: set[type] = set()  # The selected framework's, as they are met.
         self._is_placed = backend.impl.tensors.is_placed(to)
         self.uploads = (
             to.non_blocking
@@ -119,10 +120,11 @@ class ToDevice(Mover):
 
     def __call__(self, leaf: Any) -> Any:
         framework, to = self.backend.impl, self.to
+        if type(leaf) in self.native_types:
+            return framework.tensors.move(leaf, to)
         source = dispatch.framework_of(leaf)
         if source is framework:
-            if self._only_moves:
-                self.keep[type(leaf)] = self._is_placed
+            self.add_native_type(type(leaf))
             return framework.tensors.move(leaf, to)
         if source is not None and to.sharding is not None:  # It may not fit on one accelerator.
             converted = self.convert_on_host(leaf, source)
@@ -145,6 +147,11 @@ class ToDevice(Mover):
         else:
             return self.move_record(leaf)
         return leaf
+
+    def add_native_type(self, cls: type) -> None:
+        self.native_types.add(cls)
+        if self._only_moves:
+            self.keep[cls] = self._is_placed
 
     def convert_on_host(self, leaf: Any, source: Framework) -> Any:
         """Another framework's array as one of the selected framework's, on the CPU."""

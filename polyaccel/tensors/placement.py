@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable
 from types import GeneratorType
 from typing import Any, ParamSpec, TypeVar
@@ -94,19 +93,23 @@ def to_device(
 
 def _upload_flat(batch: Any, mover: ToDevice) -> Any | None:
     """Send a plain dict, list or tuple of distinct native tensors without a walk; else None."""
-    cls, framework = type(batch), mover.backend.impl
+    cls = type(batch)
     if cls is not dict and cls is not list and cls is not tuple:
         return None
-    tensors = list(batch.values() if cls is dict else batch)
-    types = set(map(type, tensors))
-    if len(types) != 1 or dispatch.framework_of_type(types.pop()) is not framework:
+    distinct, native = {}, mover.native_types
+    for tensor in batch.values() if cls is dict else batch:
+        if type(tensor) not in native:
+            return None
+        distinct[id(tensor)] = tensor
+    if len(distinct) != len(batch):
         return None
-    if len(set(map(id, tensors))) != len(tensors):
-        return None
-    sent = framework.tensors.upload(tensors, mover.to)
-    if any(map(operator.is_, sent, tensors)):
-        sent = list(map(mover, sent))
-    return cls(zip(batch, sent, strict=True) if cls is dict else sent)
+    tensors = [*distinct.values()]
+    sent = mover.backend.impl.tensors.upload(tensors, mover.to)
+    result = batch.copy() if cls is dict else sent
+    for index, key in enumerate(batch if cls is dict else range(len(sent))):
+        new = sent[index]
+        result[key] = mover(new) if new is tensors[index] else new
+    return tuple(result) if cls is tuple else result
 
 
 def _upload(tree: Any, mover: ToDevice) -> dict[int, tuple[Any, Any]]:
@@ -117,6 +120,7 @@ def _upload(tree: Any, mover: ToDevice) -> dict[int, tuple[Any, Any]]:
     for cls in set(map(type, leaves.values())):
         source = dispatch.framework_of_type(cls)
         if source is framework:
+            mover.add_native_type(cls)
             tensors.update({key: leaf for key, leaf in leaves.items() if type(leaf) is cls})
         elif source is not None:
             for key, leaf in leaves.items():

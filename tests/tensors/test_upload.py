@@ -29,6 +29,8 @@ def send(monkeypatch):
     to = Placement(backend.row, backend.device, non_blocking=True)
     mover = ToDevice(backend, to)
 
+    mover.add_native_type(torch.Tensor)
+
     def send(tree):
         sent = placement._upload_flat(tree, mover)
         return sent or map_once(mover, tree, seen=placement._upload(tree, mover)), buffers
