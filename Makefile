@@ -4,10 +4,15 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 # tensorflow-cpu stands in for the tensorflow extra: it is the same library, without CUDA.
-DEVELOPMENT := tensorflow-cpu keras optax flax mpich attrs safetensors cryptography transformers \
-	accelerate lightning-fabric orbax-checkpoint matplotlib \
-	'moto[s3]' flask flask-cors s3fs aiobotocore boto3 \
-	pytest pytest-xdist pytest-timeout hypothesis ruff mypy import-linter build hatchling
+TESTING := tensorflow-cpu keras optax flax equinox mpich attrs safetensors cryptography \
+	transformers peft diffusers datasets torchdata torchao tensordict torch-geometric addict yapf \
+	omegaconf ml_collections pydantic msgspec madgrad pytorch_optimizer schedulefree \
+	accelerate lightning-fabric orbax-checkpoint matplotlib scikit-learn tqdm \
+	pytest pytest-xdist pytest-timeout hypothesis hatchling
+# The tests use a few files of these, which need neither torchvision nor OpenCV.
+WITHOUT_DEPENDENCIES := timm mmengine
+DEVELOPMENT := $(TESTING) 'mlx[cpu]' ipykernel jupyter_client \
+	'moto[s3]' flask flask-cors s3fs aiobotocore boto3 ruff mypy import-linter build
 
 .DEFAULT_GOAL := demo
 .PHONY: demo test test-integration lint bench wheel
@@ -19,7 +24,7 @@ demo: $(VENV)/.demo
 test: $(VENV)/.ready
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
-test-integration: $(VENV)/.ready .venv-mindspore/.ready
+test-integration: $(VENV)/.ready .venv-mindspore/.ready .venv-triton/.ready
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m integration $(ARGS)
 
 lint: $(VENV)/.ready
@@ -41,10 +46,14 @@ $(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[torch]' scikit-learn tqdm
 	touch $@
 
-# One file of timm is a reference in the tests; its dependency torchvision is not needed.
 $(VENV)/.ready: $(VENV)/.demo Makefile backends/simnpu/pyproject.toml
 	$(INSTALL) --editable '.[torch,jax,mpi,remote]' --editable backends/simnpu $(DEVELOPMENT)
-	$(INSTALL) --no-deps timm
+	$(INSTALL) --no-deps $(WITHOUT_DEPENDENCIES)
+	touch $@
+
+# Apart from the venv: torch would import it in every test, and it can crash beside TensorFlow.
+.venv-triton/.ready: constraints.txt | $(BIN)/python
+	$(INSTALL) --no-deps --upgrade --target $(@D) triton
 	touch $@
 
 include mk/*.mk

@@ -12,4 +12,4 @@ gpu-wheels: wheel
 	$(BIN)/python -m pip download --quiet --constraint constraints.txt --dest dist/gpu-wheels \
 		--only-binary :all: --python-version $(GPU_PYTHON_VERSION) \
 		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
-		ml_dtypes psutil safetensors xxhash rich pytest pytest-timeout
+		ml_dtypes cloudpickle psutil safetensors xxhash rich pytest pytest-timeout

@@ -1,6 +1,6 @@
 """`make gpu-check`: the conformance suite on torch and JAX, and the tests marked `gpu`.
 
-It uses the standard library alone, and runs from the repository's root. It has never run on a GPU.
+It uses the standard library alone, and runs from the repository's root.
 """
 
 import os
@@ -17,7 +17,16 @@ SITE = Path("build/gpu-check").absolute()
 FRAMEWORKS = ("torch", "jax")
 # The frameworks were built against these, so the machine's own stay if they will do.
 BUILT_AGAINST = ("numpy", "ml_dtypes")
-CARRIED = (*BUILT_AGAINST, "psutil", "safetensors", "xxhash", "rich", "pytest", "pytest-timeout")
+CARRIED = (
+    *BUILT_AGAINST,
+    "cloudpickle",
+    "psutil",
+    "safetensors",
+    "xxhash",
+    "rich",
+    "pytest",
+    "pytest-timeout",
+)
 
 
 def has_gpu():

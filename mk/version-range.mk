@@ -1,9 +1,7 @@
 # The ends of the supported range. Each venv takes several GB, so CI runs neither.
 NEWEST_PYTHON ?= python3.12
 OLDEST_TORCH := 2.11.0
-TESTING := '.[torch,jax,mpi,remote]' --editable backends/simnpu tensorflow-cpu keras optax flax \
-	mpich attrs safetensors cryptography transformers scikit-learn tqdm \
-	pytest pytest-xdist pytest-timeout hypothesis hatchling
+PROJECT := --editable '.[torch,jax,mpi,remote]' --editable backends/simnpu
 
 .PHONY: test-newest test-oldest-torch
 
@@ -15,14 +13,14 @@ test-oldest-torch: .venv-oldest/.ready
 
 .venv-newest/.ready: pyproject.toml
 	$(NEWEST_PYTHON) -m venv .venv-newest
-	.venv-newest/bin/python -m pip install --quiet --no-compile --upgrade --editable $(TESTING)
-	.venv-newest/bin/python -m pip install --quiet --no-deps timm
+	.venv-newest/bin/python -m pip install --quiet --no-compile --upgrade $(PROJECT) $(TESTING)
+	.venv-newest/bin/python -m pip install --quiet --no-deps $(WITHOUT_DEPENDENCIES)
 	touch $@
 
 .venv-oldest/.ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-oldest
 	sed 's/^torch==.*/torch==$(OLDEST_TORCH)/' constraints.txt > .venv-oldest/constraints.txt
 	.venv-oldest/bin/python -m pip install --quiet --no-compile \
-		--constraint .venv-oldest/constraints.txt --editable $(TESTING)
-	.venv-oldest/bin/python -m pip install --quiet --no-deps timm
+		--constraint .venv-oldest/constraints.txt $(PROJECT) $(TESTING)
+	.venv-oldest/bin/python -m pip install --quiet --no-deps $(WITHOUT_DEPENDENCIES)
 	touch $@

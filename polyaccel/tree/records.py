@@ -18,7 +18,7 @@ from typing import Any
 
 from polyaccel.registry import dispatch
 from polyaccel.tree.containers import ATOMS
-from polyaccel.tree.traverse import split
+from polyaccel.tree.traverse import split_to_move
 
 _DECLARED_FIELDS = ("__pydantic_fields__", "__fields__", "__struct_fields__")
 # A search runs for each batch, and an object may refer to the whole program.
@@ -96,7 +96,7 @@ def holds(value: Any, wanted: Callable[[Any], bool]) -> bool:
         seen[id(item)] = item
         if wanted(item):
             return True
-        if (node := split(item)) is not None:
+        if (node := split_to_move(item)) is not None:
             queue.extend(islice(node.children, _SEARCHED_CHILDREN))
         elif role_of(type(item)) in (Role.RECORD, Role.OBJECT):
             queue.extend(attributes(item).values())

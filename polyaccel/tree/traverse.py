@@ -62,6 +62,11 @@ def split(value: Any) -> Node | None:
     return None if splitter is None else splitter(value)
 
 
+def split_to_move(value: Any) -> Node | None:
+    """As `split`, but a config is a leaf: reading its values would resolve them, or raise."""
+    return None if type(value).__module__.startswith("omegaconf.") else split(value)
+
+
 def too_deep(value: Any) -> InvalidValueError:
     """The error for a walk that reached `value` at `MAX_DEPTH`."""
     inside: set[int] = set()
@@ -158,7 +163,7 @@ def _collect(
             raise too_deep(child)
         elif cls is dict:
             _collect(child.values(), leaves, leaf_types, depth + 1)
-        elif (node := split(child)) is not None:
+        elif (node := split_to_move(child)) is not None:
             _collect(node.children, leaves, leaf_types, depth + 1)
         else:
             leaf_types.add(cls)
@@ -214,7 +219,7 @@ def _visit(
             result.append(child)
         if cls is tuple:
             result = tuple(result)
-    elif cls in keep or (node := split(value)) is None:
+    elif cls in keep or (node := split_to_move(value)) is None:
         result = function(value)
     elif depth == MAX_DEPTH:
         raise too_deep(value)

@@ -174,3 +174,11 @@ def test_dtype_spares_the_integers_whatever_an_objects_own_to_takes(signature):
     result = pa.to_device(batch, dtype="bf16")
     assert (result.x.dtype, result.y.dtype) == (torch.bfloat16, torch.int64)
     assert result.y.tolist() == [301]
+
+
+def test_a_config_passes_through_unresolved():
+    from omegaconf import OmegaConf
+
+    pa.set_backend("numpy")
+    config = OmegaConf.create({"lr": "???", "layers": ["${nowhere}"]})
+    assert pa.to_device({"config": config})["config"] is pa.to_numpy(config) is config
