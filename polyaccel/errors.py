@@ -3,12 +3,20 @@
 from typing import TYPE_CHECKING
 
 
+def printable(text: object, keep: str = "\n\t") -> str:
+    """The text with its control characters escaped, so that a name cannot drive a terminal."""
+    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in str(text))
+
+
 class PolyaccelError(Exception):
     """The base of every error that polyaccel raises itself."""
 
     # TensorFlow's autograph keeps an error's type only if this very function constructs it.
     if not TYPE_CHECKING:
         __init__ = Exception.__init__
+
+    def __str__(self) -> str:
+        return printable(super().__str__())  # Messages quote names from files.
 
 
 class InvalidValueError(PolyaccelError, ValueError):
@@ -65,6 +73,13 @@ class CheckpointNotFoundError(CheckpointError, FileNotFoundError):
 
 class CheckpointDamagedError(CheckpointError, ValueError):
     """A checkpoint's files are truncated, altered or not what they claim to be."""
+
+
+class CheckpointFormatError(CheckpointDamagedError):
+    """A file is of a kind that polyaccel does not read, or the library for it is not installed.
+
+    The file is not known to be damaged. The base class is kept for code that catches that.
+    """
 
 
 class CheckpointMismatchError(CheckpointError, ValueError):

@@ -14,7 +14,7 @@ from polyaccel.checkpoint.format.folders import committed_steps
 from polyaccel.checkpoint.format.source import ByRank, LazyTensor, entries, join, named_leaves
 from polyaccel.checkpoint.load.opening import open_source
 from polyaccel.checkpoint.storage.locations import open_storage
-from polyaccel.errors import CheckpointError, InvalidValueError
+from polyaccel.errors import CheckpointError, InvalidValueError, printable
 
 _SHOWN = 20  # Entries per container.
 _NAME_WIDTH = 70
@@ -50,8 +50,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _printable(text: object) -> str:
-    """Escape control characters: names come from the file."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+    return printable(text, keep="")
 
 
 def _size(nbytes: float) -> str:

@@ -219,3 +219,13 @@ def test_an_export_that_runs_out_of_room_says_so_and_leaves_nothing(cli, tmp_pat
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert "File too large" in report
     assert list(tmp_path.iterdir()) == [tmp_path / "w"]
+
+
+def test_names_in_errors_are_escaped_too(cli, tmp_path):
+    save_checkpoint(tmp_path / "c", {"\x1b]0;title\x07\x9b2Jw": np.ones(100)})
+    (data,) = (tmp_path / "c").glob("*.safetensors")
+    data.write_bytes(data.read_bytes().replace(np.ones(100).tobytes(), bytes(800)))
+    for words in (["show", tmp_path / "c", "--part", "nope"], ["verify", tmp_path / "c"]):
+        report = cli(*words, code=1)
+        assert r"\x1b]0;title\x07\x9b2Jw" in report
+        assert report.replace("\n", "").isprintable()
