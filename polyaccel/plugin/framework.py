@@ -16,6 +16,7 @@ from polyaccel.plugin.version import API_VERSION as API_VERSION
 if TYPE_CHECKING:
     from polyaccel.plugin.collectives import Collectives
     from polyaccel.plugin.device import Devices
+    from polyaccel.plugin.files import Files
     from polyaccel.plugin.gradients import Gradients
     from polyaccel.plugin.parallel import Parallel
     from polyaccel.plugin.precision import Precision
@@ -126,6 +127,11 @@ class Framework:
     @cached_property
     def state(self) -> State:
         return cast("State", self._part("state"))
+
+    @cached_property
+    def files(self) -> Files:
+        part: Files = self._part("files")
+        return part
 
     @cached_property
     def probes(self) -> Probes:
