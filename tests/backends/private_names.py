@@ -53,9 +53,9 @@ def torch_holders():
 def keras_holders():
     import keras
 
-    variable, optimizer = keras.Variable(1.0), keras.optimizers.SGD()
+    variable, optimizer = keras.Variable(1.0), keras.optimizers.Adam()
     optimizer.build([variable])
-    return [variable, optimizer]
+    return [variable, optimizer, keras.Sequential()]
 
 
 def tensorflow_holders():
