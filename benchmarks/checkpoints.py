@@ -15,6 +15,7 @@ import tempfile
 import threading
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,8 @@ import polyaccel
 from benchmarks.clipping import Shapes, gpt2_shapes
 from benchmarks.harness import OURS, Case, Contender, Result, Settings, Target
 from polyaccel.checkpoint.format.datafile import BLOCK
-from polyaccel.checkpoint.storage.local import MappedFile
+from polyaccel.checkpoint.storage.base import call_borrowing
+from polyaccel.checkpoint.storage.local import LocalFile
 from polyaccel.checkpoint.threads import for_each
 
 LIMIT = "write+fsync"
@@ -184,9 +186,9 @@ def load_profile(job: Job, rounds: int) -> Case:
     sources = [tensor.cpu().clone() for tensor in tensors]
 
     def checksum() -> int:
-        blob = MappedFile(path)
+        blob = LocalFile(path)
         starts = range(0, blob.size, BLOCK)
-        for_each(lambda at: xxh3_64_digest(blob.view(at, BLOCK)), starts)
+        for_each(partial(call_borrowing, lambda at: xxh3_64_digest(blob.view(at, BLOCK))), starts)
         return blob.size
 
     def copy() -> None:

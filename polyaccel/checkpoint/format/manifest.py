@@ -10,7 +10,7 @@ from contextlib import closing
 from xxhash import xxh3_64_hexdigest as checksum
 
 from polyaccel.checkpoint.format.values import Json
-from polyaccel.checkpoint.storage.base import Storage
+from polyaccel.checkpoint.storage.base import FileChangedError, Storage
 from polyaccel.errors import CheckpointDamagedError, CheckpointError
 
 MANIFEST = "polyaccel-manifest.json"
@@ -48,20 +48,21 @@ def read_manifest(folder: Storage) -> dict[str, Json]:
     """The content of the folder's manifest, checked against its checksum."""
     file = folder.child(MANIFEST)
     try:
-        blob = file.open()
+        with closing(file.open()) as blob:
+            if blob.size > MAX_BYTES:
+                raise damaged(file, f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
+            data = blob.view(0, blob.size)
     except FileNotFoundError:
         raise damaged(file, "it is missing") from None
-    with closing(blob):
-        if blob.size > MAX_BYTES:
-            raise damaged(file, f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
-        data = blob.view(0, blob.size)
-        _check_version_and_checksum(file, data)
-        try:
-            content: dict[str, Json] = json.loads(str(data, "utf-8"))
-        except RecursionError:
-            raise damaged(file, "it is nested too deeply") from None
-        except ValueError as error:
-            raise damaged(file, f"it is not JSON ({error})") from None
+    except FileChangedError:
+        raise damaged(file, "it changed while it was being read") from None
+    _check_version_and_checksum(file, data)
+    try:
+        content: dict[str, Json] = json.loads(str(data, "utf-8"))
+    except RecursionError:
+        raise damaged(file, "it is nested too deeply") from None
+    except ValueError as error:
+        raise damaged(file, f"it is not JSON ({error})") from None
     return content
 
 

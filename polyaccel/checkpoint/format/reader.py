@@ -6,7 +6,7 @@ import json
 import math
 import struct
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from itertools import groupby, islice
 from typing import Any, NamedTuple
@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_64_digest as checksum
 
-from polyaccel.checkpoint.format.datafile import CHECKSUM_DIGITS, parse_dtype
+from polyaccel.checkpoint.format.datafile import BLOCK, CHECKSUM_DIGITS, parse_dtype
 from polyaccel.checkpoint.format.folders import is_data
 from polyaccel.checkpoint.format.manifest import MANIFEST, damaged, read_manifest
 from polyaccel.checkpoint.format.source import LazyTensor, Origin, Request, Source
 from polyaccel.checkpoint.format.values import Json, decode
 from polyaccel.checkpoint.progress import Advance, ignore
-from polyaccel.checkpoint.storage.base import Blob, Storage
+from polyaccel.checkpoint.storage.base import Blob, FileChangedError, Storage, borrowing
 from polyaccel.checkpoint.threads import for_each
 from polyaccel.errors import CheckpointDamagedError
 from polyaccel.plugin.state import Region
@@ -67,11 +67,40 @@ class _File:
         except FileNotFoundError:
             raise damaged(self.place, "it is missing") from None
         try:
-            self._check(blob)
+            with self.unchanged():
+                self._check(blob)
         except BaseException:
             blob.close()
             raise
         self.blob, self.is_open = blob, True
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """A change is damage, unless the load then finds that a newer save has caused it."""
+        try:
+            yield
+        except FileChangedError:
+            raise damaged(self.place, "it changed while it was being read") from None
+
+    def verify(self, blocks: list[_Block]) -> int:
+        """Check neighbouring blocks, and return their length."""
+        start, end = blocks[0].offset, blocks[-1].end
+        with self.unchanged():
+            self.blob.prefetch(start, end - start)
+            for run in _runs(blocks, BLOCK):
+                if (offset := self._first_mismatch(run)) is not None:
+                    name = self._name_at(offset)
+                    raise damaged(self.place, f"the bytes of {name} do not match their checksum")
+        return end - start
+
+    def _first_mismatch(self, run: list[_Block]) -> int | None:
+        start = run[0].offset
+        with borrowing():
+            data = self.blob.view(start, run[-1].end - start)
+            for offset, length, expected in run:
+                if checksum(data[offset - start : offset - start + length]) != expected:
+                    return offset
+        return None
 
     def _check(self, blob: Blob) -> None:
         if blob.size != self.size:
@@ -84,7 +113,7 @@ class _File:
         if checksum(blob.view(0, self.header_size)).hex() != self._header_checksum:
             raise damaged(self.place, "its header does not match its checksum")
 
-    def name_at(self, offset: int) -> str:
+    def _name_at(self, offset: int) -> str:
         """The tensor that holds a byte. Only an error needs it, so no names are kept."""
         with suppress(RecursionError, *_MALFORMED):
             for name, fields in json.loads(bytes(self.blob.view(0, self.header_size)[8:])).items():
@@ -98,6 +127,10 @@ class _Block(NamedTuple):
     offset: int
     length: int
     checksum: bytes
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.length
 
 
 class _Piece(LazyTensor):
@@ -269,18 +302,8 @@ class NativeSource(Source):
             for piece, local in tensor.parts(region):
                 wanted.setdefault(piece.file, []).extend(piece.blocks(local, self._block))
         for_each(_File.open, list(wanted))
-
-        def check(batch: tuple[_File, list[_Block]]) -> None:
-            file, blocks = batch
-            base = blocks[0].offset
-            data = file.blob.view(base, blocks[-1].offset + blocks[-1].length - base)
-            for offset, length, expected in blocks:
-                if checksum(data[offset - base : offset - base + length]) != expected:
-                    name = file.name_at(offset)
-                    raise damaged(file.place, f"the bytes of {name} do not match their checksum")
-            advance(len(data))
-
-        for_each(check, [(file, run) for file in wanted for run in _runs(wanted[file])])
+        runs = [(file, run) for file in wanted for run in _runs(sorted(wanted[file]), _BATCH)]
+        for_each(lambda job: advance(job[0].verify(job[1])), runs)
 
     def close(self) -> None:
         for file in self._files:
@@ -289,14 +312,11 @@ class NativeSource(Source):
                 file.blob.close()
 
 
-def _runs(blocks: list[_Block]) -> Iterator[list[_Block]]:
-    """Neighbouring blocks, joined so that a remote file is fetched in few requests."""
+def _runs(blocks: list[_Block], limit: int) -> Iterator[list[_Block]]:
+    """Sorted blocks, with neighbours joined up to `limit` bytes, to be read in few requests."""
     run: list[_Block] = []
-    for block, _ in groupby(sorted(blocks)):
-        if run and (
-            block.offset != run[-1].offset + run[-1].length
-            or block.offset + block.length - run[0].offset > _BATCH
-        ):
+    for block, _ in groupby(blocks):
+        if run and (block.offset != run[-1].end or block.end - run[0].offset > limit):
             yield run
             run = []
         run.append(block)

@@ -2,12 +2,42 @@
 
 from __future__ import annotations
 
+import errno
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import TypeAlias
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeAlias, TypeVar
 
+T = TypeVar("T")
 Write: TypeAlias = Callable[[bytes | memoryview], object]
+
+_PIECE = 1 << 20
+
+borrowed: ContextVar[ExitStack | None] = ContextVar("borrowed", default=None)
+"""Within `borrowing`, the stack that gives back what this thread's views rely on."""
+
+
+@contextmanager
+def borrowing() -> Iterator[None]:
+    """Let `Blob.view` skip its copy, for views that are not used after this short block."""
+    with ExitStack() as stack:
+        stack.callback(borrowed.reset, borrowed.set(stack))
+        yield
+
+
+def call_borrowing(function: Callable[..., T], *arguments: Any) -> T:
+    """Call a function that reads a tensor and keeps only a copy."""
+    with borrowing():
+        return function(*arguments)
+
+
+class FileChangedError(OSError):
+    """A file was rewritten or removed after it was opened."""
+
+
+def file_changed(location: str) -> FileChangedError:
+    return FileChangedError(errno.ESTALE, "The file changed while it was being read", location)
 
 
 class Blob(ABC):
@@ -17,11 +47,26 @@ class Blob(ABC):
 
     @abstractmethod
     def view(self, offset: int, length: int) -> memoryview:
-        """Bytes that lie within the file.
+        """Bytes that lie within the file, perhaps a copy. It may raise `FileChangedError`.
 
-        A load asks for each range twice, to verify it and then to use it, and must get the same
-        bytes. So a remote file keeps what it fetched, on disk and not in memory.
+        A load asks for each range twice, to verify it and then to use it. So a remote file keeps
+        what it fetched, on disk and not in memory.
         """
+
+    def prefetch(self, offset: int, length: int) -> None:
+        """Download the range now, if the file is remote."""
+
+    def check_unchanged(self) -> None:
+        """Raise `FileChangedError` unless all that was fetched is of one version of the file.
+
+        Call it once, after the last download, unless checksums cover the bytes.
+        """
+
+    def pieces(self, offset: int, length: int) -> Iterator[memoryview]:
+        """The range in short views, for a checksum."""
+        self.prefetch(offset, length)
+        for start in range(offset, offset + length, _PIECE):
+            yield self.view(start, min(_PIECE, offset + length - start))
 
     @abstractmethod
     def close(self) -> None:
@@ -33,6 +78,8 @@ class Storage(ABC):
 
     location: str
     """The absolute path or the URL."""
+    can_list = True
+    """False if `names` is empty whatever the folder holds."""
 
     def __str__(self) -> str:
         return self.location
@@ -48,6 +95,13 @@ class Storage(ABC):
     @abstractmethod
     def names(self) -> list[str]:
         """The folder's files and folders now, never from a cache; none if it is not a folder."""
+
+    def link_target(self) -> str | None:
+        """Where a symbolic link finally leads; None for anything else."""
+        return None
+
+    def check_reachable(self) -> None:
+        """Raise `OSError` if what is here cannot be known, though no file was found."""
 
     @abstractmethod
     def open(self) -> Blob:
@@ -80,5 +134,5 @@ class Storage(ABC):
 
     @contextmanager
     def lock(self) -> Iterator[bool]:
-        """Wait for other writers to leave the folder, and keep them out. False if it cannot."""
+        """Wait for this host's other writers, and keep them out. False if there is no lock."""
         yield False

@@ -4,17 +4,25 @@ from __future__ import annotations
 
 import ctypes
 import errno
-import mmap
 import os
 import stat
 import sys
+import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
-from polyaccel.checkpoint.storage.base import Blob, Storage, Write
+import numpy as np
 
+from polyaccel.checkpoint.storage.base import Blob, Storage, Write, borrowed, file_changed
+from polyaccel.checkpoint.storage.mapping import LeasedMapping
+from polyaccel.checkpoint.threads import for_each
+
+_WORTH_MAPPING = 1 << 18
+_READ = 8 << 20  # The most that one thread reads at once.
+_BINARY = getattr(os, "O_BINARY", 0)
 _WRITEBACK = 8 << 20
 _SYNC_FILE_RANGE_WRITE = 2
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EBADF, errno.ENOLCK}
@@ -47,42 +55,84 @@ class _Output:
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
-        self._written = self._started = 0
+        self.written = self._started = 0
 
     def write(self, data: bytes | memoryview) -> None:
         rest = memoryview(data)
         while rest:
             rest = rest[os.write(self._descriptor, rest) :]
-        self._written += len(data)
-        waiting = self._written - self._started
+        self.written += len(data)
+        waiting = self.written - self._started
         if waiting >= _WRITEBACK and (start := _sync_file_range()):
             # Only a hint: fsync reports any failure.
             start(self._descriptor, self._started, waiting, _SYNC_FILE_RANGE_WRITE)
-            self._started = self._written
+            self._started = self.written
 
 
-def _map(descriptor: int) -> mmap.mmap:
-    mapping = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
-    with suppress(AttributeError, OSError):  # A hint, for Linux: read from the disk in huge pages.
-        mapping.madvise(mmap.MADV_HUGEPAGE)
-    return mapping
+def _version(descriptor: int) -> tuple[int, int]:
+    status = os.fstat(descriptor)
+    return status.st_size, status.st_mtime_ns
 
 
-class MappedFile(Blob):
-    """A file read through the page cache, so that reading it allocates nothing."""
+class LocalFile(Blob):
+    """A file on a disk. It is copied from, or mapped where that is safe."""
 
     def __init__(self, path: Path) -> None:
         if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe would wait for ever.
             raise FileNotFoundError(errno.ENOENT, "Not a regular file", str(path))
-        with path.open("rb", buffering=0) as file:
-            self.size = os.fstat(file.fileno()).st_size
-            self._bytes = memoryview(_map(file.fileno()) if self.size else b"")
+        self._location = str(path)
+        self._file = path.open("rb", buffering=0)
+        weakref.finalize(self, self._file.close)
+        self._seeking = threading.Lock()
+        self._version = _version(self._file.fileno())
+        self.size = self._version[0]
+        self._mapping = LeasedMapping(self._file.fileno()) if self.size >= _WORTH_MAPPING else None
 
     def view(self, offset: int, length: int) -> memoryview:
-        return self._bytes[offset : offset + length]
+        length = max(0, min(length, self.size - offset))
+        try:
+            data = self._borrow(offset, length) or self._copy(offset, length)
+            self.check_unchanged()
+        except OSError as error:
+            if error.errno not in (errno.ESTALE, errno.ENOENT):  # Another host has removed it.
+                raise
+            raise file_changed(self._location) from None
+        return data
+
+    def check_unchanged(self) -> None:
+        if _version(self._file.fileno()) != self._version:
+            raise file_changed(self._location)
+
+    def _borrow(self, offset: int, length: int) -> memoryview | None:
+        if length < _WORTH_MAPPING or not self._mapping or not (stack := borrowed.get()):
+            return None
+        mapped = stack.enter_context(self._mapping.lease())
+        return mapped and mapped[offset : offset + length]
+
+    def _copy(self, offset: int, length: int) -> memoryview:
+        data = np.empty(length, np.uint8).data
+        if length <= _READ:
+            self._read(offset, data)
+        else:
+            starts = range(0, length, _READ)
+            for_each(lambda at: self._read(offset + at, data[at : at + _READ]), starts)
+        return data
+
+    def _read(self, offset: int, buffer: memoryview) -> None:
+        while buffer:
+            if hasattr(os, "preadv"):
+                count = os.preadv(self._file.fileno(), [buffer], offset)
+            else:
+                with self._seeking:
+                    self._file.seek(offset)
+                    count = self._file.readinto(buffer)
+            if not count:
+                raise file_changed(self._location)
+            offset, buffer = offset + count, buffer[count:]
 
     def close(self) -> None:
-        self._bytes = memoryview(b"")  # The mapping goes with its last view.
+        self._mapping = None  # It is unmapped with its last view.
+        self._file.close()
 
 
 class LocalStorage(Storage):
@@ -104,9 +154,23 @@ class LocalStorage(Storage):
         except (FileNotFoundError, NotADirectoryError):
             return []
 
+    def link_target(self) -> str | None:
+        return os.path.realpath(self._path) if self._path.is_symlink() else None
+
+    def check_reachable(self) -> None:
+        for path in (self._path, *self._path.parents):
+            try:
+                path.stat()
+            except FileNotFoundError:
+                if path.is_symlink():
+                    reason = f"{path} is a link to {path.readlink()}, which is not there"
+                    raise OSError(f"{reason}. Is its disk mounted?") from None
+            else:
+                return
+
     def open(self) -> Blob:
         try:
-            return MappedFile(self._path)
+            return LocalFile(self._path)
         except NotADirectoryError as error:
             raise FileNotFoundError(errno.ENOENT, error.strerror, self.location) from None
 
@@ -120,11 +184,12 @@ class LocalStorage(Storage):
 
     @contextmanager
     def create(self) -> Iterator[Write]:
-        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | _BINARY
         descriptor = os.open(self._path, flags, 0o666)
         try:
-            yield _Output(descriptor).write
-            os.fsync(descriptor)
+            yield (output := _Output(descriptor)).write
+            if output.written:  # An empty file is only an entry of its folder.
+                os.fsync(descriptor)
         finally:
             os.close(descriptor)
 
@@ -135,7 +200,7 @@ class LocalStorage(Storage):
         self._path.unlink(missing_ok=True)
 
     def remove_folder(self) -> None:
-        with suppress(FileNotFoundError):
+        with suppress(FileNotFoundError, NotADirectoryError):
             if not self.names() and not self._path.is_symlink():
                 self._path.rmdir()
 

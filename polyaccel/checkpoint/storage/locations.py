@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from pathlib import Path
 from typing import TypeAlias
 
 from polyaccel.checkpoint.storage.base import Storage
@@ -14,6 +15,7 @@ from polyaccel.errors import InvalidTypeError, InvalidValueError
 Location: TypeAlias = str | os.PathLike[str]
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://|::)")
+_URL_IN_A_PATH = re.compile(r"((?:s3a?|gc?s|az|abfss?|oss|hf|https?):)/(?!/)")
 
 
 def open_storage(path: Location) -> Storage:
@@ -28,4 +30,9 @@ def open_storage(path: Location) -> Storage:
         raise InvalidValueError("The checkpoint's path is empty. For this folder, pass '.'.")
     if _URL.match(text) and "://" in text:
         return open_remote(text)
+    if (match := _URL_IN_A_PATH.match(text)) and not Path(match[1]).is_dir():
+        raise InvalidValueError(
+            f"The checkpoint's path starts with {match[0]} and one slash, so it would be a local "
+            f"folder. pathlib does that to a URL: pass {match[0]}/... as a string."
+        )
     return LocalStorage(text)

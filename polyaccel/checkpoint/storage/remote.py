@@ -6,20 +6,27 @@ import errno
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from typing import Any
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from typing import Any, TypeVar
 
 from polyaccel.base.arguments import read_variable, suggest
-from polyaccel.checkpoint.storage.base import Blob, Storage, Write
+from polyaccel.checkpoint.storage.base import Blob, FileChangedError, Storage, Write, file_changed
 from polyaccel.checkpoint.storage.local import LocalStorage
+from polyaccel.checkpoint.storage.retries import PassingError, with_retries
 from polyaccel.checkpoint.storage.spool import BLOCK, FetchedBlob, WholeBlob
 from polyaccel.errors import FrameworkUnavailableError, InvalidValueError
+
+T = TypeVar("T")
 
 # These have no folders, and no rename, but a copy replaces an object atomically.
 _OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss"}
 _PART = 16 << 20  # Of an upload. S3 takes 10,000 parts to a file.
-_VERSION_FIELDS = ("size", "ETag", "etag", "generation", "mtime", "created")
+_VERSION_FIELDS = ("size", "ETag", "etag", "generation", "blob_id", "xet_hash", "mtime", "created")
+_COPY_TIMEOUT = 120.0
+_LASTING = (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError)
+_MISUSE = (AttributeError, LookupError, NotImplementedError, TypeError, ValueError)
 _OPEN_ATTEMPTS = 5
 # Each client's own switch against asking a cloud metadata service for credentials, and the module,
 # if any, that reads it only when imported.
@@ -99,10 +106,27 @@ class RemoteStorage(Storage):
     def child(self, name: str) -> RemoteStorage:
         return RemoteStorage(self._system, f"{self._path}/{name}", f"{self.location}/{name}")
 
-    def _info(self) -> Mapping[str, Any]:
+    def _read(self, request: Callable[[], T]) -> T:
+        """The answer to a request that changes nothing, and so may be repeated."""
+
+        def attempt() -> T:
+            try:
+                return request()
+            except (*_LASTING, *_MISUSE, FileChangedError, PassingError):
+                raise
+            except Exception as error:
+                raise PassingError(f"{type(error).__name__}: {error}", self.location) from error
+
+        with _as_os_error(self.location):
+            return with_retries(attempt)
+
+    def _forget_cache(self) -> None:
         with _as_os_error(self.location):
             self._system.invalidate_cache()
-            info: Mapping[str, Any] = self._system.info(self._path)
+
+    def _info(self) -> Mapping[str, Any]:
+        self._forget_cache()
+        info: Mapping[str, Any] = self._read(lambda: self._system.info(self._path))
         if info["type"] == "directory":
             raise FileNotFoundError(errno.ENOENT, "Not a file", self.location)
         return info
@@ -115,40 +139,66 @@ class RemoteStorage(Storage):
         return True
 
     def names(self) -> list[str]:
+        self._forget_cache()
         try:
-            with _as_os_error(self.location):
-                self._system.invalidate_cache()
-                paths = self._system.ls(self._path, detail=False)
+            paths = self._read(lambda: self._system.ls(self._path, detail=False))
         except (FileNotFoundError, NotADirectoryError):
             return []
         # A file lists itself, and so does the marker that some tools leave for a folder.
         others = (path for path in paths if path.strip("/") != self._path.strip("/"))
         return [path.rstrip("/").rpartition("/")[2] for path in others]
 
+    def check_reachable(self) -> None:
+        try:
+            if not self._has_folders and (bucket := self._path.partition("/")[0]):
+                with suppress(PermissionError):  # Credentials may cover only one prefix.
+                    self._read(lambda: self._system.info(bucket))
+            elif hasattr(self._system, "resolve_path"):  # A repository on the Hugging Face hub.
+                self._read(lambda: self._system.resolve_path(self._path))
+        except FileNotFoundError:
+            raise OSError(
+                "its bucket or repository does not exist, or these credentials cannot see it"
+            ) from None
+
     def open(self) -> Blob:
         for _ in range(_OPEN_ATTEMPTS - 1):
-            try:
+            with suppress(FileChangedError):
                 return self._open()
-            except OSError as error:
-                if error.errno != errno.ESTALE:
-                    raise
         return self._open()
 
     def _open(self) -> Blob:
         opened = self._info()
 
-        def fetch(start: int, stop: int) -> bytes:
-            with _as_os_error(self.location):
+        def check() -> None:
+            with suppress(FileNotFoundError):
+                now = self._info()
+                if all(now.get(field) == opened.get(field) for field in _VERSION_FIELDS):
+                    return
+            raise file_changed(self.location)
+
+        def fetch_once(start: int, stop: int) -> bytes:
+            try:
                 data = bytes(self._system.cat_file(self._path, start=start, end=stop))
-            now = self._info()
-            if any(now.get(field) != opened.get(field) for field in _VERSION_FIELDS):
-                message = "The file changed while it was being read"
-                raise OSError(errno.ESTALE, message, self.location)
+            except FileNotFoundError:
+                raise file_changed(self.location) from None
+            if len(data) != stop - start:
+                check()
+                raise PassingError("The download was cut short", self.location)
             return data
+
+        def fetch(start: int, stop: int) -> bytes:
+            return self._read(lambda: fetch_once(start, stop))
 
         size = opened["size"]
         head = fetch(0, min(size, BLOCK)) if size else b""
-        return WholeBlob(head) if size <= BLOCK else FetchedBlob(size, fetch, head)
+        if size > BLOCK:
+            return FetchedBlob(size, fetch, head, check)
+        check()
+        return WholeBlob(head)
+
+    def _content(self) -> bytes:
+        with closing(self.open()) as blob:
+            return bytes(blob.view(0, blob.size))
 
     def make_folder(self) -> None:
         if self._has_folders:  # On an object store, `makedirs` would create a mistyped bucket.
@@ -188,8 +238,21 @@ class RemoteStorage(Storage):
                 self._system.mv(draft._path, self._path)
                 return
             self._system.cp_file(draft._path, self._path)
+        self._await_copy(draft)
         with suppress(OSError):  # The copy was the commit. A draft that stays is only debris.
             draft.remove()
+
+    def _await_copy(self, draft: RemoteStorage) -> None:
+        """Azure's client only starts a copy, which fails if the draft is then removed."""
+        started = time.monotonic()
+        while True:
+            wanted = draft._content()  # A writer that overtakes this one removes it.
+            with suppress(FileNotFoundError, FileChangedError):
+                if self._content() == wanted:
+                    return
+            if (waited := time.monotonic() - started) > _COPY_TIMEOUT:
+                raise TimeoutError(errno.ETIMEDOUT, "A copy did not finish", self.location)
+            time.sleep(min(2, 0.05 + waited / 4))
 
     def remove(self) -> None:
         with suppress(FileNotFoundError), _as_os_error(self.location):

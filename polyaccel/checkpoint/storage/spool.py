@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import mmap
 import tempfile
 import threading
@@ -15,9 +14,19 @@ _SEGMENT = 8  # Blocks: the most that one request fetches, and what one lock gua
 
 
 class FetchedBlob(Blob):
-    """Fetches each block once. `fetch(start, stop)` gives a range, and `head` is the first."""
+    """Fetches each block once. `fetch(start, stop)` gives a range, and `head` is the first.
 
-    def __init__(self, size: int, fetch: Callable[[int, int], bytes], head: bytes) -> None:
+    `check` raises if the file has changed since it was opened.
+    """
+
+    def __init__(
+        self,
+        size: int,
+        fetch: Callable[[int, int], bytes],
+        head: bytes,
+        check: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._check = check
         self.size = size
         self._fetch = fetch
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
@@ -26,28 +35,31 @@ class FetchedBlob(Blob):
         self._writing = threading.Lock()
         self._segments: dict[int, threading.Lock] = {}
         self._held: set[int] = set()
-        self._keep(0, BLOCK, head)
+        self._keep(0, head)
 
     def view(self, offset: int, length: int) -> memoryview:
+        self.prefetch(offset, length)
+        return self._bytes[offset : offset + length]
+
+    def prefetch(self, offset: int, length: int) -> None:
         first, end = offset // BLOCK, -(-min(offset + length, self.size) // BLOCK)
         for start in range(first - first % _SEGMENT, end if length else 0, _SEGMENT):
             with self._segments.setdefault(start, threading.Lock()):
                 wanted = range(max(first, start), min(end, start + _SEGMENT))
                 if missing := [block for block in wanted if block not in self._held]:
                     low, high = missing[0] * BLOCK, min((missing[-1] + 1) * BLOCK, self.size)
-                    self._keep(low, high, self._fetch(low, high))
-        return self._bytes[offset : offset + length]
+                    self._keep(low, self._fetch(low, high))
 
-    def _keep(self, start: int, stop: int, data: bytes) -> None:
-        stop = min(stop, self.size)
-        if len(data) != stop - start:
-            raise OSError(errno.EIO, f"Asked for {stop - start} bytes, and got {len(data)}")
+    def check_unchanged(self) -> None:
+        self._check()
+
+    def _keep(self, start: int, data: bytes) -> None:
         # Not through the mapping, where a full disk would be a SIGBUS.
         with self._writing:
             self._file.seek(start)
             self._file.write(data)
             self._file.flush()
-        self._held.update(range(start // BLOCK, -(-stop // BLOCK)))
+        self._held.update(range(start // BLOCK, -(-(start + len(data)) // BLOCK)))
 
     def close(self) -> None:
         self._bytes = memoryview(b"")

@@ -9,18 +9,22 @@ from __future__ import annotations
 import base64
 import errno
 import re
+import ssl
 import string
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from http.client import HTTPException, HTTPResponse
-from typing import NoReturn
+from typing import Any, NoReturn, TypeVar
 from urllib.error import HTTPError
 from urllib.parse import quote, unquote, urlsplit
-from urllib.request import Request, urlopen
+from urllib.request import HTTPRedirectHandler, Request, build_opener, urlopen
 
-from polyaccel.checkpoint.storage.base import Blob, Storage
+from polyaccel.checkpoint.storage.base import Blob, Storage, file_changed
+from polyaccel.checkpoint.storage.retries import PassingError, with_retries
 from polyaccel.checkpoint.storage.spool import BLOCK, FetchedBlob, WholeBlob, spool
 from polyaccel.errors import InvalidValueError, UnsupportedError
+
+T = TypeVar("T")
 
 TIMEOUT = 60.0
 """The seconds for which a server may stay silent."""
@@ -32,11 +36,32 @@ _ERRNO = {
     410: errno.ENOENT,
     416: errno.ERANGE,
 }
+_PASSING = {408, 425, 429, 500, 502, 503, 504}
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
+
+
+class _KeepCredentials(HTTPRedirectHandler):
+    """Sends the password along a redirect within one server, or from http to its https."""
+
+    def redirect_request(self, old: Request, *details: Any) -> Request | None:  # type: ignore[override]
+        new = super().redirect_request(old, *details)
+        if new and (password := old.get_header("Authorization")):
+            before, after = _server(old.full_url), _server(new.full_url)
+            host = before[1]
+            if after == before or (before, after) == (("http", host, 80), ("https", host, 443)):
+                new.add_unredirected_header("Authorization", password)
+        return new
+
+
+def _server(url: str) -> tuple[str, str | None, int]:
+    parts = urlsplit(url)
+    return parts.scheme, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
 
 
 class WebStorage(Storage):
     """A URL. Its password and its query, which may hold a signature, are kept out of messages."""
+
+    can_list = False
 
     def __init__(self, url: str) -> None:
         try:
@@ -56,64 +81,83 @@ class WebStorage(Storage):
         path = f"{self._parts.path.rstrip('/')}/{quote(name)}"
         return WebStorage(self._parts._replace(path=path).geturl())
 
-    @contextmanager
-    def _get(self, start: int, stop: int | None) -> Iterator[HTTPResponse]:
+    def _get(self, start: int, stop: int, read: Callable[[HTTPResponse], T]) -> T:
+        """What `read` makes of the answer to a request for a range."""
+        return with_retries(lambda: self._get_once(start, stop, read))
+
+    def _get_once(self, start: int, stop: int, read: Callable[[HTTPResponse], T]) -> T:
         request = Request(self._url)
-        if stop is not None:
-            request.add_header("Range", f"bytes={start}-{stop - 1}")
+        request.add_header("Range", f"bytes={start}-{stop - 1}")
+        send: Callable[..., HTTPResponse] = urlopen
         if self._parts.username is not None:
             pair = f"{unquote(self._parts.username)}:{unquote(self._parts.password or '')}"
             token = base64.b64encode(pair.encode()).decode()
             request.add_unredirected_header("Authorization", f"Basic {token}")
+            send = build_opener(_KeepCredentials).open
         try:
-            with urlopen(request, timeout=TIMEOUT) as response:
-                yield response
+            with send(request, timeout=TIMEOUT) as response:
+                return read(response)
         except HTTPError as error:
             error.close()
             reason = f"HTTP {error.code} {error.reason}"
+            if error.code in _PASSING:
+                pause = error.headers.get("Retry-After", "")
+                seconds = float(pause) if pause.isdecimal() else 0
+                raise PassingError(reason, self.location, seconds) from None
             raise OSError(_ERRNO.get(error.code, errno.EIO), reason, self.location) from None
         except (HTTPException, OSError) as error:
-            reason = f"The download failed ({getattr(error, 'reason', None) or repr(error)})"
-            raise OSError(errno.EIO, reason, self.location) from error
+            cause = getattr(error, "reason", None)
+            reason = f"The download failed ({cause or repr(error)})"
+            if isinstance(cause, ssl.SSLCertVerificationError):
+                raise OSError(errno.EIO, reason, self.location) from error
+            raise PassingError(reason, self.location) from error
 
-    def is_file(self) -> bool:
+    def _answering_url(self) -> str | None:
+        """The URL that answers after any redirects; None if nothing is there."""
         try:
-            with self._get(0, 1) as response:
-                # A server redirects a folder to its listing.
-                return not urlsplit(response.url).path.endswith("/")
+            return self._get(0, 1, lambda response: response.url)
         except FileNotFoundError:
-            return False
+            return None
         except OSError as error:
             if error.errno == errno.ERANGE:  # An empty file has no first byte.
-                return True
+                return self._url
             raise
+
+    def is_file(self) -> bool:
+        url = self._answering_url()
+        return url is not None and not urlsplit(url).path.endswith("/")  # A folder's index page.
 
     def names(self) -> list[str]:
         return []
 
+    def check_reachable(self) -> None:
+        if self._answering_url() is not None:
+            raise OSError("it is a folder, and a web server lists no steps. Pass step=")
+
     def open(self) -> Blob:
         try:
-            with self._get(0, BLOCK) as response:
-                if response.status != 206:  # The server ignores ranges.
-                    return WholeBlob(spool(_body(response)))
-                size, version = _describe(response, 0)
-                head = response.read(BLOCK)
+            return self._get(0, BLOCK, self._open)
         except OSError as error:
             if error.errno == errno.ERANGE:
                 return WholeBlob(b"")
             raise
 
-        def fetch(start: int, stop: int) -> bytes:
-            with self._get(start, stop) as response:
-                if response.status == 206 and _describe(response, start) == (size, version):
-                    data = response.read(stop - start)
-                    if len(data) < stop - start:
-                        raise HTTPException("the connection closed early")
-                    return data
-            raise OSError(errno.ESTALE, "The file changed while it was being read", self.location)
+    def _open(self, first: HTTPResponse) -> Blob:
+        if first.status != 206:  # The server ignores ranges.
+            return WholeBlob(spool(_body(first)))
+        size, version = _describe(first, 0)
 
-        if len(head) < min(size, BLOCK):
-            raise OSError(errno.EIO, "The download was cut short", self.location)
+        def fetch(start: int, stop: int) -> bytes:
+            def read(response: HTTPResponse) -> bytes | None:
+                same = response.status == 206 and _describe(response, start) == (size, version)
+                return _exactly(response, stop - start) if same else None
+
+            with suppress(FileNotFoundError):
+                if data := self._get(start, stop, read):
+                    return data
+            raise file_changed(self.location)
+
+        head = _exactly(first, min(size, BLOCK))
         return WholeBlob(head) if size <= BLOCK else FetchedBlob(size, fetch, head)
 
     def _refuse(self) -> NoReturn:
@@ -141,6 +185,12 @@ def _describe(response: HTTPResponse, start: int) -> tuple[int, str | None]:
     if match is None or int(match[1]) != start:
         raise HTTPException("the server sent another range than the one asked for")
     return int(match[2]), response.headers.get("ETag") or response.headers.get("Last-Modified")
+
+
+def _exactly(response: HTTPResponse, length: int) -> bytes:
+    if len(data := response.read(length)) < length:
+        raise HTTPException("the connection closed early")
+    return data
 
 
 def _body(response: HTTPResponse) -> Iterator[bytes]:

@@ -1,0 +1,72 @@
+"""Maps a file into memory, but only for as long as nobody can shorten it.
+
+A mapping saves a copy, a quarter of a cached load's time. But touching a page that another process
+has truncated away is SIGBUS, which Python cannot catch. A Linux lease prevents it: whoever opens
+the file for writing waits until the lease is given back, here after one tensor.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+if sys.platform == "linux":
+    import fcntl
+
+# ext4, XFS, Btrfs, tmpfs and overlayfs. Elsewhere another host may write, whatever the lease.
+_LOCAL_FILE_SYSTEMS = {0xEF53, 0x58465342, 0x9123683E, 0x01021994, 0x794C7630}
+
+
+def _is_local(descriptor: int) -> bool:
+    statfs = (ctypes.c_ulong * 32)()  # Its first field is the file system's type.
+    return ctypes.CDLL(None).fstatfs(descriptor, statfs) == 0 and statfs[0] in _LOCAL_FILE_SYSTEMS
+
+
+class LeasedMapping:
+    """The mapping of an open file. Several threads may use it at once."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._lock = threading.Lock()
+        self._users = 0
+        self._bytes: memoryview | None = None
+        if sys.platform == "linux" and _is_local(descriptor):
+            with suppress(OSError, ValueError):
+                mapping = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+                self._bytes = memoryview(mapping)
+                mapping.madvise(mmap.MADV_HUGEPAGE)  # Read from the disk in huge pages.
+
+    @contextmanager
+    def lease(self) -> Iterator[memoryview | None]:
+        """The file's bytes, valid within the block. None if they must be read instead."""
+        if not self._acquire():
+            yield None
+            return
+        try:
+            yield self._bytes
+        finally:
+            with self._lock, suppress(OSError):
+                self._users -= 1
+                if not self._users:
+                    fcntl.fcntl(self._descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+
+    def _acquire(self) -> bool:
+        if self._bytes is None:
+            return False
+        with self._lock:
+            try:
+                if not self._users:
+                    # A waiting writer is announced by a signal, and the default one would kill.
+                    fcntl.fcntl(self._descriptor, fcntl.F_SETSIG, signal.SIGURG)
+                    fcntl.fcntl(self._descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+                elif fcntl.fcntl(self._descriptor, fcntl.F_GETLEASE) != fcntl.F_RDLCK:
+                    return False  # A writer waits for the other threads to finish.
+            except OSError:  # The file is open for writing, or is another user's.
+                return False
+            self._users += 1
+        return True
