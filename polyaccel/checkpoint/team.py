@@ -4,19 +4,31 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar, cast
 
 from polyaccel import errors
-from polyaccel.distributed.collectives import all_gather_object, broadcast_object
+from polyaccel.distributed.collectives import all_gather_object, broadcast_object, gather_object
 from polyaccel.distributed.join import active_group
+from polyaccel.job.calls import current_call, named
 
 T = TypeVar("T")
+U = TypeVar("U")
+
+_ADVICE = "Every rank must make this call. For one rank to make it by itself, pass alone=True."
+_CAN_BE_ALONE = ("save_checkpoint", "load_checkpoint", "resume")
 
 
 class _Failure(NamedTuple):
+    rank: int
     kind: type[errors.PolyaccelError]
     message: str
+
+
+def _advised() -> AbstractContextManager[None]:
+    name, advice = current_call()
+    return named(name, _ADVICE if name in _CAN_BE_ALONE else advice)
 
 
 @dataclass(frozen=True)
@@ -28,8 +40,8 @@ class Team:
     timeout: float = math.inf
 
     @classmethod
-    def current(cls) -> Team:
-        group = active_group()
+    def current(cls, alone: bool = False) -> Team:
+        group = None if alone else active_group()
         if group is None:
             return cls(0, 1)
         return cls(group.world.rank, group.world.size, group.watchdog.timeout)
@@ -38,22 +50,35 @@ class Team:
         """Every rank's result. If any rank raises, all raise what the first of them did."""
         if self.size == 1:
             return [work()]
-        own: Exception | None = None
-        outcome: T | _Failure
+        outcome, error = self._attempt(work)
+        with _advised():
+            outcomes = all_gather_object(outcome)
+        _raise(_first_failure(outcomes), outcome, error)
+        return cast("list[T]", outcomes)
+
+    def decide(self, work: Callable[[], T], answer: Callable[[list[T]], U]) -> U:
+        """Rank 0's answer to every rank's result, which only it is sent. Raises as `gather`."""
+        if self.size == 1:
+            return answer([work()])
+        outcome, error = self._attempt(work)
+        with _advised():
+            outcomes = gather_object(outcome)
+        reply: object = _first_failure(outcomes or [])
+        if outcomes and reply is None:
+            outcome, error = self._attempt(lambda: answer(cast("list[T]", outcomes)))
+            reply = outcome
+        reply = self.broadcast(reply)
+        _raise(_first_failure([reply]), outcome, error)
+        return cast("U", reply)
+
+    def _attempt(self, work: Callable[[], object]) -> tuple[object, Exception | None]:
         try:
-            outcome = work()
+            return work(), None
         except errors.PolyaccelError as error:
-            own, outcome = error, _Failure(type(error), str(error))
+            return _Failure(self.rank, type(error), str(error)), error
         except Exception as error:
             message = f"{type(error).__name__}: {error}"
-            own, outcome = error, _Failure(errors.CheckpointError, message)
-        outcomes = all_gather_object(outcome)
-        for rank, other in enumerate(outcomes):
-            if isinstance(other, _Failure):
-                if own is not None and other == outcome:
-                    raise own
-                raise other.kind(f"On rank {rank}: {other.message}") from own
-        return cast("list[T]", outcomes)
+            return _Failure(self.rank, errors.CheckpointError, message), error
 
     def lead(self, work: Callable[[], T]) -> T:
         """The result of work that rank 0 alone does."""
@@ -61,4 +86,20 @@ class Team:
 
     def broadcast(self, value: T) -> T:
         """Rank 0's value. Cheaper than `lead` for a large one."""
-        return broadcast_object(value)
+        if self.size == 1:
+            return value
+        with _advised():
+            return broadcast_object(value)
+
+
+def _first_failure(outcomes: list[object]) -> _Failure | None:
+    return next((outcome for outcome in outcomes if isinstance(outcome, _Failure)), None)
+
+
+def _raise(failure: _Failure | None, own: object, error: Exception | None) -> None:
+    """Raise a rank's failure, as this rank's own error if that says the same."""
+    if failure is None:
+        return
+    if error and isinstance(own, _Failure) and own[1:] == failure[1:]:
+        raise error
+    raise failure.kind(f"On rank {failure.rank}: {failure.message}") from error

@@ -5,8 +5,8 @@ from __future__ import annotations
 import concurrent.futures
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, suppress
-from typing import TypeVar
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -31,6 +31,26 @@ def for_each(work: Callable[[T], object], items: Sequence[T]) -> None:
                 stack.callback(pool.shutdown, cancel_futures=True)
                 results = pool.map(work, items)
         list(results)
+
+
+@contextmanager
+def side_thread() -> Iterator[Callable[..., concurrent.futures.Future[object]]]:
+    """Yield a `submit` whose calls run in order on one thread, which ends with the block."""
+
+    def submit(work: Callable[..., object], *arguments: Any) -> concurrent.futures.Future[object]:
+        if pool is not None:
+            return pool.submit(work, *arguments)
+        done: concurrent.futures.Future[object] = concurrent.futures.Future()
+        done.set_result(work(*arguments))
+        return done
+
+    with ExitStack() as stack:
+        try:
+            pool = stack.enter_context(concurrent.futures.ThreadPoolExecutor(1, "polyaccel-io"))
+            pool.submit(int)
+        except RuntimeError:  # At exit no pool takes work.
+            pool = None
+        yield submit
 
 
 def copy_all(copies: Iterable[tuple[Array, Array]]) -> None:

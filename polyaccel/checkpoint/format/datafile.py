@@ -17,7 +17,7 @@ import numpy as np
 from xxhash import xxh3_64_hexdigest as checksum
 
 from polyaccel.base import dtypes
-from polyaccel.checkpoint.storage.base import Storage
+from polyaccel.checkpoint.storage.base import Storage, Write
 from polyaccel.errors import CheckpointError, InvalidTypeError
 from polyaccel.plugin.state import State
 from polyaccel.plugin.tensors import Array, DType
@@ -144,32 +144,39 @@ def split_into_files(entries: Sequence[Entry]) -> Iterator[list[Entry]]:
         yield group
 
 
-def _blocks(entry: Entry) -> Iterator[memoryview]:
+def write_through_host(entry: Entry, write: Write) -> str:
+    """Write a tensor's bytes, and return the checksums of its blocks."""
     array = entry.to_host()
     if array.shape != entry.shape or array.dtype.itemsize != entry.dtype.itemsize:
         raise CheckpointError(f"{entry.name} changed its shape or dtype while it was being saved.")
     data = np.ascontiguousarray(array, entry.dtype).reshape(-1).view(np.uint8).data
+    sums = []
     for start in range(0, len(data), BLOCK):
-        yield data[start : start + BLOCK]
+        sums.append(checksum(block := data[start : start + BLOCK]))
+        write(block)
+    return "".join(sums)
 
 
 def write_file(
-    folder: Storage, name: str, entries: Sequence[Entry], advance: Callable[[int], None]
+    folder: Storage,
+    name: str,
+    entries: Sequence[Entry],
+    advance: Callable[[int], None],
+    write_tensor: Callable[[Entry, Write], str],
 ) -> FileRecord:
     """Write the entries durably. `advance` is told of the bytes as they go."""
     head = header(_keys(entries))
-    size = len(head)
+    size = len(head) + sum(entry.nbytes for entry in entries)
     rows: list[Sequence[Any]] = []
     with folder.child(name).create() as write:
+
+        def write_and_advance(data: bytes | memoryview) -> None:
+            write(data)
+            advance(len(data))
+
         write(head)
         for entry in entries:
-            sums = []
-            for block in _blocks(entry):
-                sums.append(checksum(block))
-                write(block)
-                size += len(block)
-                advance(len(block))
-                del block  # It would keep this tensor's host copy alive beside the next one's.
-            row = (entry.name, dtype_name(entry.dtype), entry.shape, entry.origin, "".join(sums))
+            sums = write_tensor(entry, write_and_advance)
+            row = (entry.name, dtype_name(entry.dtype), entry.shape, entry.origin, sums)
             rows.append(row + (entry.window or ()))
     return FileRecord(name, size, len(head), checksum(head), rows)

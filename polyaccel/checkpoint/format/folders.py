@@ -7,15 +7,17 @@ is known without reading a manifest.
 
 from __future__ import annotations
 
+import logging
 import re
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from polyaccel.checkpoint.format.manifest import MANIFEST, read_manifest
 from polyaccel.checkpoint.storage.base import Storage
 from polyaccel.errors import CheckpointError
 
+_LOOKS = 100
 _STEP = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})")
 _OWN_FILE = re.compile(
     r"(?:data|saving)-([0-9]{1,18})-([0-9a-f]{12})"
@@ -67,6 +69,16 @@ def is_data(name: str) -> bool:
     return name.startswith("data-") and save_id_of(name) is not None
 
 
+def is_step_folder(name: str) -> bool:
+    return _STEP.fullmatch(name) is not None
+
+
+@lru_cache(256)
+def warn_once(message: str) -> None:
+    """Log what every save to a folder, or every look at it, would otherwise repeat."""
+    logging.getLogger("polyaccel").warning("%s", message)
+
+
 def step_folder(root: Storage, step: int | None) -> Storage:
     """The folder of one step of a run; with no step, `root` itself."""
     return root if step is None else root.child(f"step-{step:08d}")
@@ -74,11 +86,12 @@ def step_folder(root: Storage, step: int | None) -> Storage:
 
 @dataclass
 class Listing:
-    """The files of one checkpoint's folder, at one moment."""
+    """The files of one checkpoint's folder, at one moment. None are known after an `error`."""
 
     folder: Storage
     step: int | None
     names: list[str]
+    error: OSError | None = None
 
     @property
     def has_manifest(self) -> bool:
@@ -98,7 +111,7 @@ class Listing:
             return ids.pop()
         try:
             return save_id_of(read_manifest(self.folder)["files"][0]["name"])
-        except (CheckpointError, LookupError, TypeError):
+        except (CheckpointError, LookupError, OSError, TypeError):
             return None
 
     @cached_property
@@ -118,10 +131,38 @@ def list_folder(root: Storage, step: int | None) -> Listing:
     return Listing(folder, step, folder.names())
 
 
+def list_step(root: Storage, step: int) -> Listing:
+    """Like `list_folder`, but one step that cannot be read does not stop the work on the others."""
+    try:
+        listing = list_folder(root, step)
+        if not listing.names:
+            listing.folder.check_reachable()
+    except OSError as error:
+        return Listing(step_folder(root, step), step, [], error)
+    return listing
+
+
 def list_steps(root: Listing) -> list[Listing]:
     """Every step folder of a run, committed or not."""
     matches = (_STEP.fullmatch(name) for name in root.names)
-    return [list_folder(root.folder, int(match[1])) for match in matches if match]
+    return [list_step(root.folder, int(match[1])) for match in matches if match]
+
+
+def list_run(root: Storage) -> tuple[Listing, list[Listing]]:
+    """The listings of a folder and of its steps.
+
+    A writer that rotates can hide every commit from one pass: it commits the new step after that
+    was listed, and removes the old one before it is. So "none" must be seen twice alike.
+    """
+    earlier = None
+    for _ in range(_LOOKS):
+        top = list_folder(root, None)
+        steps = list_steps(top)
+        seen = {listing.step: listing.own_files for listing in (top, *steps)}
+        if seen == earlier or any(listing.has_manifest for listing in (top, *steps)):
+            return top, steps
+        earlier = seen
+    raise CheckpointError(f"{root} changes faster than it can be listed. Try again.")
 
 
 def in_commit_order(steps: list[Listing]) -> list[Listing]:
@@ -136,6 +177,7 @@ def in_commit_order(steps: list[Listing]) -> list[Listing]:
 
 
 def committed_steps(root: Storage) -> list[int]:
-    """The steps of a run folder, oldest commit first."""
-    steps = in_commit_order(list_steps(list_folder(root, None)))
-    return [listing.step for listing in steps if listing.step is not None]
+    """The steps of a run folder: those that cannot be read, and then the oldest commit first."""
+    _, steps = list_run(root)
+    ordered = [step for step in steps if step.error] + in_commit_order(steps)
+    return [listing.step for listing in ordered if listing.step is not None]

@@ -9,16 +9,19 @@ from typing import NamedTuple, SupportsIndex
 from polyaccel.base.arguments import check_integer
 from polyaccel.checkpoint.format.folders import (
     UNDATED,
+    Listing,
     SaveId,
     in_commit_order,
     list_folder,
-    list_steps,
+    list_run,
     step_folder,
+    warn_once,
 )
 from polyaccel.checkpoint.format.manifest import MANIFEST
 from polyaccel.checkpoint.format.reader import NativeSource
 from polyaccel.checkpoint.format.source import Source
-from polyaccel.checkpoint.storage.base import Storage
+from polyaccel.checkpoint.load.absence import confirm_absent
+from polyaccel.checkpoint.storage.base import FileChangedError, Storage
 from polyaccel.checkpoint.storage.locations import Location, open_storage
 from polyaccel.errors import (
     CheckpointError,
@@ -47,14 +50,20 @@ def _is_visible_file(place: Storage) -> bool:
         return False
 
 
-def locate(root: Storage, step: int | None) -> list[Candidate]:
-    """The native checkpoint that is meant, then those committed before it; none if none was."""
+def locate(root: Storage, step: int | None, fallback: bool = True) -> list[Candidate]:
+    """The native checkpoint that is meant; none if none was committed.
+
+    With `fallback`, those that were committed before it follow.
+    """
     if _is_visible_file(root):
         if step is not None:
             raise InvalidValueError(f"{root} is a file and has no steps. Leave out step=.")
         return []
-    top = list_folder(root, None)
-    steps = [Candidate(s.step, s.finished) for s in reversed(in_commit_order(list_steps(top)))]
+    manifest = step_folder(root, step).child(MANIFEST)
+    if step is not None and not fallback and manifest.is_file():
+        return [Candidate(step, list_folder(root, step).finished)]
+    top, listings = list_run(root)
+    steps = [Candidate(s.step, s.finished) for s in reversed(in_commit_order(listings))]
     # Nothing says when a step that lost both its data and its manifest's text was committed.
     # If it is the highest it may be the last, and so it is not passed over in silence.
     highest = max(steps, key=lambda candidate: candidate.step or 0, default=None)
@@ -62,10 +71,13 @@ def locate(root: Storage, step: int | None) -> list[Candidate]:
         steps.sort(key=lambda candidate: candidate is not highest)
     if step is None and top.finished and (top.has_manifest or not steps):
         return [Candidate(None, top.finished)]
+    for listing in listings:
+        if listing.error and step in (None, listing.step):
+            _pass_over(listing, steps[0].step if steps and step is None else None, fallback)
     for index, candidate in enumerate(steps):
         if step in (None, candidate.step):
-            return steps[index:]
-    manifest = step_folder(root, step).child(MANIFEST)  # A web server gives no listing.
+            return steps[index:] if fallback else [candidate]
+    # A web server gives no listing.
     if _is_visible_file(manifest) if step is None else manifest.is_file():
         return [Candidate(step, None)]
     if steps:
@@ -79,10 +91,25 @@ def locate(root: Storage, step: int | None) -> list[Candidate]:
     return []
 
 
-def open_other(root: Storage) -> Source | None:
+def _pass_over(unreadable: Listing, latest: int | None, fallback: bool) -> None:
+    """Warn of a step that cannot be listed, or raise if it is likely to be the one meant."""
+    problem = f"Cannot read {unreadable.folder} ({unreadable.error})"
+    if latest is None:
+        raise CheckpointError(f"{problem}. Make it readable, or move it out of the run folder.")
+    if (unreadable.step or 0) > latest and not fallback:
+        raise CheckpointError(
+            f"{problem}, which may be the latest step. Make it readable, or pass step={latest} "
+            "or fallback=True to load the one before it."
+        )
+    warn_once(f"{problem}, so it is passed over.")
+
+
+def open_other(root: Storage, step: int | None = None) -> Source | None:
     """A checkpoint that another library wrote, if there is one."""
     from polyaccel.checkpoint.foreign import open_foreign
 
+    if step is not None:
+        return None
     if _is_visible_file(root):
         if root.location.endswith(MANIFEST):
             raise InvalidValueError(f"{root} is a checkpoint's manifest. Pass its folder.")
@@ -92,6 +119,16 @@ def open_other(root: Storage) -> Source | None:
     if source is None:
         root.child(MANIFEST).is_file()  # With nothing found, "forbidden" is an error after all.
     return source
+
+
+def find_latest_step(root: Storage) -> int | None:
+    """The step that a load would take; None if it has no step, or there is certainly none."""
+    with explained(root):
+        if candidates := locate(root, None, False):
+            return candidates[0].step
+        if not _is_visible_file(root):
+            confirm_absent(root)
+    return None
 
 
 def not_found(root: Storage, *, for_cli: bool = False) -> CheckpointNotFoundError:
@@ -113,13 +150,27 @@ def explained(root: Storage) -> Iterator[None]:
         raise CheckpointError(f"Could not load {root}: {error}") from error
 
 
+@contextmanager
+def explained_if_changed(root: Storage) -> Iterator[None]:
+    """Around the part of a load that changes the user's objects."""
+    try:
+        yield
+    except (FileChangedError, CheckpointError) as error:
+        if not any(isinstance(e, FileChangedError) for e in (error, error.__cause__)):
+            raise
+        raise CheckpointError(
+            f"{root} changed while it was being read, so what it was loaded into may hold only "
+            "a part of it. Load it again, and have its writer rename a new file over the old one."
+        ) from error
+
+
 def open_source(path: Location, step: int | None = None) -> Source:
     """Open a checkpoint of any format, in this process alone. No tensor is read yet."""
     root = open_storage(path)
     with explained(root):
-        if candidates := locate(root, check_step(step)):
+        if candidates := locate(root, check_step(step), False):
             return NativeSource(step_folder(root, candidates[0].step))
-        source = open_other(root) if step is None else None
+        source = open_other(root, step)
     if source is None:
         raise not_found(root, for_cli=True)
     return source

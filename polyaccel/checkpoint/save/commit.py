@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import errno
 import logging
+import os
 import secrets
-from collections.abc import Iterable
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 
 from polyaccel.checkpoint.format.folders import (
     Listing,
@@ -13,8 +15,10 @@ from polyaccel.checkpoint.format.folders import (
     in_commit_order,
     is_data,
     list_folder,
+    list_step,
     list_steps,
     step_folder,
+    warn_once,
 )
 from polyaccel.checkpoint.format.manifest import MANIFEST
 from polyaccel.checkpoint.storage.base import Storage
@@ -26,8 +30,9 @@ logger = logging.getLogger("polyaccel")
 class Commit:
     """One save to a folder: `begin`, then `finish` or `abort`.
 
-    Where the storage has a lock, writers take turns. Where it has none, the one with the highest
-    id wins: it alone may remove the others' files, and they give up before they commit.
+    Of two saves at once, the one with the higher id wins: it alone may remove the other's files,
+    and the other gives way before it commits. The folder's lock only makes writers take turns
+    instead. Nothing relies on it, because on NFS it does not reach other hosts.
     """
 
     def __init__(self, root: Storage, step: int | None, keep: int | None) -> None:
@@ -36,7 +41,7 @@ class Commit:
         self._keep = keep
         self._folder = step_folder(root, step)
         self._lock = ExitStack()
-        self._exclusive = False
+        self._locked = False
         self._publishing = False
         self._id: SaveId | None = None
 
@@ -49,25 +54,69 @@ class Commit:
                 f"{self._root} is a file, and a checkpoint is a folder. Choose another path."
             )
         self._root.make_folder()
-        self._exclusive = self._lock.enter_context(self._root.lock())
+        self._locked = self._lock.enter_context(self._root.lock())
+        self._refuse_link()
         listings = self._list_folders()
         # A manifest may outlive its data files, and this commit must still come after it.
         ids = (s for listing in listings for s in (*listing.own_files.values(), listing.committed))
-        found = (save_id.sequence for save_id in ids if save_id)
-        save_id = self._id = SaveId(max(found, default=0) + 1, secrets.token_hex(6))
-        # What killed saves left may be all that fills the disk. Data that has lost its manifest
-        # could still be salvaged, and so stays until the commit.
-        for listing in listings if self._exclusive else ():
-            if listing.has_manifest or not listing.finished:
-                self._remove_leftovers(listing, save_id)
-        self._folder.make_folder()
-        self.touch(save_id.marker)
+        highest = max((save_id.sequence for save_id in ids if save_id), default=0)
+        unreadable = sum(listing.error is not None for listing in listings)  # They may be later.
+        self._id = SaveId(highest + unreadable + 1, secrets.token_hex(6))
+        try:
+            self._mark()
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            self._free_space(listings)
+            self._mark()
+        else:
+            self._free_space(listings)
+        self._try_commit()
         self._folder.sync()
-        return save_id
+        return self._id
+
+    def _refuse_link(self) -> None:
+        target = self._folder.link_target() if self._step is not None else None
+        if target and self._folder.child(MANIFEST).is_file():
+            raise CheckpointError(
+                f"{self._folder} is a link to the checkpoint {target}, which this save would "
+                "replace. Remove the link, or save with another step."
+            )
+
+    def _mark(self) -> None:
+        self._folder.make_folder()
+        self.touch(self.begin().marker)
 
     def touch(self, name: str) -> None:
         with self._folder.child(name).create():
             pass
+
+    def _free_space(self, listings: list[Listing]) -> None:
+        """What killed saves left may be all that fills the disk."""
+        for old in listings if self._locked else ():
+            if _leftovers(old, self.begin()) and not _is_link(old):
+                with suppress(OSError):  # It is tried again, and reported, after the commit.
+                    self._remove_drafts(old)
+                    listing = self._list_again(old)
+                    # Data that has lost its manifest could be salvaged, so it stays for now.
+                    if listing.has_manifest or not listing.finished:
+                        _remove(listing, _leftovers(listing, self.begin()))
+
+    def _try_commit(self) -> None:
+        """Replace one empty file by another, to find out now if the storage cannot."""
+        save_id = self.begin()
+        self.touch(save_id.draft(0))
+        try:
+            self._folder.child(save_id.marker).replace(self._folder.child(save_id.draft(0)))
+        except FileNotFoundError as error:
+            raise self._gave_way() from error
+        except OSError as error:
+            raise CheckpointError(
+                f"Could not save {self._folder}: a commit replaces one file by another, and a "
+                f"trial of that failed ({error}). No data was written. A mounted bucket often "
+                "cannot rename: save to its URL, such as s3://. A zonal bucket cannot copy: use "
+                "a regional one."
+            ) from error
 
     def finish(self, manifest: bytes, files: Iterable[str]) -> None:
         """Commit a manifest whose files are durable, then remove what it made obsolete."""
@@ -75,8 +124,7 @@ class Commit:
         draft = self._folder.child(save_id.draft(0))
         with draft.create() as write:
             write(manifest)
-        if not self._exclusive:
-            self._fence(save_id)
+        listings = self._fence()
         # Each is looked up by name: a shared file system may serve a listing from its cache.
         if not all(self._folder.child(name).is_file() for name in files):
             raise self._gave_way()
@@ -85,16 +133,12 @@ class Commit:
         try:
             self._folder.child(MANIFEST).replace(draft)
         except FileNotFoundError as error:
-            raise self._gave_way() from error
+            # NFS repeats a rename whose reply was lost, and then finds no draft.
+            if list_folder(self._root, self._step).committed != save_id:
+                raise self._gave_way() from error
         self._folder.sync()
-        try:
-            self._remove_obsolete(save_id)
-        except OSError as error:
-            logger.warning(
-                "Saved %s, but could not remove older files (%s). The next save will try again.",
-                self._folder,
-                error,
-            )
+        with _tolerated(self._root):
+            self._remove_obsolete(listings)
         self._lock.close()
 
     def abort(self) -> None:
@@ -128,19 +172,39 @@ class Commit:
             )
         return steps
 
-    def _fence(self, save_id: SaveId) -> None:
-        """Give way to a later writer, and make earlier ones give way.
+    def _list_again(self, old: Listing) -> Listing:
+        step = old.step
+        return list_folder(self._root, None) if step is None else list_step(self._root, step)
+
+    def _fence(self) -> list[Listing]:
+        """Give way to a later writer, and make earlier ones give way. Returns this run's folders.
 
         Each writer makes its draft before it looks. So an earlier one either sees the later
         one's files here, or has its draft taken away here before the later one commits.
         """
-        listings = self._list_folders()
-        if any(other > save_id for listing in listings for other in listing.own_files.values()):
-            raise self._gave_way()
-        for listing in listings:
-            for name, other in listing.own_files.items():
-                if other < save_id and name == other.draft(0):
-                    listing.folder.child(name).remove()
+        listings = []
+        for listing in self._list_folders():
+            if listing.error and listing.step == self._step:
+                raise listing.error
+            if listing.error or (_is_link(listing) and listing.step != self._step):
+                continue
+            if any(other > self.begin() for other in listing.own_files.values()):
+                raise self._gave_way()
+            listings.append(listing)
+        return [listing for listing in listings if self._stop_earlier_writers(listing)]
+
+    def _stop_earlier_writers(self, listing: Listing) -> bool:
+        """Whether no earlier writer can still commit in the folder, so that it may be cleaned."""
+        with nullcontext() if listing.step == self._step else _tolerated(listing.folder):
+            self._remove_drafts(listing)
+            return True
+        return False
+
+    def _remove_drafts(self, listing: Listing) -> None:
+        """By name, and listed or not: one may have been made since the listing."""
+        for other in {other for name, other in listing.own_files.items() if not is_data(name)}:
+            if other < self.begin():
+                listing.folder.child(other.draft(0)).remove()
 
     def _gave_way(self) -> CheckpointError:
         return CheckpointError(
@@ -148,35 +212,79 @@ class Commit:
             "committed. Give each job its own path."
         )
 
-    def _remove_obsolete(self, save_id: SaveId) -> None:
-        listings = self._list_folders()
+    def _remove_obsolete(self, fenced: list[Listing]) -> None:
+        save_id = self.begin()
+        # A save that was unfinished at the fence may have committed just before its draft went.
+        listings = [old if _is_settled(old) else self._list_again(old) for old in fenced]
         for listing in listings:
-            if self._exclusive and listing.step == self._step:
+            if (
+                listing.step == self._step
+                and max(listing.own_files.values(), default=None) == save_id
+            ):
                 listing.committed = save_id  # It saves parsing the manifest that was just written.
-        expired = []
-        if self._keep is not None:
-            whole = [step for step in in_commit_order(listings) if step.has_manifest]
-            expired = [step for step in whole[: -self._keep] if step.step != self._step]
+        expired = self._expired(listings)
         for listing in listings:
-            if not any(listing is step for step in expired):
-                self._remove_leftovers(listing, save_id)
-        for listing in expired:
-            listing.folder.child(MANIFEST).remove()
-            _remove(
-                listing, [name for name, other in listing.own_files.items() if other <= save_id]
-            )
+            with _tolerated(listing.folder):
+                if listing.step in expired:
+                    self._remove_step(self._list_again(listing))
+                    continue
+                leftovers = _leftovers(listing, save_id, own=True)
+                if leftovers or (self._locked and not listing.names and not listing.error):
+                    _remove(listing, leftovers)
 
-    def _remove_leftovers(self, listing: Listing, save_id: SaveId) -> None:
-        committed = listing.committed
-        if listing.has_manifest and committed is None:
-            return  # A damaged manifest may yet be mended, and any file may be one of its own.
-        leftovers = [
-            name
-            for name, other in listing.own_files.items()
-            if other <= save_id and not (other == committed and is_data(name))
-        ]
-        if leftovers or (self._exclusive and not listing.names):
-            _remove(listing, leftovers)
+    def _expired(self, listings: list[Listing]) -> set[int | None]:
+        """The steps beyond `keep`, but for those that a link such as run/best leads to."""
+        whole = [step for step in in_commit_order(listings) if step.has_manifest]
+        old = (
+            [step for step in whole[: -self._keep] if step.step != self._step] if self._keep else []
+        )
+        if not old:
+            return set()
+        linked = {self._root.child(name).link_target() for name in self._root.names()} - {None}
+        return {s.step for s in old if not (linked and os.path.realpath(str(s.folder)) in linked)}
+
+    def _remove_step(self, listing: Listing) -> None:
+        if listing.error:
+            raise listing.error
+        if all(other < self.begin() for other in listing.own_files.values()):
+            listing.folder.child(MANIFEST).remove()
+            _remove(listing, list(listing.own_files))
+
+
+def _is_link(listing: Listing) -> bool:
+    """A step that is a link is another run's: it is loaded from, and nothing in it is removed."""
+    return listing.step is not None and listing.folder.link_target() is not None
+
+
+def _is_settled(listing: Listing) -> bool:
+    """Whether the folder holds one committed save and nothing else of polyaccel's."""
+    files = listing.own_files
+    return listing.has_manifest and len({*files.values()}) <= 1 and all(map(is_data, files))
+
+
+def _leftovers(listing: Listing, save_id: SaveId, *, own: bool = False) -> list[str]:
+    """The files of earlier saves, and if `own` of this one, that no manifest needs."""
+    committed = listing.committed
+    if listing.has_manifest and committed is None:
+        return []  # A damaged manifest may yet be mended, and any file may be one of its own.
+    return [
+        name
+        for name, other in listing.own_files.items()
+        if (other < save_id or (own and other == save_id))
+        and not (other == committed and is_data(name))
+    ]
+
+
+@contextmanager
+def _tolerated(folder: Storage) -> Iterator[None]:
+    """One protected folder must stop neither the save nor the removal of the others."""
+    try:
+        yield
+    except OSError as error:
+        warn_once(
+            f"Older files in {folder} could not be removed ({error.strerror or error}). "
+            "Saving goes on, and each later save tries again."
+        )
 
 
 def _remove(listing: Listing, names: list[str]) -> None:

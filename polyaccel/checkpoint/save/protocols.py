@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import json
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from functools import partial
 
 from polyaccel.checkpoint.format.datafile import FileRecord
 from polyaccel.checkpoint.save.writing import Save
 from polyaccel.errors import CheckpointError
+from polyaccel.job.calls import named
+from polyaccel.job.clock import Clock
+
+_ADVICE = "Every rank must wait for a background save, or none."
 
 
 def commit_by_collectives(save: Save) -> None:
     """A blocking save: the ranks send rank 0 the records of their files."""
-    files = save.team.gather(lambda: save.write(show_progress=save.team.rank == 0))
-    save.team.lead(lambda: save.commit([file for own in files for file in own]))
+    write = partial(save.write, show_progress=save.team.rank == 0)
+    save.team.decide(write, lambda files: save.commit([file for own in files for file in own]))
 
 
 class CommitByReceipts:
@@ -28,6 +32,7 @@ class CommitByReceipts:
     def __init__(self, save: Save) -> None:
         self.error: BaseException | None = None
         self.thread = threading.Thread(target=self._run, name="polyaccel-save", daemon=False)
+        self.is_shared = save.team.size > 1
         self._save = save
         self._write_error: BaseException | None = None
         self._written = threading.Event()
@@ -59,11 +64,11 @@ class CommitByReceipts:
             self._written.set()
 
     def _await_receipts(self) -> Iterator[FileRecord]:
-        save, started = self._save, time.monotonic()
+        save, clock = self._save, Clock(longest_gap=10)  # Time spent suspended does not count.
         for rank in save.writers[1:]:
             receipt = save.folder.child(save.id.receipt(rank))
             while not receipt.is_file():
-                waited = time.monotonic() - started
+                waited = clock.read()
                 if waited > save.team.timeout:
                     raise CheckpointError(
                         f"Rank {rank} did not write its part of {save.folder} within "
@@ -89,8 +94,9 @@ class CommitByReceipts:
         if self._settled:
             return
         try:
-            self._save.team.gather(self._await_write)
-            self._save.team.gather(self._await_commit)
+            with named("save_checkpoint(blocking=False)", _ADVICE):
+                self._save.team.gather(self._await_write)
+                self._save.team.gather(self._await_commit)
         except Exception as error:
             self._cancelled.set()
             self.thread.join()

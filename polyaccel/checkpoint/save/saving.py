@@ -18,7 +18,7 @@ from polyaccel.job import exit_policy
 
 _lock = threading.RLock()
 _busy = False
-_pending: CommitByReceipts | None = None
+_pending: list[CommitByReceipts] = []  # At most one of all the ranks, and one of this rank alone.
 
 
 class SaveHandle:
@@ -43,17 +43,16 @@ class SaveHandle:
 
 
 def _wait_and_raise(background: CommitByReceipts) -> None:
-    global _pending
     background.settle()
-    if _pending is background:
-        _pending = None
+    if background in _pending:
+        _pending.remove(background)
     if background.error is not None:
         raise background.error
 
 
 def await_background(*, collective: bool) -> None:
     """Let a background save end. Its error stays for `wait`, the next save, or the exit."""
-    if (background := _pending) is not None:
+    for background in list(_pending):
         with _lock:
             background.settle() if collective else background.thread.join()
 
@@ -81,6 +80,7 @@ def save_checkpoint(
     step: SupportsIndex | None = None,
     keep: int | None = None,
     blocking: bool = True,
+    alone: bool = False,
 ) -> SaveHandle:
     """Save a state atomically, with checksums and each rank's random state. All ranks call.
 
@@ -92,23 +92,25 @@ def save_checkpoint(
         keep: After the commit, remove all but the `keep` steps that were committed last.
         blocking: If False, return once the state is copied, and write in the background. An
             error then surfaces at `wait`, at the next save, or at exit.
+        alone: Save from this rank only, as a single process would. The others do not call.
 
     Raises:
         InvalidTypeError: The state holds something that cannot be stored.
         CheckpointError: This save failed, or the one before it did in the background.
     """
-    global _pending
     root = open_storage(path)
     step = None if step is None else check_integer("step", step, bits=63)
     keep = None if keep is None else check_integer("keep", keep, 1, bits=63)
     if keep is not None and step is None:
         raise InvalidValueError("keep= counts the steps of a run folder, so it needs step= too.")
     with _one_save_at_a_time():
-        if _pending is not None:
-            _wait_and_raise(_pending)
-        save = Save(root, step, keep, Team.current())
+        await_background(collective=not alone)
+        for earlier in list(_pending):
+            if not (alone and earlier.is_shared):
+                _wait_and_raise(earlier)
+        save = Save(root, step, keep, Team.current(alone))
         try:
-            save.agree(save.team.gather(lambda: save.propose(state, blocking)))
+            save.agree(state, blocking)
             if blocking:
                 commit_by_collectives(save)
                 return SaveHandle(save.folder.location)
@@ -118,20 +120,19 @@ def save_checkpoint(
         exit_policy.watch_saves(_wait_at_exit)
         background = CommitByReceipts(save)
         background.thread.start()
-        _pending = background
+        _pending.append(background)
         return SaveHandle(save.folder.location, background)
 
 
 def _wait_at_exit() -> BaseException | None:
-    if (background := _pending) is None:
-        return None
-    background.thread.join()
-    return background.error
+    for background in _pending:
+        background.thread.join()
+    return next((background.error for background in _pending if background.error), None)
 
 
 def _forget_in_child() -> None:
     global _lock, _busy, _pending
-    _lock, _busy, _pending = threading.RLock(), False, None
+    _lock, _busy, _pending = threading.RLock(), False, []
 
 
 if hasattr(os, "register_at_fork"):

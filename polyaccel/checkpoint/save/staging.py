@@ -49,14 +49,14 @@ def _allocate_arrays(
     return arrays
 
 
-def _device(state: State, tensor: Any) -> tuple[DeviceSpec, int]:
+def device_of(state: State, tensor: Any) -> tuple[DeviceSpec, int]:
     return dispatch.row_of(tensor), state.tensors.device_of(tensor)[1]
 
 
-def _pins(entry: Entry) -> bool:
+def can_pin(entry: Entry) -> bool:
     if entry.state is None or entry.origin.endswith(":host"):
         return False
-    row, index = _device(entry.state, entry.tensor)
+    row, index = device_of(entry.state, entry.tensor)
     return row.supports("pinned_memory", index)
 
 
@@ -64,7 +64,7 @@ def snapshot(entries: Sequence[Entry]) -> None:
     """Point each entry at a copy of its tensor, which is valid until the next snapshot."""
     groups: dict[State | None, list[Entry]] = {}
     for entry in entries:
-        groups.setdefault(entry.state if _pins(entry) else None, []).append(entry)
+        groups.setdefault(entry.state if can_pin(entry) else None, []).append(entry)
     for state, group in groups.items():
         if state is None:
             arrays = _allocate_arrays(group, None, partial(np.empty, dtype=np.uint8))
@@ -72,7 +72,7 @@ def snapshot(entries: Sequence[Entry]) -> None:
         else:
             arrays = _allocate_arrays(group, state, partial(state.staging, tensor=group[0].tensor))
             state.snapshot([(e.tensor, array) for e, array in zip(group, arrays, strict=True)])
-            for row, index in {_device(state, entry.tensor) for entry in group}:
+            for row, index in {device_of(state, entry.tensor) for entry in group}:
                 row.synchronize(index)
         for entry, array in zip(group, arrays, strict=True):
             entry.tensor, entry.state = array, None

@@ -6,9 +6,10 @@ import datetime
 import math
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,12 +21,13 @@ from polyaccel.checkpoint.format.datafile import (
     FileRecord,
     split_into_files,
     write_file,
+    write_through_host,
 )
 from polyaccel.checkpoint.format.folders import SaveId, step_folder
 from polyaccel.checkpoint.format.manifest import encode_manifest
 from polyaccel.checkpoint.format.values import Json
 from polyaccel.checkpoint.progress import progress_bar
-from polyaccel.checkpoint.save import staging
+from polyaccel.checkpoint.save import pinned, staging
 from polyaccel.checkpoint.save.commit import Commit
 from polyaccel.checkpoint.state.capture import Capture
 from polyaccel.checkpoint.storage.base import Storage
@@ -37,7 +39,7 @@ _VISIBLE_WITHIN = 3.0  # Seconds for which a shared file system may hide a new f
 
 
 class Proposal(NamedTuple):
-    """What a rank tells the others before anything is written."""
+    """What a rank tells rank 0 before anything is written."""
 
     options: tuple[int | None, bool]
     sharded: dict[str, tuple[str, tuple[int, ...]]]
@@ -52,7 +54,7 @@ def _host_copies(entries: Sequence[Entry]) -> list[Entry]:
 
 
 class Save:
-    """Call `propose` on every rank, then `agree`. One of the `protocols` does the rest."""
+    """Call `agree` on every rank. One of the `protocols` does the rest."""
 
     def __init__(self, root: Storage, step: int | None, keep: int | None, team: Team) -> None:
         self.folder = step_folder(root, step)
@@ -70,7 +72,7 @@ class Save:
         """Ranks that write learn it in `agree`. Rank 0 alone claims the folder at first use."""
         return self._id or self._commit.begin()
 
-    def propose(self, state: Any, blocking: bool) -> Proposal:
+    def _propose(self, state: Any, blocking: bool) -> Proposal:
         capture = self._capture = Capture(state, self.team.rank)
         self._content["info"] = {
             "step": self._step,
@@ -80,6 +82,7 @@ class Save:
             "device": capture.backend[1],
             "world_size": self.team.size,
         }
+        self._sharded = capture.sharded
         sends = self.team.rank > 0 and sum(e.nbytes for e in capture.own) <= _SENT_BYTES
         self._entries = capture.common + ([] if sends else capture.own)
         if not blocking:
@@ -89,30 +92,31 @@ class Save:
         writes = bool(self._entries)
         return Proposal(options, capture.sharded, capture.per_rank, capture.rng, sent, writes)
 
-    def agree(self, proposals: Sequence[Proposal]) -> None:
-        """Settle who writes what. A collective, whose errors all ranks raise alike."""
-        _check_alike(proposals)
-        self._sharded = proposals[0].sharded
-        self.writers = [rank for rank, proposal in enumerate(proposals) if proposal.writes]
-        sent = [entry for proposal in proposals for entry in proposal.sent]
+    def agree(self, state: Any, blocking: bool) -> None:
+        """Capture the state, and settle who writes what. A collective."""
+        self.writers, self._id = self.team.decide(
+            lambda: self._propose(state, blocking), self._assign
+        )
+        del self._capture
         if len(self.writers) > 1:
-            self._id = self.team.lead(self._open_folder)
             sees = self.team.gather(self._sees_folder)
             if not all(sees):
-                sent += self._send_to_rank_0(sees.index(False))
-        if self.team.rank == 0:
-            self._entries += sent
-            self._capture.fill_holes([proposal.per_rank for proposal in proposals])
-            self._content |= {
-                "tree": self._capture.tree,
-                "rng": [proposal.rng for proposal in proposals],
-            }
-        del self._capture
+                self._send_to_rank_0(sees.index(False))
 
-    def _open_folder(self) -> SaveId:
+    def _assign(self, proposals: Sequence[Proposal]) -> tuple[list[int], SaveId | None]:
+        """On rank 0: the ranks that write, and the save's id if they are several."""
+        _check_alike(proposals)
+        if len(proposals) == 1:
+            self._check_covered((entry.name, entry.shape) for entry in self._entries)
+        self._entries += [entry for proposal in proposals for entry in proposal.sent]
+        self._capture.fill_holes([proposal.per_rank for proposal in proposals])
+        self._content |= {"tree": self._capture.tree, "rng": [p.rng for p in proposals]}
+        writers = [rank for rank, proposal in enumerate(proposals) if proposal.writes or not rank]
+        if len(writers) == 1:
+            return writers, None
         with self.explained():
             self._commit.touch(self.id.healthy)
-        return self.id
+        return writers, self.id
 
     def is_healthy(self) -> bool:
         return self.folder.child(self.id.healthy).is_file()
@@ -125,7 +129,7 @@ class Save:
             time.sleep(0.1)
         return True
 
-    def _send_to_rank_0(self, unshared: int) -> list[Entry]:
+    def _send_to_rank_0(self, unshared: int) -> None:
         """Without a shared file system, rank 0 writes for all."""
         if self._sharded:
             raise CheckpointError(
@@ -134,40 +138,40 @@ class Save:
                 "system, or to a URL such as s3://."
             )
         own = self._entries if self.team.rank else []
-        gathered = self.team.gather(lambda: _host_copies(own))
+        self.team.decide(lambda: _host_copies(own), lambda sent: self._entries.extend(chain(*sent)))
         self.writers = [0]
         own.clear()
-        return [entry for entries in gathered for entry in entries]
 
     def write(self, *, show_progress: bool) -> list[FileRecord]:
         entries, self._entries = self._entries, []
         if not entries:
             return []
         total = sum(entry.nbytes for entry in entries)
+        how = pinned.write_through_pinned if pinned.is_enabled() else write_through_host
         with self.explained(), progress_bar("Saving", total, enabled=show_progress) as advance:
             return [
-                write_file(self.folder, self.id.data(self.team.rank, number), group, advance)
+                write_file(self.folder, self.id.data(self.team.rank, number), group, advance, how)
                 for number, group in enumerate(split_into_files(entries))
             ]
 
     def commit(self, files: list[FileRecord]) -> None:
-        self._check_covered(files)
+        self._check_covered((row[0], row[2]) for file in files for row in file.tensors)
         content, self._content = self._content, {}
         records = [file._asdict() for file in files]
         manifest = encode_manifest({**content, "block_size": BLOCK, "files": records})
         with self.explained():
             self._commit.finish(manifest, [file.name for file in files])
 
-    def _check_covered(self, files: list[FileRecord]) -> None:
+    def _check_covered(self, pieces: Iterable[tuple[str, Sequence[int]]]) -> None:
         written: Counter[str] = Counter()
-        for file in files if self._sharded else ():
-            for name, _, shape, *_ in file.tensors:
-                written[name] += math.prod(shape)
+        for name, piece in pieces if self._sharded else ():
+            written[name] += math.prod(piece)
         for name, (_, shape) in self._sharded.items():
             if written[name] != math.prod(shape):
                 raise CheckpointError(
                     f"The ranks hold {written[name]} of the {math.prod(shape)} values of {name}, "
-                    "so the save was not committed. It must be one tensor, sharded over them."
+                    "so the save was not committed. It must be one tensor, sharded over the ranks "
+                    "that save: a sharded one cannot be saved with alone=True."
                 )
 
     def abort(self) -> None:

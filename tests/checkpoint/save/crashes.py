@@ -22,6 +22,7 @@ import numpy as np
 
 import polyaccel
 from polyaccel import PerRank, load_checkpoint, save_checkpoint
+from polyaccel.checkpoint.save import writing
 from polyaccel.errors import CheckpointError
 from tests.checkpoint.durability import debris, generation, loaded_number, trace, watching
 
@@ -164,37 +165,52 @@ def rivals(root, count):
     return {"seen": len(seen)}
 
 
-def rivals_without_a_lock(root, count):
-    """Before each file operation of one save in turn, another process makes a whole save."""
+def no_lock(*args):
+    raise OSError(errno.ENOLCK, "No locks available")
 
-    def no_lock(*args):
-        raise OSError(errno.ENOLCK, "No locks available")
+
+def lock_of_one_host(*args):
+    """As on NFS, where each host is granted a folder's lock."""
+
+
+def rivals_in_turn(root, flock, rotate=False, killed=False):
+    """Before each file operation of one save in turn, another process makes a save.
+
+    If `killed`, the other one dies just before it writes its data.
+    """
 
     def save(number):
+        place = {"step": number, "keep": 1} if rotate else {}
         try:
-            save_checkpoint(root, generation(number))
+            save_checkpoint(root, generation(number), **place)
         except CheckpointError:
             return GAVE_WAY
         return 0
 
-    fcntl.flock = no_lock
+    def rival():
+        if killed:
+            writing.write_file = lambda *_: os._exit(GAVE_WAY)
+        return save(2)
+
+    fcntl.flock, os.fsync = flock, lambda descriptor: None
     save(0)
     operations = trace(root, lambda: save(1))
     winners = []
     for at, operation in enumerate(operations):
         shutil.rmtree(root)
         save(0)
-        turns, outcome = itertools.count(), {}
+        turns, outcome = itertools.count(), {0: 0}
 
         def cut_in(_, perform, at=at, turns=turns, outcome=outcome):
             if next(turns) == at:
-                outcome[2] = reap(fork(lambda: save(2)))
+                outcome[2] = reap(fork(rival))
             return perform()
 
         with watching(root, cut_in):
             outcome[1] = save(1)
         try:
             winners.append(loaded_number(root))
+            assert winners[-1] == 0 if min(outcome[1], outcome[2]) else winners[-1], outcome
             assert outcome[winners[-1]] == 0, outcome
             assert save(3) == 0
             assert not debris(root), debris(root)
@@ -204,6 +220,14 @@ def rivals_without_a_lock(root, count):
     return {"winners": winners}
 
 
+def rivals_on_nfs(root, count):
+    found = {}
+    for rotate, killed in itertools.product((False, True), repeat=2):
+        name = f"{'rotation' if rotate else 'overwrite'}{'-killed' if killed else ''}"
+        found[name] = rivals_in_turn(root / name, lock_of_one_host, rotate, killed)["winners"]
+    return found
+
+
 SCENARIOS = {
     "overwrite": lambda root, count: one_rank(root, count, rotate=False, blocking=True),
     "rotation": lambda root, count: one_rank(root, count, rotate=True, blocking=True),
@@ -211,7 +235,8 @@ SCENARIOS = {
     "async-rotation": lambda root, count: one_rank(root, count, rotate=True, blocking=False),
     "two-ranks": two_ranks,
     "rivals": rivals,
-    "rivals-without-a-lock": rivals_without_a_lock,
+    "rivals-without-a-lock": lambda root, count: rivals_in_turn(root, no_lock),
+    "rivals-on-nfs": rivals_on_nfs,
 }
 
 if __name__ == "__main__":

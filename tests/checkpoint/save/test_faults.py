@@ -180,6 +180,9 @@ def test_a_power_cut_at_any_point_would_find_things_durable_in_order(scenario, b
         elif name == "fsync":
             unsynced_bytes.discard(path)
             unsynced_entries -= {entry for entry in unsynced_entries if entry.parent == path}
+        elif name == "replace" and target.suffix == ".open":  # The trial of a commit.
+            assert not unsynced_bytes
+            unsynced_entries.discard(path)
         elif name == "replace":
             assert target.name == MANIFEST
             assert not unsynced_bytes, "the commit came before the data or the manifest was synced"

@@ -34,3 +34,10 @@ def test_two_writers_never_mix_and_a_reader_always_finds_a_whole_checkpoint(tmp_
 
 def test_two_writers_never_mix_where_the_file_system_has_no_locks(tmp_path):
     assert set(play("rivals-without-a-lock", tmp_path)["winners"]) == {1, 2}
+
+
+@pytest.mark.integration
+def test_two_writers_never_mix_where_a_lock_does_not_reach_other_hosts(tmp_path):
+    winners = {name: set(found) for name, found in play("rivals-on-nfs", tmp_path).items()}
+    assert winners["overwrite"] == winners["rotation"] == {1, 2}
+    assert winners["overwrite-killed"] == winners["rotation-killed"] == {0, 1}

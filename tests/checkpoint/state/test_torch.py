@@ -215,7 +215,7 @@ def test_views_and_empty_tensors_are_not_taken_for_ties(tmp_path):
 def test_the_snapshot_for_devices_with_pinned_memory(tmp_path, monkeypatch):
     """Only its logic: the memory here is not pinned. tests/gpu has the real thing."""
     part = polyaccel.get_backend().impl.state
-    monkeypatch.setattr(staging, "_pins", lambda entry: entry.state is part)
+    monkeypatch.setattr(staging, "can_pin", lambda entry: entry.state is part)
     monkeypatch.setattr(staging, "_slabs", {})
     monkeypatch.setattr(part, "staging", partial(State.staging, part))
     state = [torch.randn(3, 5).bfloat16().T, nn.Parameter(torch.ones(())), torch.zeros(0)]

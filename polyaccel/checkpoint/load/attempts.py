@@ -1,0 +1,125 @@
+"""Opens the checkpoint that a load means on every rank, and tries again if a writer replaces it."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import TypeAlias, TypeVar
+
+from polyaccel.checkpoint.format.folders import step_folder
+from polyaccel.checkpoint.format.source import Source
+from polyaccel.checkpoint.load.absence import confirm_absent
+from polyaccel.checkpoint.load.opening import Candidate, explained, locate, not_found, open_other
+from polyaccel.checkpoint.load.relay import open_on_every_rank
+from polyaccel.checkpoint.storage.base import Storage
+from polyaccel.checkpoint.team import Team
+from polyaccel.errors import CheckpointDamagedError, CheckpointError
+
+T = TypeVar("T")
+Verify: TypeAlias = Callable[[Source, ExitStack], T]
+
+logger = logging.getLogger("polyaccel")
+
+_ATTEMPTS = 50
+
+
+def open_and_verify(
+    root: Storage,
+    step: int | None,
+    verify: Verify[T],
+    team: Team,
+    stack: ExitStack,
+    *,
+    fallback: bool,
+    missing_ok: bool,
+) -> T | None:
+    """What `verify` makes of the checkpoint, which is open until `stack` closes. A collective.
+
+    None, with `missing_ok`, if it is certain that nothing was ever committed.
+    """
+    with explained(root):
+        if candidates := _find(root, step, fallback, team):
+            return _native(root, step, fallback, candidates, verify, team, stack)
+        if source := _foreign(root, step, team, stack):
+            return verify(source, stack)
+        if not missing_ok:
+            raise not_found(root)
+        team.lead(partial(confirm_absent, root))
+    return None
+
+
+def _find(root: Storage, step: int | None, fallback: bool, team: Team) -> list[Candidate]:
+    look = partial(locate, root, step, fallback)
+    candidates = team.lead(look)
+    if candidates or team.size == 1:
+        return candidates
+    # After a restart on other hosts, the checkpoint may be on a disk that is no longer rank 0's.
+    seen = team.gather(lambda: bool(look()))
+    if any(seen) and not (candidates := team.lead(look)):
+        raise CheckpointError(
+            f"Rank {seen.index(True)} sees a checkpoint at {root}, and rank 0 sees none. Copy it "
+            "to rank 0's host, or use a shared file system."
+        )
+    return candidates
+
+
+def _native(
+    root: Storage,
+    step: int | None,
+    fallback: bool,
+    candidates: list[Candidate],
+    verify: Verify[T],
+    team: Team,
+    stack: ExitStack,
+) -> T:
+    for _ in range(_ATTEMPTS):
+        try:
+            return _first_undamaged(root, candidates, verify, team, stack)
+        except CheckpointDamagedError:
+            # It is no damage if another process has just replaced or rotated the checkpoint.
+            earlier, candidates = candidates, _find(root, step, fallback, team)
+            if not candidates or candidates[0] == earlier[0]:
+                raise
+    raise CheckpointError(
+        f"{root} was replaced {_ATTEMPTS} times before it could be read. Have its writer keep "
+        "more steps, or save less often."
+    )
+
+
+def _first_undamaged(
+    root: Storage, candidates: Sequence[Candidate], verify: Verify[T], team: Team, stack: ExitStack
+) -> T:
+    first = None
+    for candidate in candidates:
+        folder = step_folder(root, candidate.step)
+        if first is not None and team.rank == 0:
+            logger.warning("Falling back to %s: %s", folder, first)
+        with ExitStack() as attempt:
+            try:
+                verified = verify(open_on_every_rank(folder, team, attempt), attempt)
+            except CheckpointDamagedError as error:
+                first = first or error
+                continue
+            stack.push(attempt.pop_all())
+            return verified
+    assert first is not None
+    raise first
+
+
+def _foreign(root: Storage, step: int | None, team: Team, stack: ExitStack) -> Source | None:
+    opened: list[Source] = []
+
+    def look() -> bool:
+        if source := open_other(root, step):
+            opened.append(stack.enter_context(source))
+        return bool(opened)
+
+    found = team.gather(look)
+    if any(found) and not all(found):
+        raise CheckpointError(
+            f"Rank {found.index(False)} cannot see {root}. A file from another library must be "
+            "where every rank can read it."
+        )
+    return opened[0] if opened else None
