@@ -6,6 +6,7 @@ copies that read it have finished. Everything is queued on the current stream.
 
 from __future__ import annotations
 
+import os
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
@@ -120,9 +121,29 @@ def _send_alone(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if tensor.is_pinned():
         return tensor.to(device, non_blocking=True)
     result = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+    _send_in_pieces(tensor, result)
+    return result
+
+
+def _send_in_pieces(tensor: torch.Tensor, result: torch.Tensor) -> None:
     step = PIECE_BYTES // tensor.element_size()
     for source, target in zip(
         tensor.view(-1).split(step), result.view(-1).split(step), strict=True
     ):
         target.copy_(_staging(source.numel(), source.dtype).copy_(source), non_blocking=True)
-    return result
+
+
+def load_into(target: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """`target.copy_(values)` for a checkpoint's values, through pinned memory if that is on."""
+    if not (
+        target.is_cuda
+        and os.environ.get("POLYACCEL_PINNED_CHECKPOINTS", "").strip() == "1"
+        and values.nbytes > SMALL_BYTES
+        and _can_stage(values)
+        and type(target) is torch.Tensor
+        and target.is_contiguous()
+    ):
+        return target.copy_(values)
+    _send_in_pieces(values, target)
+    torch.cuda.current_stream(target.device).synchronize()
+    return target

@@ -74,3 +74,20 @@ def test_tensors_of_one_shape_keep_their_values_and_alignment(send, shape):
     torch.testing.assert_close(sent, tensors, rtol=0, atol=0)
     assert [tensor.data_ptr() % 16 for tensor in sent] == [0] * 7
     assert {tensor.untyped_storage().data_ptr() for tensor in sent} == {buffers[0].data_ptr()}
+
+
+@pytest.mark.parametrize(("setting", "turned", "pieces"), [("1", 0, 3), ("1", 1, 0), ("0", 0, 0)])
+def test_a_checkpoint_is_loaded_in_pieces_if_asked(send, monkeypatch, setting, turned, pieces):
+    import torch
+
+    from polyaccel_torch import upload
+
+    _, buffers = send({})
+    waits = []
+    stream = type("Stream", (), {"synchronize": lambda _: waits.append(len(buffers))})()
+    monkeypatch.setenv("POLYACCEL_PINNED_CHECKPOINTS", setting)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
+    values, target = torch.randn(170, 170), torch.zeros(170, 170)
+    assert torch.equal(upload.load_into(target.T if turned else target, values), values)
+    assert (len(buffers), waits) == (pieces, [pieces] if pieces else [])
