@@ -82,6 +82,8 @@ class DeviceSpec:
     """What no device of the framework has. It is added to `lacks`."""
     can_shard: ClassVar[bool] = False
     """The framework's `layouts` part splits models. Without it no row has "sharding"."""
+    loads_first: ClassVar[bool] = False
+    """The framework finds its devices once, so `requires` is imported before it starts."""
 
     kind: str
     aliases: Sequence[str] = ()
@@ -174,6 +176,9 @@ class Devices:
         One whose kind has a row already is ignored.
         """
         return ()
+
+    def after_selection(self) -> None:
+        """Called when one of the framework's devices has become the selection."""
 
     def parse(self, device: object) -> tuple[str, int | None] | None:
         """The kind and index of a native device object or name; None if it is not one."""

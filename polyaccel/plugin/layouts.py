@@ -111,6 +111,14 @@ class Layouts:
         """How a mesh that the user made and activated divides a batch; None if there is none."""
         return None
 
+    def active_mesh(self) -> Any | None:
+        """The native mesh that the script has activated, if any."""
+        return None
+
+    def spread(self, tensor: Any, mesh: Any) -> Any:
+        """One array over `mesh`, of each data rank's rows. Needed only with `global_arrays`."""
+        raise NotImplementedError
+
     def mesh(self, setup: Setup) -> Any:
         """A new native mesh of all devices, with `AXES` and the layout's shape. All ranks call."""
         raise UnsupportedError(f"{setup.row.framework} has no device mesh. Use torch or JAX.")
