@@ -10,8 +10,10 @@ from polyaccel.base.version import __version__  # noqa: F401
 
 if TYPE_CHECKING:
     from polyaccel.checkpoint import PerRank as PerRank
+    from polyaccel.checkpoint import Trainable as Trainable
     from polyaccel.checkpoint import latest_step as latest_step
     from polyaccel.checkpoint import load_checkpoint as load_checkpoint
+    from polyaccel.checkpoint import resume as resume
     from polyaccel.checkpoint import save_checkpoint as save_checkpoint
     from polyaccel.devices.queries import device_info as device_info
     from polyaccel.devices.queries import empty_cache as empty_cache
@@ -73,7 +75,7 @@ if TYPE_CHECKING:
     from polyaccel.training.precision import compute_dtype as compute_dtype
 
 _EXPORTS = {
-    "checkpoint": "PerRank latest_step load_checkpoint save_checkpoint",
+    "checkpoint": "PerRank Trainable latest_step load_checkpoint resume save_checkpoint",
     "devices.queries": "device_info empty_cache memory_stats synchronize timer",
     "devices.seeding": "get_rng_state next_key seed_worker set_rng_state set_seed",
     "devices.selection": "Backend available_backends device_count get_backend "

@@ -27,5 +27,11 @@ class NumpyState(State):
     def restore(self, like: Any, read: Read) -> Any:
         return np.array(read(), order="C")
 
+    def is_writable(self, tensor: Any) -> bool:
+        return bool(tensor.flags.writeable)
+
+    def fill(self, tensor: Any, read: Read) -> None:
+        tensor[...] = read()
+
 
 STATE = NumpyState(TENSORS)

@@ -172,6 +172,9 @@ class TorchState(State):
     def is_variable(self, tensor: Any) -> bool:
         return isinstance(tensor, torch.nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
 
+    def is_writable(self, tensor: Any) -> bool:
+        return tensor.is_leaf and not tensor.is_meta and 0 not in tensor.stride()
+
     def fill(self, tensor: Any, read: Read) -> None:
         if tensor.is_inference() and not torch.is_inference_mode_enabled():
             with torch.inference_mode():

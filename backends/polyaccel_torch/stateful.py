@@ -44,6 +44,8 @@ def _is_observer(cls: type) -> bool:
 class ModuleState(Stateful):
     """A module's `state_dict`, under the keys that it would have without wrappers."""
 
+    is_model = True
+
     def __init__(self, module: torch.nn.Module) -> None:
         while child := _wrapped_child(type(module)):
             module = getattr(module, child)
@@ -80,6 +82,13 @@ class ModuleState(Stateful):
 
     def state(self) -> dict[str, Any]:
         return self._state
+
+    def frozen(self) -> list[str]:
+        """All but the parameters that need gradients, and the statistics of batch norms."""
+        norms = [m for m in self._modules.values() if getattr(m, "track_running_stats", False)]
+        changing = {id(buffer) for norm in norms for buffer in norm.buffers(recurse=False)}
+        changing |= {id(param) for param in self._module.parameters() if param.requires_grad}
+        return [key for key, value in self._state.items() if id(value) not in changing]
 
     def template(self, context: Context) -> dict[str, Any]:
         self._only_copies = self._check_only_copies()  # Now, before the plan takes its memory.

@@ -7,7 +7,7 @@ tensors, whose objects have `state_dict` and `load_state_dict`, needs to write o
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO, NamedTuple, Protocol, TypeAlias
 
@@ -18,6 +18,9 @@ from polyaccel.plugin.tensors import Array, DType, Tensors
 
 Region: TypeAlias = tuple[slice, ...]
 """A box within a tensor: for each axis a slice with a start and a stop, and no step."""
+
+KIND = "__kind__"
+"""The key that marks a dict as the parts of one tensor. Its value is "<framework>.<kind>"."""
 
 
 class Read(Protocol):
@@ -53,6 +56,20 @@ class Like:
     dtype: DType | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class Loose:
+    """In a template: whatever was saved, with the classes and devices of `hint` where they fit."""
+
+    hint: Any
+
+
+@dataclass(frozen=True, slots=True)
+class Kept:
+    """In a template: `value` itself. Whatever was saved in its place is not read."""
+
+    value: Any
+
+
 @dataclass(frozen=True)
 class Context:
     """What a `Stateful` may consult to make its template.
@@ -61,14 +78,28 @@ class Context:
         saved: Gives the leaves that were saved for the object, by dotted name. A tensor among
             them has only a `shape` and a `dtype`.
         peers: Gives every stateful object and tensor that the same call loads into.
+        tree: What `saved` gives, with its containers.
+        notes: What `Stateful.notes` gave at the save; None if that is not known.
+        may_lack: Whether the call accepts that nothing was saved for a dotted name.
     """
 
     saved: Callable[[], Mapping[str, Any]]
     peers: Callable[[], Sequence[Any]]
+    tree: Any = None
+    notes: Any = None
+    may_lack: Callable[[str], bool] = lambda name: False
 
 
 class Stateful(ABC):
-    """Reads and restores the state of one object, such as a model or an optimizer."""
+    """Reads and restores the state of one object, such as a model or an optimizer.
+
+    Attributes:
+        is_model: Whether the object is a model. A load of models alone is not a resume.
+        gathers: Whether `state` gives the whole state to rank 0, and nothing to the others.
+    """
+
+    is_model = False
+    gathers = False
 
     @abstractmethod
     def state(self) -> Any:
@@ -85,8 +116,46 @@ class Stateful(ABC):
         """The object's own name for a saved key, which may carry a wrapper's prefix."""
         return key
 
+    def notes(self) -> Any:
+        """Plain values that are saved beside the state, for a later load's `Context`."""
+        return None
+
+    def frozen(self) -> Collection[str] | None:
+        """The keys of `state` that training does not change; None if that is not known."""
+        return None
+
+    def prepare(self) -> None:
+        """Called once the load is certain to go ahead, before any object's tensors are filled."""
+        return None
+
     def load(self, state: Any) -> None:
         """Take the filled template. Its tensors and `Held`s have their new values already."""
+
+
+class Tentative(Stateful):
+    """In a template: a part that only its own code can check, by loading it.
+
+    It is loaded before anything else, and undone if the load is then refused. Its template must
+    overwrite nothing, and its `load` may raise `CheckpointMismatchError`.
+
+    Attributes:
+        missing: After `load`, its keys for which nothing was saved.
+        left_over: After `load`, the saved keys that it did not take.
+    """
+
+    missing: Sequence[str] = ()
+    left_over: Sequence[str] = ()
+
+    @abstractmethod
+    def undo(self) -> None:
+        """Take back all that `load` did, even if that raised."""
+
+
+class Assembly(NamedTuple):
+    """How a tensor is made of its saved parts: their template, and what takes the filled one."""
+
+    template: Any
+    build: Callable[[Any], Any]
 
 
 class State(ABC):
@@ -110,6 +179,17 @@ class State(ABC):
         """For values that are saved as their `str` (devices, dtypes): what makes one again."""
         return None
 
+    def parts(self, tensor: Any) -> dict[str, Any] | None:
+        """A sparse, quantised or wrapped tensor as `KIND`, dense tensors and plain values.
+
+        None for a dense tensor. `describe` and the methods after it get only dense ones.
+        """
+        return None
+
+    def assembly(self, saved: Mapping[str, Any], like: Any, *, in_place: bool) -> Assembly:
+        """The inverse of `parts`, or `InvalidTypeError`. `like` is None without a template."""
+        raise InvalidTypeError(f"it was saved as a {saved[KIND]}, which this framework lacks")
+
     def describe(self, tensor: Any) -> tuple[DType, tuple[int, ...]]:
         """The dtype and the whole shape, or `InvalidTypeError` with why it cannot be stored."""
         dtype = self.tensors.dtype_of(tensor)
@@ -131,6 +211,14 @@ class State(ABC):
 
         Over all ranks they cover the tensor exactly once. An empty tensor is never sharded.
         """
+        return None
+
+    def may_repeat(self, tensor: Any) -> bool:
+        """Whether several groups of ranks may each give all `shards`. One group's are written."""
+        return False
+
+    def sample(self, tensor: Any, step: int) -> Array | None:
+        """Every `step`th value of a large tensor on a device; None if that is not cheap."""
         return None
 
     def regions(self, tensor: Any) -> Sequence[Region] | None:
@@ -164,6 +252,10 @@ class State(ABC):
     def is_variable(self, tensor: Any) -> bool:
         """Whether others refer to the tensor itself, so that even a bare one is loaded in place."""
         return False
+
+    def is_writable(self, tensor: Any) -> bool:
+        """Whether `fill` can overwrite the tensor. `resume` then does, even if it is bare."""
+        return self.is_variable(tensor)
 
     def fill(self, tensor: Any, read: Read) -> None:
         """Overwrite a mutable tensor with the saved values."""

@@ -5,13 +5,33 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from polyaccel.checkpoint.progress import Advance
-from polyaccel.plugin.state import Region
+from polyaccel.plugin.state import KIND as KIND
+from polyaccel.plugin.state import Region, Stateful
 from polyaccel.plugin.tensors import Array, DType
+
+KEEP: Any = object()
+"""A leaf that the file's format leaves out on purpose. Its template keeps the value it has."""
+
+
+@dataclass(frozen=True)
+class Placeholder:
+    """A leaf that cannot be read, such as an object of an unknown class.
+
+    Attributes:
+        name: What it is.
+        reason: Why it is not loaded, as a clause that follows the name.
+    """
+
+    name: str
+    reason: str
+
+    def __repr__(self) -> str:
+        return f"<{self.name}, not loaded>"
 
 
 class Origin(NamedTuple):
@@ -82,6 +102,7 @@ class Source:
         tree: Dicts, lists, tuples and `ByRank`s, over `LazyTensor`s and plain values.
         info: Plain values to show to people: "format", and where it was written.
         rng: Each rank's random state, as trees like `tree`; empty if it holds none.
+        notes: What each object noted beside its state, by the object's dotted name.
     """
 
     def __init__(self, location: str, tree: Any, info: Mapping[str, object]) -> None:
@@ -89,6 +110,17 @@ class Source:
         self.tree = tree
         self.info = info
         self.rng: list[Any] = []
+        self.notes: dict[str, Any] = {}
+
+    def tree_for(self, into: Any, mapping: object) -> Any:
+        """The tree to match against a template, before `mapping` is applied."""
+        return self.tree
+
+    def convert(
+        self, owner: Any, adapter: Stateful, saved: Any, peers: Callable[[], Sequence[Any]]
+    ) -> tuple[Stateful, Any]:
+        """The adapter and the saved tree to load `owner` with, where a format has its own keys."""
+        return adapter, saved
 
     def verify(self, requests: Iterable[Request] | None = None) -> None:
         """Raise `CheckpointDamagedError`, naming the file, unless the requests can be read whole.

@@ -5,13 +5,11 @@ from __future__ import annotations
 import base64
 import datetime
 import enum
-import json
 import math
 import struct
 import uuid
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
-from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
@@ -50,31 +48,6 @@ PLAIN_TYPES = (
     Fraction,
     uuid.UUID,
 )
-
-
-@dataclass(slots=True)
-class TensorName:
-    """A tensor in a JSON tree. It is a fifth of the size of the dict that it stands for."""
-
-    name: str
-
-    def to_json(self) -> Json:
-        return {"tensor": self.name}
-
-
-@dataclass(slots=True)
-class Packed:
-    """A long list in a JSON tree, kept as text. That is a sixth of the size of its objects."""
-
-    text: str
-
-    def to_json(self) -> Json:
-        return json.loads(self.text)
-
-
-def unpacked(node: Json) -> Json:
-    """What a `TensorName` or a `Packed` stands for; any other node as it is."""
-    return node.to_json() if isinstance(node, TensorName | Packed) else node
 
 
 def _base64(data: bytes | bytearray) -> str:
@@ -199,9 +172,6 @@ _MAPPINGS: dict[str, Callable[[dict[Any, Any]], object]] = {
 
 def decode(node: Json, tensor: Callable[[str], LazyTensor], depth: int = 0) -> Any:
     """The value that `node` stands for. Malformed input raises some built-in error."""
-    if type(node) is TensorName:
-        return tensor(node.name)
-    node = unpacked(node)
     if not isinstance(node, dict | list):
         return node
     if depth > 2 * MAX_DEPTH:  # Keys and members of sets nest below the deepest container.
@@ -213,7 +183,6 @@ def decode(node: Json, tensor: Callable[[str], LazyTensor], depth: int = 0) -> A
     if tag == "tensor":
         return tensor(body)
     if tag in _MAPPINGS:
-        body = unpacked(body)  # A dict of the user's may have looked like a tensor's node.
         pairs = body.items() if isinstance(body, dict) else body
         items = {decode(k, tensor, depth): decode(v, tensor, depth) for k, v in pairs}
         return _MAPPINGS[tag](items)

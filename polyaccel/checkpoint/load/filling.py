@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -31,10 +31,30 @@ class _Check(NamedTuple):
     holds: Callable[[], bool]
 
 
-def _converts_exactly(saved: LazyTensor, dtype: DType) -> bool:
-    values = saved.read()
+def _converts_exactly(values: Array, dtype: DType) -> bool:
+    return bool((values.astype(dtype) == values).all())
+
+
+def _stays_finite(values: Array, dtype: DType) -> bool:
+    return bool((np.isfinite(values.astype(dtype)) == np.isfinite(values)).all())
+
+
+def _in_all(
+    holds: Callable[[Array, DType], bool],
+    saved: LazyTensor,
+    regions: Sequence[Region | None],
+    dtype: DType,
+) -> bool:
     with np.errstate(all="ignore"):
-        return bool((values.astype(dtype) == values).all())
+        return all(holds(saved.read(region), dtype) for region in regions)
+
+
+def _may_overflow(saved: DType, dtype: DType) -> bool:
+    """float32 and bfloat16 have the same range, which holds that of every narrower type."""
+    return dtype.name not in ("float64", "complex128") and (
+        saved.name in ("float64", "complex128")
+        or dtype.name not in ("float32", "bfloat16", "complex64")
+    )
 
 
 def _equal(one: _Fill, other: _Fill) -> bool:
@@ -65,11 +85,14 @@ class _Fill(_Reader):
     state: State
     tensor: Any
     name: str
+    may_replace: bool
 
     def identity(self) -> Hashable:
         return self.state.identity(self.tensor)
 
     def __call__(self) -> Any:
+        if id(self) in self.reads.replaced:
+            return self.state.restore(self.tensor, self.read)
         if id(self) not in self.reads.repeats:
             self.state.fill(self.tensor, self.read)
         return self.tensor
@@ -82,12 +105,17 @@ class Reads:
         checks: Conditions on saved values, which can be tested only once those are verified.
         casts: The floating tensors whose precision a load that is not strict will change.
         repeats: The ids of the fills to skip, as a tied tensor is written once.
+        replaced: The ids of the fills that make a new tensor, as theirs takes other values.
+        converts_floats: Whether floating tensors take their template's precision.
     """
 
-    def __init__(self, *, strict: bool) -> None:
+    def __init__(self, *, strict: bool, cast: bool) -> None:
         self.checks: list[_Check] = []
         self.casts: list[str] = []
         self.repeats: set[int] = set()
+        self.replaced: set[int] = set()
+        self.converts_floats = cast or not strict
+        self._cast = cast
         self.advance: Advance = ignore
         self._strict = strict
         self._whole: list[LazyTensor] = []
@@ -104,13 +132,14 @@ class Reads:
         """Check that `saved` fits the template, and return its reader."""
         own, shape = kind.state.describe(like)
         dtype = own if dtype is None else dtype
+        regions = None
         if isinstance(saved, int | float | complex | np.number | np.bool_):
             saved = ArrayTensor(np.asarray(saved))
             if saved.dtype.hasobject:
                 raise Misfit("was saved as an integer that is too large for a tensor")
         elif isinstance(saved, LazyTensor):
             regions = kind.state.regions(like) if saved.shape == shape else ()
-            if regions is None or saved.dtype != dtype:
+            if regions is None:
                 self._whole.append(saved)
             else:
                 self._regions += map(saved.request, regions)
@@ -119,34 +148,49 @@ class Reads:
         if saved.shape != shape:
             raise Misfit(f"has shape {shape} here, and was saved with {saved.shape}")
         if saved.dtype != dtype:
-            self._convert(saved, dtype, kind.framework, name)
+            self._convert(saved, [None] if regions is None else regions, dtype, kind, name)
         return _Reader(self, saved, dtype)
 
-    def _convert(self, saved: LazyTensor, dtype: DType, framework: Framework, name: str) -> None:
+    def _convert(
+        self,
+        saved: LazyTensor,
+        regions: Sequence[Region | None],
+        dtype: DType,
+        kind: Tensor,
+        name: str,
+    ) -> None:
         difference = f"is {dtype} here, and was saved as {saved.dtype}"
-        real = all(dtypes.is_numeric(d) and d.kind != "c" for d in (saved.dtype, dtype))
-        floating = dtypes.is_floating(saved.dtype) and dtypes.is_floating(dtype)
+        pair = saved.dtype, dtype
+        real = all(dtypes.is_numeric(d) and d.kind != "c" for d in pair)
+        floating = all(map(dtypes.is_floating, pair))
         # Frameworks differ on the width of integers, and on the dtype of a step count.
-        crosses = saved.origin is None or saved.origin.framework != framework.name
+        crosses = saved.origin is None or saved.origin.framework != kind.framework.name
         integers = saved.dtype.kind in "iu" and dtype.kind in "iu"
-        if floating and not self._strict:
+        if self._cast and (floating or all(map(dtypes.is_complex, pair))):
+            if _may_overflow(*pair):
+                holds = partial(_in_all, _stays_finite, saved, regions, dtype)
+                self.checks.append(_Check(f"{name} {difference}, with values too large", holds))
+        elif floating and not self._strict:
             self.casts.append(f"{name} ({saved.dtype} to {dtype})")
-        elif real and crosses and (integers or not saved.shape):
-            problem = f"{name} {difference}, with values that would change"
-            self.checks.append(_Check(problem, partial(_converts_exactly, saved, dtype)))
+        elif real and (self._cast or (crosses and (integers or not saved.shape))):
+            holds = partial(_in_all, _converts_exactly, saved, regions, dtype)
+            self.checks.append(_Check(f"{name} {difference}, with values that would change", holds))
         else:
-            raise Misfit(difference + (" (strict=False converts it)" if floating else ""))
+            raise Misfit(difference + (" (cast=True converts it)" if real else ""))
 
-    def in_place(self, kind: Tensor, tensor: Any, saved: Any, name: str) -> Build:
-        """Overwrite a tensor. Tied tensors must have been saved with equal values."""
+    def in_place(
+        self, kind: Tensor, tensor: Any, saved: Any, name: str, *, may_replace: bool = False
+    ) -> Build:
+        """Overwrite a tensor. Tied ones must have been saved alike, unless `may_replace`."""
         kind.state.check_has_values(tensor)
         reader = self.fit(kind, tensor, None, saved, name)
-        fill = _Fill(self, reader.saved, reader.dtype, kind.state, tensor, name)
+        fill = _Fill(self, reader.saved, reader.dtype, kind.state, tensor, name, may_replace)
         self._fills.append(fill)
         return fill
 
     def find_ties(self) -> None:
         """Call it after the last `in_place`. It sorts hashes: a dict takes 80 bytes a tensor."""
+        self._fills.sort(key=lambda fill: fill.may_replace)
         hashes = np.fromiter((hash(f.identity()) for f in self._fills), np.int64, len(self._fills))
         ordered = np.sort(hashes)
         repeated = set(ordered[1:][ordered[1:] == ordered[:-1]].tolist())
@@ -155,7 +199,11 @@ class Reads:
             if code not in repeated or (first := firsts.setdefault(fill.identity(), fill)) is fill:
                 continue
             self.repeats.add(id(fill))
-            if first.saved is not fill.saved:
+            if first.saved is fill.saved:
+                continue
+            if fill.may_replace:
+                self.replaced.add(id(fill))
+            else:
                 problem = (
                     f"{fill.name} is tied to {first.name} here, and was saved with other values"
                 )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +15,7 @@ from polyaccel.checkpoint.format.folders import step_folder
 from polyaccel.checkpoint.format.source import Request, Source, entries, named_leaves
 from polyaccel.checkpoint.load.filling import Reads
 from polyaccel.checkpoint.load.mapping import KeyMapping, apply_mapping
-from polyaccel.checkpoint.load.matching import Matcher, Report, Undoable
+from polyaccel.checkpoint.load.matching import Matcher, Undoable
 from polyaccel.checkpoint.load.opening import (
     Candidate,
     check_step,
@@ -25,26 +25,30 @@ from polyaccel.checkpoint.load.opening import (
     open_other,
 )
 from polyaccel.checkpoint.load.relay import open_on_every_rank
+from polyaccel.checkpoint.load.report import Report, check_patterns
+from polyaccel.checkpoint.load.updating import check_updatable, update
 from polyaccel.checkpoint.progress import progress_bar
 from polyaccel.checkpoint.save.saving import await_background
 from polyaccel.checkpoint.state import randomness
 from polyaccel.checkpoint.storage.base import Storage
 from polyaccel.checkpoint.storage.locations import Location, open_storage
 from polyaccel.checkpoint.team import Team
-from polyaccel.errors import CheckpointDamagedError, CheckpointError, CheckpointMismatchError
+from polyaccel.errors import CheckpointDamagedError, CheckpointError
 
 logger = logging.getLogger("polyaccel")
 
-_LISTED = 12
 _RETRIES = 20
 
 
 @dataclass(frozen=True)
 class _Options:
     into: Any
-    strict: bool
-    mapping: KeyMapping | None
-    restore_rng: bool | None
+    strict: bool = True
+    mapping: KeyMapping | None = None
+    restore_rng: bool | None = None
+    cast: bool = False
+    allow_missing: Sequence[str] = ()
+    in_place: bool = False
 
 
 def _nbytes(request: Request) -> int:
@@ -54,42 +58,29 @@ def _nbytes(request: Request) -> int:
     return math.prod(axis.stop - axis.start for axis in region) * tensor.dtype.itemsize
 
 
-def _listed(names: Sequence[str], separator: str = ", ") -> str:
-    more = [f"and {len(names) - _LISTED} more"] if len(names) > _LISTED else []
-    return separator.join([*names[:_LISTED], *more])
-
-
-def _differences(report: Report) -> list[str]:
-    return [
-        f"{label}: {_listed(names)}"
-        for label, names in (
-            ("missing from the checkpoint", report.missing),
-            ("left over in the checkpoint", report.left_over),
-            ("not asked for", report.skipped if report.missing else []),
-        )
-        if names
-    ]
-
-
 class _Load:
     """The load of one opened checkpoint. Only `apply` changes the user's objects."""
 
     def __init__(self, source: Source, options: _Options, team: Team, stack: ExitStack) -> None:
         self._source, self._options, self._team, self._stack = source, options, team, stack
-        self._reads = Reads(strict=options.strict)
-        self._matcher = Matcher(options.into, team, self._reads)
+        self._reads = Reads(strict=options.strict, cast=options.cast)
+        self._report = Report(source.location, options.strict, options.allow_missing)
+        if options.mapping is not None:  # Notes go by name, and names may have changed.
+            source.notes = {}
+        self._matcher = Matcher(
+            options.into, source, team, self._reads, self._report, in_place=options.in_place
+        )
         self._restore_rng: Callable[[], None] = lambda: None
         self._undo: list[Undoable] = []
         self._result = None
 
     def verify(self) -> None:
         source, options, reads = self._source, self._options, self._reads
-        saved = apply_mapping(source.tree, options.mapping)
+        unmapped = source.tree_for(options.into, options.mapping)
+        saved = apply_mapping(unmapped, options.mapping)
         self._make = self._matcher.run(saved)
-        report = self._matcher.report
-        if report.misfits or (options.strict and (report.missing or report.left_over)):
-            raise self._mismatch(report.misfits)
-        whole = self._takes_all(saved)
+        self._report.check()
+        whole = self._takes_all(unmapped, saved)
         # A full load verifies even an unused random state, to notice all damage.
         rng = randomness.requests(source, self._team) if whole or options.restore_rng else []
         # Each byte is verified, and then copied.
@@ -97,30 +88,24 @@ class _Load:
         bar = progress_bar("Loading", total, enabled=self._team.rank == 0)
         reads.advance = self._stack.enter_context(bar)
         source.verify_with(chain(reads.requests(), rng), reads.advance)
-        if failed := [check.problem for check in reads.checks if not check.holds()]:
-            raise self._mismatch(failed)
-        resumes = whole and options.into is not None
-        if options.restore_rng or (options.restore_rng is None and resumes):
+        self._report.misfits += [check.problem for check in reads.checks if not check.holds()]
+        self._report.check()
+        if options.restore_rng or (options.restore_rng is None and whole and self._resumes()):
             required = bool(options.restore_rng)
             self._restore_rng = randomness.plan_restore(source, self._team, required=required)
 
-    def _takes_all(self, saved: Any) -> bool:
+    def _takes_all(self, unmapped: Any, saved: Any) -> bool:
         """Whether the load covers every top-level key, and its mapping drops nothing."""
-        if self._matcher.report.skipped:
+        if self._report.skipped:
             return False
         if self._options.mapping is None or entries(saved) is None:
             return True
-        return len(list(named_leaves(saved))) == len(list(named_leaves(self._source.tree)))
+        return len(list(named_leaves(saved))) == len(list(named_leaves(unmapped)))
 
-    def _mismatch(self, misfits: list[str]) -> CheckpointMismatchError:
-        lines = [_listed(misfits, "\n  ")] if misfits else []
-        advice = "Rename, transpose or drop entries with mapping="
-        if self._options.strict and (differences := _differences(self._matcher.report)):
-            lines += differences
-            advice += ", or pass strict=False to load the keys that match"
-        return CheckpointMismatchError(
-            f"{self._source.location} does not fit what it is loaded into, so nothing was "
-            "changed.\n  " + "\n  ".join(lines) + f"\n{advice}."
+    def _resumes(self) -> bool:
+        """Weights alone, loaded under another seed, start a new run."""
+        return self._options.into is not None and not (
+            self._matcher.only_models and randomness.has_another_seed(self._source, self._team)
         )
 
     def apply(self) -> Any:
@@ -135,23 +120,19 @@ class _Load:
                     logger.warning("An object refused to take back its own state.", exc_info=True)
             raise
         self._team.gather(self._load_rest)
-        report, casts = self._matcher.report, self._reads.casts
-        lines = _differences(report) + ([f"converted: {_listed(casts)}"] if casts else [])
-        if lines and self._team.rank == 0:
-            logger.warning(
-                "Loaded %s in part.\n  %s",
-                self._source.location,
-                "\n  ".join(lines),
-                extra={"missing": report.missing, "left_over": report.left_over},
-            )
+        if self._team.rank == 0:
+            self._report.warn(self._reads.casts)
         return self._result
 
     def _load_undoable(self) -> None:
         for change in self._matcher.undoable:
             self._undo.append(change)
             change.do()
+        self._report.check()
 
     def _load_rest(self) -> None:
+        for adapter in self._matcher.adapters:
+            adapter.prepare()
         self._result = self._make()
         self._restore_rng()
 
@@ -223,6 +204,18 @@ def _prepare(
                 raise
 
 
+def _find_and_load(
+    root: Storage, step: SupportsIndex | None, fallback: bool, options: _Options
+) -> tuple[bool, Any]:
+    """Whether a checkpoint was found, and the result of loading it."""
+    wanted = check_step(step)
+    await_background(collective=True)
+    with ExitStack() as stack:
+        with explained(root):
+            load = _prepare(root, wanted, fallback, options, stack)
+        return (False, None) if load is None else (True, load.apply())
+
+
 def load_checkpoint(
     path: Location,
     *,
@@ -233,6 +226,8 @@ def load_checkpoint(
     restore_rng: bool | None = None,
     missing_ok: bool = False,
     fallback: bool = False,
+    cast: bool = False,
+    allow_missing: str | Iterable[str] = (),
 ) -> Any:
     """Load a checkpoint, after verifying on every rank all that is to be read. All ranks call.
 
@@ -246,9 +241,13 @@ def load_checkpoint(
         mapping: New names for dotted prefixes of the checkpoint's names: a name, a pair of a name
             and an order of axes, or None to drop. Or a function from each leaf's name to those.
         restore_rng: By default the random state is restored if `into` covers the checkpoint and
-            the framework, kind of device and world size are the same.
+            the framework, kind of device and world size are the same. Models alone, loaded under
+            another seed than the saver's, leave it as it is.
         missing_ok: Return None if no checkpoint was ever committed at `path`.
         fallback: If the checkpoint is damaged, load the newest whole one before it.
+        cast: Convert tensors to their template's dtype. Floats may round; no other value changes.
+        allow_missing: Dotted names, or patterns with `*`, of what may be absent from the
+            checkpoint. A name covers all below it. Those parts of `into` stay as they are.
 
     Returns:
         `into`, filled. Without it, the saved tree, with NumPy arrays for its tensors.
@@ -259,17 +258,40 @@ def load_checkpoint(
         CheckpointMismatchError: It does not fit `into`.
     """
     root = open_storage(path)
-    wanted = check_step(step)
-    options = _Options(into, strict, mapping, restore_rng)
-    await_background(collective=True)
-    with ExitStack() as stack:
-        with explained(root):
-            load = _prepare(root, wanted, fallback, options, stack)
-        if load is not None:
-            return load.apply()
-    if missing_ok:
-        return None
-    raise not_found(root)
+    options = _Options(into, strict, mapping, restore_rng, cast, check_patterns(allow_missing))
+    found, result = _find_and_load(root, step, fallback, options)
+    if not (found or missing_ok):
+        raise not_found(root)
+    return result
+
+
+def resume(
+    path: Location,
+    state: Any,
+    *,
+    step: SupportsIndex | None = None,
+    strict: bool = True,
+    mapping: KeyMapping | None = None,
+    restore_rng: bool | None = None,
+    fallback: bool = False,
+    cast: bool = False,
+    allow_missing: str | Iterable[str] = (),
+) -> bool:
+    """Update `state` itself from the checkpoint at `path`, if there is one. All ranks call.
+
+    Its objects, mutable containers and mutable tensors are overwritten in place, and its other
+    values are replaced. The options are those of `load_checkpoint`.
+
+    Returns:
+        Whether a checkpoint was loaded. False only if none was ever committed at `path`.
+    """
+    check_updatable(state)
+    patterns = check_patterns(allow_missing)
+    options = _Options(state, strict, mapping, restore_rng, cast, patterns, in_place=True)
+    found, result = _find_and_load(open_storage(path), step, fallback, options)
+    if found:
+        update(state, result)
+    return found
 
 
 def latest_step(path: Location) -> int | None:

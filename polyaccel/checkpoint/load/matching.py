@@ -4,164 +4,218 @@ from __future__ import annotations
 
 import copy
 import enum
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable
 from functools import cache, partial
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from polyaccel import tree
-from polyaccel.checkpoint.format.source import ByRank, LazyTensor, entries, join, named_leaves
-from polyaccel.checkpoint.format.values import MAX_DEPTH
+from polyaccel.base import dtypes
+from polyaccel.checkpoint.format.source import (
+    KEEP,
+    ByRank,
+    LazyTensor,
+    Placeholder,
+    Source,
+    entries,
+    join,
+    named_leaves,
+)
+from polyaccel.checkpoint.load.containers import ContainerMatcher, Mode, assemble, constant
 from polyaccel.checkpoint.load.filling import Build, Misfit, Reads
-from polyaccel.checkpoint.load.pairing import ABSENT, pair
+from polyaccel.checkpoint.load.pairing import ABSENT
+from polyaccel.checkpoint.load.report import Report
+from polyaccel.checkpoint.state.configs import Config
 from polyaccel.checkpoint.state.kinds import (
+    UNSAVED,
     Adapted,
     AsText,
     Kind,
     Opaque,
     PerRank,
     Tensor,
+    Trainable,
+    frozen_keys,
+    holds_state,
     kind_of,
+    objects,
     split,
+    state_parts,
+    unsaved_name,
 )
 from polyaccel.checkpoint.team import Team
 from polyaccel.errors import CheckpointMismatchError, InvalidTypeError
-from polyaccel.plugin import Node
-from polyaccel.plugin.state import Context, Held, Like, Read, State, Stateful
+from polyaccel.plugin.state import (
+    KIND,
+    Context,
+    Held,
+    Kept,
+    Like,
+    Loose,
+    Read,
+    State,
+    Stateful,
+    Tentative,
+)
 
-
-class Mode(enum.Enum):
-    """Whose tree is being matched."""
-
-    USER = enum.auto()  # `into` itself.
-    ADAPTER = enum.auto()  # A backend's template: exact, and overwritten in place.
-    OPAQUE = enum.auto()  # The top of a `state_dict`, which may gain keys.
-    WITHIN_OPAQUE = enum.auto()  # Below that, where lists and dicts may have any length.
+_OWNED = (Mode.OPAQUE, Mode.WITHIN_OPAQUE, Mode.LOOSE)
 
 
 class Undoable(NamedTuple):
-    """The load of an object that has no tensors, and how to take it back."""
+    """The load of an object that may refuse it, and how to take it back."""
 
     do: Callable[[], object]
     undo: Callable[[], object]
-
-
-@dataclass
-class Report:
-    """How a checkpoint and a template differ, by dotted name."""
-
-    missing: list[str] = field(default_factory=list)
-    left_over: list[str] = field(default_factory=list)
-    misfits: list[str] = field(default_factory=list)
-    skipped: list[str] = field(default_factory=list)
-
-
-def _constant(value: Any) -> Build:
-    return lambda: value
-
-
-def _assemble(rebuild: Callable[[list[Any]], Any], makes: Sequence[Build]) -> Any:
-    return rebuild([make() for make in makes])
 
 
 def _swap(held: Held, state: State, read: Read) -> None:
     held.set(state.restore(held.get(), read))
 
 
-def _objects(value: Any, depth: int = 0) -> Iterator[Any]:
-    """The tensors and stateful objects in a template."""
-    kind = kind_of(value)
-    if isinstance(kind, Tensor | Adapted) or type(value) in (Held, Like, PerRank):
-        yield value
-    elif kind is None and (node := split(value)) is not None:
-        if depth == MAX_DEPTH:
-            raise tree.too_deep(value)
-        for child in node.children:
-            yield from _objects(child, depth + 1)
+def _kind_saved(saved: Any) -> str | None:
+    """What a saved dict stands for, if it is the parts of a tensor or the name of a function."""
+    kind = saved.get(KIND) if isinstance(saved, dict) else None
+    return kind if isinstance(kind, str) else None
 
 
-def _holds_state(value: Any) -> bool:
-    return next(_objects(value), ABSENT) is not ABSENT
+class Matcher(ContainerMatcher):
+    """Checks each part of a template now, and returns a function that fills it later.
 
+    Attributes:
+        undoable: The loads to make first, as they may still be refused.
+        adapters: Those of all the stateful objects.
+        only_models: Whether the template holds nothing but models and their weights.
+    """
 
-class Matcher:
-    """Checks each part of a template now, and returns a function that fills it later."""
-
-    def __init__(self, into: Any, team: Team, reads: Reads) -> None:
-        self.report = Report()
+    def __init__(
+        self, into: Any, source: Source, team: Team, reads: Reads, report: Report, *, in_place: bool
+    ) -> None:
+        super().__init__(into, report)
         self.undoable: list[Undoable] = []
-        self._into = into
-        self._team = team
-        self._reads = reads
-        self._peers = cache(lambda: list(_objects(into)))
+        self.adapters: list[Stateful] = []
+        self.only_models = True
+        self._source, self._team, self._reads, self._in_place = source, team, reads, in_place
+        self._peers = cache(lambda: list(objects(into)))
         self._maybe_tied: list[tuple[Tensor, Any, str]] = []
-        self._depth = 0
+        self._reshaped = 0
 
     def run(self, saved: Any) -> Build:
         if self._into is None:
-            return self._as_saved(saved, "", None)
-        make = self._match(self._into, saved, "", Mode.USER)
+            return self.as_saved(saved, "", None)
+        make = self.match(self._into, saved, "", Mode.USER)
         self._reads.find_ties()
         filled = self._reads.filled() if self._maybe_tied else set()
         for kind, tensor, name in self._maybe_tied:
             if kind.state.identity(tensor) not in filled:
-                self.report.missing.append(name)
+                self.report.lacks(name, tensor)
         return make
 
-    def _match(self, template: Any, saved: Any, name: str, mode: Mode) -> Build:
+    def match(self, template: Any, saved: Any, name: str, mode: Mode) -> Build:
+        if type(template) is Kept:
+            return constant(template.value)
         if type(template) is PerRank:
-            inner = self._match(template.value, saved, name, mode)
+            inner = self.match(template.value, saved, name, mode)
             return lambda: PerRank(inner())
+        if saved is KEEP:
+            return constant(template)
         if type(saved) is ByRank:
             if len(saved.values) != self._team.size:
-                return self._wrong_size(template, saved, name)
+                count = f"{len(saved.values)} rank(s), and there are {self._team.size}"
+                self.report.lacks(name, None, f" (it is PerRank, saved by {count})")
+                return constant(template)
             saved = saved.values[self._team.rank]
         kind = kind_of(template)
         if saved is ABSENT:
             if isinstance(kind, Tensor) and mode is Mode.ADAPTER:
                 self._maybe_tied.append((kind, template, name))
             else:
-                self.report.missing.append(name)
-            return _constant(template)
+                self.report.lacks(name, template)
+            return constant(template)
         try:
-            if isinstance(kind, Tensor) or type(template) in (Held, Like):
-                return self._tensor(template, saved, name, mode)
-            if isinstance(kind, Adapted):
-                return self._stateful(template, kind.adapt(template), saved, name)
-            if kind is not None:
-                return self._value(template, kind, saved, name, mode)
-            return self._container(template, saved, name, mode)
+            return self._present(template, kind, saved, name, mode)
         except Misfit as misfit:
             self.report.misfits.append(f"{name or 'the state'} {misfit}")
         except InvalidTypeError as error:
             self.report.misfits.append(f"{name or 'the state'} cannot be loaded into: {error}")
-        return _constant(template)
+        return constant(template)
 
-    def _wrong_size(self, template: Any, saved: ByRank, name: str) -> Build:
-        count = f"{len(saved.values)} rank(s), and there are {self._team.size}"
-        self.report.missing.append(f"{name} (it is PerRank, saved by {count})")
-        return _constant(template)
+    def _present(
+        self, template: Any, kind: Kind | None, saved: Any, name: str, mode: Mode
+    ) -> Build:
+        if type(saved) is Placeholder:
+            return self.as_saved(saved, name, mode)
+        if type(template) is Loose:
+            return self.match(template.hint, saved, name, Mode.LOOSE)
+        if isinstance(kind, Tensor) or type(template) in (Held, Like):
+            return self._tensor(template, saved, name, mode)
+        if isinstance(kind, Adapted):
+            return self._stateful(template, kind.adapt(template), saved, name, mode)
+        if type(template) is Trainable:
+            self.report.frozen |= {join(name, key) for key in frozen_keys(template)}
+            make = self.match(template.model, saved, name, mode)
+            return partial(assemble, lambda _: template, [make])
+        if mode is Mode.USER and not holds_state(template):
+            self.only_models = False
+        if _kind_saved(saved) == UNSAVED and (own := unsaved_name(template)):
+            if own != saved.get("name"):
+                raise Misfit(f"is {own} here, and was {saved.get('name')}. Code is not saved")
+            return constant(template)
+        if isinstance(kind, Config):
+            return self._config(template, kind, saved, name)
+        if kind is not None:
+            return self._value(template, kind, saved, name, mode)
+        return self.container(template, saved, name, mode)
 
     def _tensor(self, template: Any, saved: Any, name: str, mode: Mode) -> Build:
         like = template.get() if type(template) is Held else template
         like, dtype = (like.tensor, like.dtype) if type(like) is Like else (like, None)
         kind = kind_of(like)
         if not isinstance(kind, Tensor):  # A `Held` may hold a plain value.
-            make = self._match(like, saved, name, Mode.USER)
+            make = self.match(like, saved, name, Mode.USER)
             return lambda: template.set(make())
+        state, is_bare = kind.state, template is like
+        self.report.matched |= type(template) is not Like and mode is not Mode.LOOSE
+        shared = is_bare and (
+            mode is Mode.ADAPTER or (mode is Mode.USER and state.is_variable(like))
+        )
+        if _kind_saved(saved) and type(template) is not Held:
+            if mode in _OWNED and state.parts(like) is None:
+                return self.as_saved(saved, name, mode)
+            return self._from_parts(state, like, saved, name, in_place=shared)
+        if mode in _OWNED and self._has_changed(kind, like, saved, mode):
+            self._reshaped += 1
+            return self.as_saved(saved, name, mode)
         if type(template) is Held:
             # It is fetched again, so that the plan does not keep the old tensor alive.
             reader = self._reads.fit(kind, like, None, saved, name)
-            return partial(_swap, template, kind.state, reader.read)
-        if type(template) is Like:
+            return partial(_swap, template, state, reader.read)
+        if not is_bare or mode is Mode.LOOSE:
             return self._reads.slot(kind, like, dtype, saved, name)
-        if mode is Mode.ADAPTER or (mode is Mode.USER and kind.state.is_variable(like)):
-            return self._reads.in_place(kind, like, saved, name)
-        if mode is not Mode.USER and 0 in kind.state.describe(like)[1]:
-            return self._as_saved(saved, name, mode)  # A buffer that has yet to grow.
+        if mode is Mode.USER and not name.endswith("num_batches_tracked"):
+            own, shape = state.describe(like)
+            self.only_models &= bool(shape) or dtypes.is_floating(own)  # Or it counts steps.
+        if shared or (self._in_place and mode is Mode.USER and state.is_writable(like)):
+            return self._reads.in_place(kind, like, saved, name, may_replace=not shared)
         return self._reads.new(kind, like, saved, name)
+
+    def _has_changed(self, kind: Tensor, like: Any, saved: Any, mode: Mode) -> bool:
+        """Whether an object's tensor had grown, or changed its dtype, when it was saved."""
+        if not isinstance(saved, LazyTensor):
+            return mode is Mode.LOOSE or saved is None or 0 in kind.state.describe(like)[1]
+        dtype, shape = kind.state.describe(like)
+        if saved.shape != shape:
+            return mode is Mode.LOOSE or len(shape) == len(saved.shape) or math.prod(shape) <= 1
+        if saved.dtype == dtype or self._reads.converts_floats:
+            return saved.dtype != dtype and (mode is Mode.LOOSE or 0 in shape)
+        native = saved.origin is not None and saved.origin.framework == kind.framework.name
+        return native or mode is Mode.LOOSE or 0 in shape
+
+    def _from_parts(
+        self, state: State, like: Any, saved: Any, name: str, *, in_place: bool
+    ) -> Build:
+        template, build = state.assembly(saved, like, in_place=in_place)
+        make = self.match(template, saved, name, Mode.ADAPTER)
+        return lambda: build(make())
 
     def _value(self, template: Any, kind: Kind, saved: Any, name: str, mode: Mode) -> Build:
         convert: Callable[[Any], Any]
@@ -172,133 +226,127 @@ class Matcher:
         ):
             convert = type(template)
         else:
-            return self._as_saved(saved, name, mode)
+            return self.as_saved(saved, name, mode)
         try:
-            return _constant(convert(saved))
+            return constant(convert(saved))
         except (ValueError, TypeError, RuntimeError) as error:
             what = type(template).__name__
             raise Misfit(f"is a {what} here, and was saved as {saved!r} ({error})") from None
 
-    def _stateful(self, owner: Any, adapter: Stateful, saved: Any, name: str) -> Build:
+    def _config(self, template: Any, kind: Config, saved: Any, name: str) -> Build:
+        own = kind.values(template)
+        # A config that has gained a key is as much a mismatch as a dict that has.
+        make = self.match(own, saved, name, Mode.OPAQUE)
+        made = []
+
+        def rebuild() -> None:
+            try:
+                made.append(kind.rebuild(template, make(), self._source.notes.get(name)))
+            except Exception as error:
+                self.report.misfits.append(f"{name or 'the state'} refuses its values: {error}")
+                self.report.check()
+
+        self.undoable.append(Undoable(rebuild, made.clear))
+        return made.pop
+
+    def _stateful(self, owner: Any, adapter: Stateful, saved: Any, name: str, outer: Mode) -> Build:
+        self.only_models &= adapter.is_model or outer is not Mode.USER
         if isinstance(adapter, Opaque):
-            template, mode = adapter.state(), Mode.OPAQUE
-        else:
+            return self._opaque(owner, adapter, saved, name)
+        try:
+            if adapter is not owner:
+                adapter, saved = self._source.convert(owner, adapter, saved, self._peers)
             if isinstance(saved, dict):
                 saved = _renamed(saved, adapter)
-            context = Context(cache(lambda: dict(named_leaves(saved))), self._peers)
-            try:
-                template, mode = adapter.template(context), Mode.ADAPTER
-            except CheckpointMismatchError as error:
-                raise Misfit(f"does not fit: {error}") from None
-        make = self._match(template, saved, name, mode)
+            template = adapter.template(self._context(saved, name))
+        except CheckpointMismatchError as error:
+            raise Misfit(f"does not fit: {error}") from None
+        self.adapters.append(adapter)
+        make = self.match(template, saved, name, Mode.ADAPTER)
+        if isinstance(adapter, Tentative):
+            self.report.undecided += 1
+            self.undoable.append(Undoable(partial(self._try, adapter, make, name), adapter.undo))
+            return constant(owner)
+        return partial(_load, owner, adapter, make)
 
-        def load() -> Any:
+    def _context(self, saved: Any, name: str) -> Context:
+        leaves = cache(lambda: {key: leaf for key, leaf in named_leaves(saved) if leaf is not KEEP})
+
+        def may_lack(key: str) -> bool:
+            kept = isinstance(saved, dict) and saved.get(key) is KEEP
+            return kept or not self.report.strict or self.report.allows(join(name, key))
+
+        return Context(leaves, self._peers, saved, self._source.notes.get(name), may_lack)
+
+    def _try(self, adapter: Tentative, make: Build, name: str) -> None:
+        try:
             adapter.load(make())
-            return owner
+        except CheckpointMismatchError as error:
+            self.report.misfits.append(f"{name or 'the state'} does not fit: {error}")
+        own = adapter.state()
+        for key in adapter.missing:
+            self.report.lacks(join(name, key), own.get(key))
+        self.report.left_over += [join(name, key) for key in adapter.left_over]
+        self.report.matched |= bool(own.keys() - adapter.missing)
+        self.report.undecided -= 1
 
-        if mode is Mode.OPAQUE and not _holds_state(template):
-            before = copy.deepcopy(template)
-            self.undoable.append(Undoable(load, partial(adapter.load, before)))
-            return _constant(owner)
+    def _opaque(self, owner: Any, adapter: Opaque, saved: Any, name: str) -> Build:
+        if isinstance(saved, dict) and hasattr(type(owner), "_convert_saved_state"):
+            saved = owner._convert_saved_state(saved)
+        template, reshaped = adapter.state(), self._reshaped
+        load = partial(_load, owner, adapter, self.match(template, saved, name, Mode.OPAQUE))
+        # Only the object knows whether its tensors may take other shapes, so it may refuse.
+        if not holds_state(template) or (
+            self._reshaped > reshaped
+            and all(isinstance(kind_of(item), Tensor) for item in objects(template))
+        ):
+            self.undoable.append(Undoable(load, partial(adapter.load, _backup(template))))
+            return constant(owner)
         return load
 
-    def _container(self, template: Any, saved: Any, name: str, mode: Mode) -> Build:
-        node = split(template)
-        if node is None:
-            raise InvalidTypeError(
-                f"it is a {type(template).__qualname__}. Use None to take whatever was saved"
-            )
-        is_root = template is self._into
-        is_dict = isinstance(template, MutableMapping)
-        is_list = isinstance(template, list | deque) or type(template) is tuple
-        grows = (is_dict or is_list) and (
-            mode in (Mode.OPAQUE, Mode.WITHIN_OPAQUE)
-            or (mode is Mode.USER and not (is_root and is_dict) and not _holds_state(template))
-        )
-        if entries(saved) is None:
-            if mode is Mode.WITHIN_OPAQUE or (saved is None and not _holds_state(template)):
-                return self._as_saved(saved, name, mode)
-            what = "tensor" if isinstance(saved, LazyTensor) else type(saved).__name__
-            raise Misfit(f"is a {type(template).__name__} here, and was saved as a {what}")
-        if self._depth == MAX_DEPTH:
-            raise tree.too_deep(template)
-        self._depth += 1
-        try:
-            below = Mode.WITHIN_OPAQUE if mode is Mode.OPAQUE else mode
-            if grows and is_list and not isinstance(saved, dict):
-                return self._sequence(template, saved, name, below)
-            found, extra = pair(node.keys, saved)
-            if grows and is_dict:
-                return self._mapping(template, node, found, extra, name, mode)
-            if extra:
-                skips = is_root and mode is Mode.USER
-                names = self.report.skipped if skips else self.report.left_over
-                names += [join(name, key) for key in extra]
-            makes = [
-                self._match(child, value, join(name, key), below)
-                for key, child, value in zip(node.keys, node.children, found, strict=True)
-            ]
-            return partial(_assemble, node.rebuild, makes)
-        finally:
-            self._depth -= 1
-
-    def _sequence(self, template: Any, saved: Any, name: str, mode: Mode) -> Build:
-        """A list that takes the saved length, such as a history of losses."""
-        items = list(template) if len(template) == len(saved) else [None] * len(saved)
-        makes = [
-            self._match(item, value, join(name, index), mode)
-            for index, (item, value) in enumerate(zip(items, saved, strict=True))
-        ]
-        if isinstance(template, deque):
-            return partial(_assemble, partial(deque, maxlen=template.maxlen), makes)
-        return partial(_assemble, tuple if isinstance(template, tuple) else list, makes)
-
-    def _mapping(
-        self,
-        template: MutableMapping[Any, Any],
-        node: Node,
-        found: list[Any],
-        extra: dict[Any, Any],
-        name: str,
-        mode: Mode,
-    ) -> Build:
-        """A dict that takes the saved keys too."""
-        below = Mode.WITHIN_OPAQUE if mode is Mode.OPAQUE else mode
-        shrinks = mode is Mode.WITHIN_OPAQUE or isinstance(template, Counter | defaultdict)
-        makes = {
-            key: self._match(child, value, join(name, key), below)
-            for key, child, value in zip(node.keys, node.children, found, strict=True)
-            if value is not ABSENT or not shrinks or _holds_state(child)
-        }
-        for key, value in extra.items():
-            makes[key] = self._as_saved(value, join(name, key), below)
-
-        def make() -> Any:
-            values = {key: make_value() for key, make_value in makes.items()}
-            result = node.rebuild([values.get(key) for key in node.keys])
-            for key in node.keys:
-                if key not in values:
-                    del result[key]
-            for key in extra:
-                result[key] = values[key]
-            return result
-
-        return make
-
-    def _as_saved(self, saved: Any, name: str, mode: Mode | None) -> Build:
-        """Load a value that has no template. `mode` is None if there is no `into` at all."""
+    def as_saved(self, saved: Any, name: str, mode: Mode | None) -> Build:
         if isinstance(saved, LazyTensor):
             if mode is None:
                 return self._reads.as_array(saved)
+            self.report.matched |= mode is Mode.USER
             return self._reads.as_saved(saved, owned=mode is not Mode.USER)
-        if isinstance(saved, ByRank) and mode is not None:
-            return self._match(PerRank(None), saved, name, mode)
+        if mode is not None:
+            if isinstance(saved, ByRank):
+                return self.match(PerRank(None), saved, name, mode)
+            try:
+                if make := self._special(saved, name, mode):
+                    return make
+            except (Misfit, InvalidTypeError) as error:
+                self.report.misfits.append(f"{name or 'the state'} {error}")
         children = entries(saved)
         if children is None:
-            return _constant(saved)
-        makes = [self._as_saved(child, join(name, key), mode) for key, child in children]
+            return constant(saved)
+        makes = [self.as_saved(child, join(name, key), mode) for key, child in children]
         node = None if isinstance(saved, ByRank) else split(saved)
-        return partial(_assemble, list if node is None else node.rebuild, makes)
+        return partial(assemble, list if node is None else node.rebuild, makes)
+
+    def _special(self, saved: Any, name: str, mode: Mode) -> Build | None:
+        """For a value without a template that is not what it seems: a stand-in, or parts."""
+        if type(saved) is Placeholder:
+            raise Misfit(f"was saved as {saved.name}, {saved.reason}")
+        kind = _kind_saved(saved)
+        if kind == UNSAVED and mode is not Mode.USER:
+            raise Misfit(f"was {saved.get('name')}, which is not saved, and there is none here")
+        for framework, state in state_parts() if kind else ():
+            if saved[KIND].startswith(f"{framework.name}."):
+                return self._from_parts(state, None, saved, name, in_place=False)
+        return None
+
+
+def _load(owner: Any, adapter: Stateful, make: Build) -> Any:
+    adapter.load(make())
+    return owner
+
+
+def _backup(state: Any) -> Any:
+    """A deep copy. A method in the state is shared, or its whole object would be copied."""
+    shared = {id(leaf): leaf for _, leaf in named_leaves(state) if callable(leaf)}
+    return copy.deepcopy(state, shared)
 
 
 def _renamed(saved: dict[Any, Any], adapter: Stateful) -> dict[Any, Any]:

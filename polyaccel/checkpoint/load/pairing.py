@@ -15,7 +15,7 @@ from polyaccel.checkpoint.format.values import saved_form
 ABSENT: Any = object()
 
 
-def _prefixes(name: str) -> Iterator[str]:
+def prefixes(name: str) -> Iterator[str]:
     """The dotted prefixes of a name, the longest first."""
     end = len(name)
     while (end := name.rfind(".", 0, end)) > 0:
@@ -30,7 +30,7 @@ def pair(keys: Sequence[Any], saved: Any) -> tuple[list[Any], dict[Any, Any]]:
     if not wanted:
         return found, rest
 
-    inner = {prefix for name in wanted for prefix in _prefixes(name)}
+    inner = {prefix for name in wanted for prefix in prefixes(name)}
     groups: dict[int, dict[str, Any]] = {}
     leftover: dict[Any, Any] = {}
 
@@ -41,7 +41,7 @@ def pair(keys: Sequence[Any], saved: Any) -> tuple[list[Any], dict[Any, Any]]:
         elif name in inner and not isinstance(child, ByRank) and (below := entries(child)):
             for own, grandchild in below:
                 place(join(name, own), grandchild)
-        elif prefix := next((p for p in _prefixes(name) if p in wanted), None):
+        elif prefix := next((p for p in prefixes(name) if p in wanted), None):
             groups.setdefault(wanted[prefix], {})[name[len(prefix) + 1 :]] = child
         else:
             leftover[key] = child

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections import Counter, OrderedDict, deque
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,24 +14,29 @@ from polyaccel.checkpoint.format.source import join
 from polyaccel.checkpoint.format.values import (
     MAX_DEPTH,
     Json,
-    TensorName,
     encode_plain,
     is_json_key,
     saved_form,
 )
 from polyaccel.checkpoint.state import randomness
+from polyaccel.checkpoint.state.configs import Config
 from polyaccel.checkpoint.state.kinds import (
+    UNSAVED,
     Adapted,
     AsText,
     PerRank,
     Plain,
     Tensor,
+    Trainable,
+    frozen_keys,
     kind_of,
     split,
+    unsaved_name,
 )
+from polyaccel.checkpoint.state.replicas import Sampler
 from polyaccel.errors import InvalidTypeError, InvalidValueError
 from polyaccel.plugin import Node
-from polyaccel.plugin.state import Held
+from polyaccel.plugin.state import KIND, Held, Stateful
 from polyaccel.registry import table
 
 _NAME_LENGTH = 300
@@ -71,10 +77,15 @@ class Capture:
         common: On rank 0 the unsharded tensors, and on every rank its own shards.
         own: The tensors of `rng` and `per_rank`.
         sharded: The name, dtype and shape of each sharded tensor.
+        notes: What objects note beside their state, as JSON, by their dotted names.
+        fingerprint: What `replicas.compare` needs of this rank. Empty in a job of one rank.
     """
 
-    def __init__(self, state: Any, rank: int) -> None:
+    def __init__(self, state: Any, rank: int, size: int = 1) -> None:
         self._rank = rank
+        self._sampler = Sampler(enabled=size > 1)
+        self._in_object = False
+        self.notes: dict[str, Json] = {}
         self._common, self._own = Scope(""), Scope(f"rank{rank}/")
         self._holes: list[list[Json]] = []
         self._open: set[int] = set()
@@ -87,11 +98,12 @@ class Capture:
         self.tree = self._encode(state, "", self._common)
         if self._refusal is not None:
             raise self._refusal
+        self.fingerprint = self._sampler.fingerprint(self.tree)
         rng = randomness.current_state()
         self.backend: tuple[str, str] = rng["framework"], rng["kind"]
         self.rng = self._encode(rng, "rng", self._own)
         self.common, self.own = self._common.entries, self._own.entries
-        del self._common, self._own, self._alive
+        del self._common, self._own, self._alive, self._sampler
 
     def fill_holes(self, per_rank: Sequence[Sequence[tuple[str, Json]]]) -> None:
         """Put every rank's `per_rank` into the tree."""
@@ -105,7 +117,10 @@ class Capture:
                 value = value.get()
             kind = kind_of(value)
             if isinstance(kind, Tensor):
-                return self._tensor(value, kind, path, scope)
+                if (parts := kind.state.parts(value)) is None:
+                    return self._tensor(value, kind, path, scope)
+                with self._object():
+                    return self._encode(parts, path, scope)
             if isinstance(kind, Plain):
                 return encode_plain(value)
             if isinstance(kind, AsText):
@@ -119,7 +134,13 @@ class Capture:
             self._open.add(id(value))
             try:
                 if isinstance(kind, Adapted):
-                    return self._encode(kind.adapt(value).state(), path, scope)
+                    return self._stateful(kind.adapt(value), path, scope)
+                if isinstance(kind, Config):
+                    self._note(kind.notes(value), path, scope)
+                    with self._object():
+                        return self._encode(kind.values(value), path, scope)
+                if isinstance(value, Trainable):
+                    return self._trainable(value, path, scope)
                 if isinstance(value, PerRank):
                     return self._per_rank(value.value, path, scope)
                 return self._container(value, split(value), path, scope)
@@ -132,6 +153,36 @@ class Capture:
             )
             return None
 
+    @contextmanager
+    def _object(self) -> Iterator[None]:
+        """Within an object, a function is saved by name: the object loaded into has its own."""
+        outer, self._in_object = self._in_object, True
+        try:
+            yield
+        finally:
+            self._in_object = outer
+
+    def _note(self, notes: Any, path: str, scope: Scope) -> None:
+        if notes and scope is self._common:
+            self.notes[path] = self._encode(notes, path, scope)
+
+    def _stateful(self, adapter: Stateful, path: str, scope: Scope) -> Json:
+        if adapter.gathers:
+            if scope is self._own:
+                raise InvalidTypeError("it gathers its own state. Leave out PerRank")
+            self._sampler.skip(path)
+        with self._object():
+            encoded = self._encode(adapter.state(), path, scope)
+        self._note(adapter.notes(), path, scope)
+        return encoded
+
+    def _trainable(self, value: Trainable[Any], path: str, scope: Scope) -> Json:
+        frozen, kind = frozen_keys(value), kind_of(value.model)
+        assert isinstance(kind, Adapted)
+        state = kind.adapt(value.model).state()
+        with self._object():
+            return self._encode({k: v for k, v in state.items() if k not in frozen}, path, scope)
+
     def _per_rank(self, value: Any, path: str, scope: Scope) -> Json:
         encoded = self._encode(value, path, self._own)
         if scope is self._own:
@@ -142,19 +193,23 @@ class Capture:
 
     def _container(self, value: Any, node: Node | None, path: str, scope: Scope) -> Json:
         if node is None:
+            if self._in_object and (name := unsaved_name(value)):
+                return self._encode({KIND: UNSAVED, "name": name}, path, scope)
             raise InvalidTypeError(
                 f"it is a {type(value).__qualname__}, and checkpoints hold no pickles. Convert "
                 "it to plain values, or give its class state_dict and load_state_dict"
             )
-        children = [
-            self._encode(child, join(path, key), scope)
-            for key, child in zip(node.keys, node.children, strict=True)
-        ]
+        is_record = not isinstance(node.keys, range) and not isinstance(value, Mapping)
+        with self._object() if is_record else nullcontext():
+            children = [
+                self._encode(child, join(path, key), scope)
+                for key, child in zip(node.keys, node.children, strict=True)
+            ]
         if isinstance(value, deque):
             return {"deque": [value.maxlen, *children]}
         if isinstance(node.keys, range) and not isinstance(value, Mapping):
             return {"tuple": children} if isinstance(value, tuple) else children
-        if not isinstance(value, Mapping):
+        if is_record:
             tag = "record"
         elif isinstance(value, Counter):
             tag = "counter"
@@ -180,9 +235,11 @@ class Capture:
         name = scope.unique_name(path)
         shards = state.shards(tensor)
         if shards is None:
+            entry = Entry(name, dtype, shape, self._origin(tensor, kind), tensor, state)
             if self._rank == 0 or scope is self._own:
-                origin = self._origin(tensor, kind)
-                scope.entries.append(Entry(name, dtype, shape, origin, tensor, state))
+                scope.entries.append(entry)
+            if scope is self._common:
+                self._sampler.add(entry)
         elif scope is self._own:
             raise InvalidTypeError("it is sharded, and so saved by every rank. Leave out PerRank")
         else:
@@ -191,7 +248,9 @@ class Capture:
                 part, origin = state.describe(shard)[1], self._origin(shard, kind)
                 window = Window(start, shape)
                 scope.entries.append(Entry(name, dtype, part, origin, shard, state, window))
-        node = scope.by_identity[identity] = TensorName(name)
+                if state.may_repeat(tensor):
+                    self._sampler.add(scope.entries[-1])
+        node = scope.by_identity[identity] = {"tensor": name}
         return node
 
     def _origin(self, tensor: Any, kind: Tensor) -> str:

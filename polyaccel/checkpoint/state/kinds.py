@@ -4,23 +4,28 @@ from __future__ import annotations
 
 import argparse
 import copy
+import inspect
 import random
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from polyaccel import tree
-from polyaccel.checkpoint.format.values import PLAIN_TYPES
-from polyaccel.errors import UnsupportedError
+from polyaccel.checkpoint.format.values import MAX_DEPTH, PLAIN_TYPES
+from polyaccel.checkpoint.state.configs import Config, config_for
+from polyaccel.errors import InvalidTypeError, UnsupportedError
 from polyaccel.plugin import Framework, Node
-from polyaccel.plugin.state import State, Stateful
+from polyaccel.plugin.state import Held, Like, Loose, State, Stateful
 from polyaccel.registry import table
 
 T = TypeVar("T")
+
+UNSAVED = "python.unsaved"
+"""The `KIND` of a function or a secret, of which only the name is saved."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,13 @@ class PerRank(Generic[T]):
     """Marks a part of a state that differs between ranks, so that each saves and loads its own."""
 
     value: T
+
+
+@dataclass(frozen=True)
+class Trainable(Generic[T]):
+    """Marks a model of which only what training changes is saved. The rest may lack at a load."""
+
+    model: T
 
 
 class Opaque(Stateful):
@@ -67,7 +79,7 @@ class AsText:
     parse: Callable[[str], Any]
 
 
-Kind = Plain | Tensor | Adapted | AsText
+Kind = Plain | Tensor | Adapted | AsText | Config
 
 _GENERATORS: dict[type, Callable[[Any], Stateful]] = {
     random.Random: lambda rng: Opaque(rng.getstate, rng.setstate),
@@ -78,7 +90,7 @@ _GENERATORS: dict[type, Callable[[Any], Stateful]] = {
 }
 
 
-def _state_parts() -> Iterator[tuple[Framework, State]]:
+def state_parts() -> Iterator[tuple[Framework, State]]:
     for framework in table.imported_frameworks():
         with suppress(UnsupportedError):
             yield framework, framework.state
@@ -96,7 +108,11 @@ def _kind_of_type(cls: type) -> Kind | None:
         return Plain()
     if cls in (dict, list, tuple):
         return None
-    parts = list(_state_parts())
+    if issubclass(cls, Stateful):
+        return Adapted(lambda adapter: adapter)
+    if config := config_for(cls):
+        return config
+    parts = list(state_parts())
     for _, state in parts:
         if adapt := state.adapter(cls):
             return Adapted(adapt)
@@ -122,3 +138,51 @@ def split(value: Any) -> Node | None:
         return new
 
     return Node(keys, list(vars(value).values()), rebuild)
+
+
+def objects(value: Any, depth: int = 0) -> Iterator[Any]:
+    """The tensors and stateful objects in a template."""
+    kind = kind_of(value)
+    if isinstance(kind, Tensor | Adapted) or type(value) in (Held, Like, Loose, PerRank):
+        yield value
+    elif kind is None and (node := split(value)) is not None:
+        if depth == MAX_DEPTH:
+            raise tree.too_deep(value)
+        for child in node.children:
+            yield from objects(child, depth + 1)
+
+
+def holds_state(value: Any) -> bool:
+    """Whether a template has any tensor or stateful object."""
+    return any(True for _ in objects(value))
+
+
+def holds_tensors(value: Any) -> bool:
+    """Whether a template, or a stateful object in it, has any tensor."""
+    return any(
+        holds_tensors(kind.adapt(item).state())
+        if isinstance(kind := kind_of(item), Adapted)
+        else isinstance(kind, Tensor) or type(item) is Held
+        for item in objects(value)
+    )
+
+
+def frozen_keys(trainable: Trainable[Any]) -> set[str]:
+    """The keys of the model's state that `Trainable` leaves out."""
+    kind = kind_of(trainable.model)
+    keys = kind.adapt(trainable.model).frozen() if isinstance(kind, Adapted) else None
+    if keys is None:
+        raise InvalidTypeError(
+            f"Trainable takes a model, and cannot tell what a {type(trainable.model).__name__} "
+            "trains. Put only those tensors in the state instead"
+        )
+    return set(keys)
+
+
+def unsaved_name(value: Any) -> str | None:
+    """The name that is saved in place of a function, a class or a secret; otherwise None."""
+    while isinstance(value, partial):
+        value = value.func
+    if inspect.isroutine(value) or inspect.isclass(value) or hasattr(value, "__wrapped__"):
+        return str(getattr(value, "__name__", type(value).__name__))
+    return type(value).__name__ if hasattr(type(value), "get_secret_value") else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 from polyaccel import tree
 from polyaccel.checkpoint.format.source import LazyTensor, Request, Source
 from polyaccel.checkpoint.team import Team
-from polyaccel.devices import seeding, selection
+from polyaccel.devices import seed_replay, seeding, selection
 from polyaccel.errors import CheckpointMismatchError
 from polyaccel.registry import table
 
@@ -30,8 +30,9 @@ def _selection() -> AbstractContextManager[object]:
 
 
 def current_state() -> dict[str, Any]:
+    """`get_rng_state`, and the seed that `set_seed` was given."""
     with _selection():
-        return seeding.get_rng_state()
+        return seeding.get_rng_state() | {"seed": seed_replay.last()}
 
 
 def _set_state(state: dict[str, Any]) -> None:
@@ -43,6 +44,25 @@ def requests(source: Source, team: Team) -> list[Request]:
     """This rank's share of the saved random states."""
     leaves = tree.flatten(source.rng[team.rank :: team.size]).leaves
     return [leaf.request() for leaf in leaves if isinstance(leaf, LazyTensor)]
+
+
+def _read(saved: Any) -> Any:
+    return tree.map_leaves(lambda x: np.array(x.read()) if isinstance(x, LazyTensor) else x, saved)
+
+
+def has_another_seed(source: Source, team: Team) -> bool:
+    """Whether this process was given a seed, and the one that saved is known not to have had it."""
+    if not source.rng:
+        return False
+    saved, now = source.rng[team.rank % len(source.rng)], current_state()
+    with _selection():
+        seed_of = selection.get_backend().impl.seeding.seed_of
+    ours = seed_of(now["host"]) if now["seed"] is None else now["seed"]
+    theirs = saved.get("seed")
+    if ours is not None and theirs is None and saved["framework"] == now["framework"]:
+        with suppress(Exception):  # `plan_restore` reports a state that does not fit.
+            theirs = seed_of(_read(saved["host"]))
+    return ours is not None and ours != theirs and (theirs is not None or "seed" in saved)
 
 
 def plan_restore(source: Source, team: Team, *, required: bool) -> Callable[[], None]:
@@ -73,7 +93,7 @@ def plan_restore(source: Source, team: Team, *, required: bool) -> Callable[[], 
                 )
 
         return warn
-    state = tree.map_leaves(lambda x: np.array(x.read()) if isinstance(x, LazyTensor) else x, saved)
+    state = _read(saved)
     # Only the generators know what they accept, and a refusal must come before anything changes.
     before = current_state()
     try:

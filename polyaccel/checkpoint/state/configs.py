@@ -1,0 +1,175 @@
+"""The config objects of other libraries, saved as plain values. None of them is imported here."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+from polyaccel.checkpoint.format.values import PLAIN_TYPES
+
+
+class Config(ABC):
+    """How one library's configs become dicts and lists, and are made from them again."""
+
+    @abstractmethod
+    def values(self, config: Any) -> Any:
+        """The config's contents."""
+
+    def notes(self, config: Any) -> Any:
+        """Plain values that `rebuild` needs beside those."""
+        return None
+
+    @abstractmethod
+    def rebuild(self, template: Any, values: Any, notes: Any) -> Any:
+        """A new config like `template`. It raises the library's own error for wrong values."""
+
+
+def _items(node: Any) -> Any:
+    return list(node.items() if isinstance(node, dict) else enumerate(node))
+
+
+class _OmegaConf(Config):
+    """Saved resolved, for a load without a template. The interpolations are noted."""
+
+    @staticmethod
+    def _raw(config: Any) -> Any:
+        return sys.modules["omegaconf"].OmegaConf.to_container(config, resolve=False)
+
+    def _interpolations(self, raw: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, str]]:
+        if isinstance(raw, dict | list | tuple):
+            for key, child in _items(raw):
+                yield from self._interpolations(child, (*path, key))
+        elif isinstance(raw, str) and "${" in raw:
+            yield path, raw
+
+    def _resolved(self, raw: Any, config: Any) -> Any:
+        if not isinstance(raw, dict | list | tuple):
+            return raw
+        library = sys.modules["omegaconf"]
+        result = dict(_items(raw))
+        for key, child in _items(raw):
+            # The environment may hold secrets, and is not the checkpoint's to keep.
+            if not any(self._interpolations(child)) or _reads_environment(child):
+                continue
+            try:
+                value = config[key]
+            except library.errors.OmegaConfBaseException:
+                continue
+            if library.OmegaConf.is_config(value):
+                value = self._resolved(self._raw(value), value)
+            elif not isinstance(value, (*PLAIN_TYPES, dict, list, tuple)):
+                continue
+            result[key] = value
+        return result if isinstance(raw, dict) else type(raw)(result.values())
+
+    def values(self, config: Any) -> Any:
+        return self._resolved(self._raw(config), config)
+
+    def notes(self, config: Any) -> Any:
+        return dict(self._interpolations(self._raw(config)))
+
+    def _unresolved(self, values: Any, notes: Any, path: tuple[Any, ...] = ()) -> Any:
+        if path in notes or not isinstance(values, dict | list | tuple):
+            return notes.get(path, values)
+        result = {k: self._unresolved(v, notes, (*path, k)) for k, v in _items(values)}
+        return result if isinstance(values, dict) else type(values)(result.values())
+
+    def _assign(self, config: Any, values: Any) -> None:
+        """Key by key, so that a structured config keeps its classes and checks its types."""
+        library = sys.modules["omegaconf"]
+        own = self._raw(config)
+        with library.flag_override(config, ["readonly", "struct"], False):
+            if not isinstance(own, dict):
+                config[:] = values
+                return
+            for key in own.keys() - values.keys():
+                del config[key]
+            for key, value in values.items():
+                if isinstance(value, dict) and isinstance(own.get(key), dict):
+                    self._assign(config[key], value)
+                else:
+                    config[key] = value
+
+    def rebuild(self, template: Any, values: Any, notes: Any) -> Any:
+        config = copy.deepcopy(template)
+        self._assign(config, self._unresolved(values, notes or {}))
+        return config
+
+
+def _reads_environment(raw: Any) -> bool:
+    return isinstance(raw, str) and "${oc.env:" in raw
+
+
+class _Pydantic(Config):
+    def _storable(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self._storable(child) for key, child in value.items()}
+        if type(value) in (list, tuple):
+            return type(value)(map(self._storable, value))
+        if isinstance(value, PLAIN_TYPES) or hasattr(value, "get_secret_value"):
+            return value
+        if type(value).__module__.startswith(("pydantic", "ipaddress")):  # URLs and the like.
+            return str(value)
+        return value
+
+    def values(self, config: Any) -> Any:
+        return self._storable(config.model_dump(round_trip=True, by_alias=False))
+
+    def rebuild(self, template: Any, values: Any, notes: Any) -> Any:
+        fields = type(template).model_fields
+        if isinstance(values, dict):
+            unsaved = {name: getattr(template, name) for name in fields if fields[name].exclude}
+            values = unsaved | values
+        return type(template).model_validate(values, strict=False, by_alias=False, by_name=True)
+
+
+class _ConfigDict(Config):
+    """Of ml_collections."""
+
+    def values(self, config: Any) -> Any:
+        return config.to_dict()
+
+    def _assign(self, config: Any, values: dict[str, Any]) -> None:
+        for key in set(config) - values.keys():
+            del config[key]
+        for key, value in values.items():
+            own = config.get(key)
+            if isinstance(value, dict) and isinstance(own, type(config)):
+                self._assign(own, value)
+            elif key not in config or not isinstance(own, PLAIN_TYPES) or own != value:
+                config[key] = value  # Assigning an equal value would cut a lazy reference.
+
+    def rebuild(self, template: Any, values: Any, notes: Any) -> Any:
+        if hasattr(template, "as_configdict"):  # It is frozen.
+            return type(template)(values)
+        config = copy.deepcopy(template)
+        with config.unlocked(), config.ignore_type():
+            for _ in range(2):  # A later assignment may change a field that refers to it.
+                self._assign(config, values)
+        return config
+
+
+class _MMEngine(Config):
+    def values(self, config: Any) -> Any:
+        return config.to_dict()
+
+    def rebuild(self, template: Any, values: Any, notes: Any) -> Any:
+        return type(template)(values)
+
+
+_CLASSES: dict[tuple[str, str], Config] = {
+    ("omegaconf", "Container"): _OmegaConf(),
+    ("pydantic", "BaseModel"): _Pydantic(),
+    ("ml_collections", "ConfigDict"): _ConfigDict(),
+    ("mmengine", "Config"): _MMEngine(),
+}
+
+
+def config_for(cls: type) -> Config | None:
+    """How instances of `cls` are saved, if they are configs."""
+    keys = ((base.__module__.partition(".")[0], base.__name__) for base in cls.__mro__)
+    config = next((_CLASSES[key] for key in keys if key in _CLASSES), None)
+    return None if isinstance(config, _Pydantic) and not hasattr(cls, "model_dump") else config
