@@ -13,6 +13,7 @@ from polyaccel.base import dtypes
 from polyaccel.checkpoint.format.source import ArrayTensor, LazyTensor, Origin, Request
 from polyaccel.checkpoint.progress import Advance, ignore
 from polyaccel.checkpoint.state.kinds import Tensor
+from polyaccel.checkpoint.storage.base import call_borrowing
 from polyaccel.checkpoint.threads import copy_all
 from polyaccel.devices import selection
 from polyaccel.plugin import Array, DType, Framework
@@ -92,9 +93,9 @@ class _Fill(_Reader):
 
     def __call__(self) -> Any:
         if id(self) in self.reads.replaced:
-            return self.state.restore(self.tensor, self.read)
+            return call_borrowing(self.state.restore, self.tensor, self.read)
         if id(self) not in self.reads.repeats:
-            self.state.fill(self.tensor, self.read)
+            call_borrowing(self.state.fill, self.tensor, self.read)
         return self.tensor
 
 
@@ -220,7 +221,8 @@ class Reads:
 
     def slot(self, kind: Tensor, like: Any, dtype: DType | None, saved: Any, name: str) -> Build:
         """A new tensor that shares its memory with no other, whatever was tied."""
-        return partial(kind.state.restore, like, self.fit(kind, like, dtype, saved, name).read)
+        read = self.fit(kind, like, dtype, saved, name).read
+        return partial(call_borrowing, kind.state.restore, like, read)
 
     def as_array(self, saved: LazyTensor) -> Build:
         self._whole.append(saved)
@@ -256,7 +258,7 @@ class Reads:
 
     def _once(self, key: Hashable, make: Build) -> Any:
         if key not in self._made:
-            self._made[key] = make()
+            self._made[key] = call_borrowing(make)
         return self._made[key]
 
 

@@ -7,37 +7,24 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain
 from typing import Any, SupportsIndex
 
-from polyaccel.checkpoint.format.folders import step_folder
 from polyaccel.checkpoint.format.source import Request, Source, entries, named_leaves
+from polyaccel.checkpoint.load.attempts import open_and_verify
 from polyaccel.checkpoint.load.filling import Reads
 from polyaccel.checkpoint.load.mapping import KeyMapping, apply_mapping
 from polyaccel.checkpoint.load.matching import Matcher, Undoable
-from polyaccel.checkpoint.load.opening import (
-    Candidate,
-    check_step,
-    explained,
-    locate,
-    not_found,
-    open_other,
-)
-from polyaccel.checkpoint.load.relay import open_on_every_rank
+from polyaccel.checkpoint.load.opening import check_step, explained_if_changed, find_latest_step
 from polyaccel.checkpoint.load.report import Report, check_patterns
 from polyaccel.checkpoint.load.updating import check_updatable, update
 from polyaccel.checkpoint.progress import progress_bar
 from polyaccel.checkpoint.save.saving import await_background
 from polyaccel.checkpoint.state import randomness
-from polyaccel.checkpoint.storage.base import Storage
 from polyaccel.checkpoint.storage.locations import Location, open_storage
 from polyaccel.checkpoint.team import Team
-from polyaccel.errors import CheckpointDamagedError, CheckpointError
 
 logger = logging.getLogger("polyaccel")
-
-_RETRIES = 20
 
 
 @dataclass(frozen=True)
@@ -137,83 +124,32 @@ class _Load:
         self._restore_rng()
 
 
-def _verified(source: Source, options: _Options, team: Team, stack: ExitStack) -> _Load:
-    load = _Load(source, options, team, stack)
-    team.gather(load.verify)
-    return load
-
-
-def _first_undamaged(
-    root: Storage, candidates: Sequence[Candidate], options: _Options, team: Team, stack: ExitStack
-) -> _Load:
-    first = None
-    for candidate in candidates:
-        folder = step_folder(root, candidate.step)
-        if first is not None and team.rank == 0:
-            logger.warning("Falling back to %s: %s", folder, first)
-        with ExitStack() as attempt:
-            try:
-                load = _verified(open_on_every_rank(folder, team, attempt), options, team, attempt)
-            except CheckpointDamagedError as error:
-                first = first or error
-                continue
-            stack.push(attempt.pop_all())
-            return load
-    assert first is not None
-    raise first
-
-
-def _foreign(root: Storage, options: _Options, team: Team, stack: ExitStack) -> _Load | None:
-    opened: list[Source] = []
-
-    def look() -> bool:
-        if source := open_other(root):
-            opened.append(stack.enter_context(source))
-        return bool(opened)
-
-    found = team.gather(look)
-    if not found[0]:
-        return None
-    if not all(found):
-        raise CheckpointError(
-            f"Rank {found.index(False)} cannot see {root}. A file from another library must be "
-            "where every rank can read it."
-        )
-    return _verified(opened[0], options, team, stack)
-
-
-def _prepare(
-    root: Storage, step: int | None, fallback: bool, options: _Options, stack: ExitStack
-) -> _Load | None:
-    """The verified load; None if nothing was ever committed."""
-    team = Team.current()
-    find = partial(team.lead, partial(locate, root, step))
-    candidates = find()
-    if not candidates:
-        return _foreign(root, options, team, stack) if step is None else None
-    retries = _RETRIES
-    while True:
-        try:
-            tried = candidates if fallback else candidates[:1]
-            return _first_undamaged(root, tried, options, team, stack)
-        except CheckpointDamagedError:
-            # It is no damage if another process has just replaced or rotated the checkpoint.
-            earlier, candidates = candidates, find()
-            retries -= 1
-            if not (candidates and retries) or candidates[0] == earlier[0]:
-                raise
-
-
 def _find_and_load(
-    root: Storage, step: SupportsIndex | None, fallback: bool, options: _Options
+    path: Location,
+    step: SupportsIndex | None,
+    options: _Options,
+    *,
+    fallback: bool,
+    missing_ok: bool,
+    alone: bool,
 ) -> tuple[bool, Any]:
     """Whether a checkpoint was found, and the result of loading it."""
+    root = open_storage(path)
     wanted = check_step(step)
-    await_background(collective=True)
+    await_background(collective=not alone)
+    team = Team.current(alone)
+
+    def verify(source: Source, stack: ExitStack) -> _Load:
+        load = _Load(source, options, team, stack)
+        team.gather(load.verify)
+        return load
+
     with ExitStack() as stack:
-        with explained(root):
-            load = _prepare(root, wanted, fallback, options, stack)
-        return (False, None) if load is None else (True, load.apply())
+        load = open_and_verify(
+            root, wanted, verify, team, stack, fallback=fallback, missing_ok=missing_ok
+        )
+        with explained_if_changed(root):
+            return (False, None) if load is None else (True, load.apply())
 
 
 def load_checkpoint(
@@ -228,6 +164,7 @@ def load_checkpoint(
     fallback: bool = False,
     cast: bool = False,
     allow_missing: str | Iterable[str] = (),
+    alone: bool = False,
 ) -> Any:
     """Load a checkpoint, after verifying on every rank all that is to be read. All ranks call.
 
@@ -248,6 +185,7 @@ def load_checkpoint(
         cast: Convert tensors to their template's dtype. Floats may round; no other value changes.
         allow_missing: Dotted names, or patterns with `*`, of what may be absent from the
             checkpoint. A name covers all below it. Those parts of `into` stay as they are.
+        alone: Load on this rank only, as a single process would. The others do not call.
 
     Returns:
         `into`, filled. Without it, the saved tree, with NumPy arrays for its tensors.
@@ -257,12 +195,10 @@ def load_checkpoint(
         CheckpointDamagedError: One of its files is not as it was written.
         CheckpointMismatchError: It does not fit `into`.
     """
-    root = open_storage(path)
     options = _Options(into, strict, mapping, restore_rng, cast, check_patterns(allow_missing))
-    found, result = _find_and_load(root, step, fallback, options)
-    if not (found or missing_ok):
-        raise not_found(root)
-    return result
+    return _find_and_load(
+        path, step, options, fallback=fallback, missing_ok=missing_ok, alone=alone
+    )[1]
 
 
 def resume(
@@ -276,6 +212,7 @@ def resume(
     fallback: bool = False,
     cast: bool = False,
     allow_missing: str | Iterable[str] = (),
+    alone: bool = False,
 ) -> bool:
     """Update `state` itself from the checkpoint at `path`, if there is one. All ranks call.
 
@@ -288,7 +225,9 @@ def resume(
     check_updatable(state)
     patterns = check_patterns(allow_missing)
     options = _Options(state, strict, mapping, restore_rng, cast, patterns, in_place=True)
-    found, result = _find_and_load(open_storage(path), step, fallback, options)
+    found, result = _find_and_load(
+        path, step, options, fallback=fallback, missing_ok=True, alone=alone
+    )
     if found:
         update(state, result)
     return found
@@ -300,7 +239,4 @@ def latest_step(path: Location) -> int | None:
     It is no collective: it looks at the folder as this process sees it.
     """
     await_background(collective=False)
-    root = open_storage(path)
-    with explained(root):
-        candidates = locate(root, None)
-    return candidates[0].step if candidates else None
+    return find_latest_step(open_storage(path))

@@ -43,6 +43,7 @@ from polyaccel.checkpoint.state.kinds import (
     state_parts,
     unsaved_name,
 )
+from polyaccel.checkpoint.storage.base import call_borrowing
 from polyaccel.checkpoint.team import Team
 from polyaccel.errors import CheckpointMismatchError, InvalidTypeError
 from polyaccel.plugin.state import (
@@ -69,7 +70,7 @@ class Undoable(NamedTuple):
 
 
 def _swap(held: Held, state: State, read: Read) -> None:
-    held.set(state.restore(held.get(), read))
+    held.set(call_borrowing(state.restore, held.get(), read))
 
 
 def _kind_saved(saved: Any) -> str | None:

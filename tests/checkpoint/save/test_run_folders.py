@@ -13,7 +13,7 @@ import polyaccel
 from polyaccel import latest_step, load_checkpoint, save_checkpoint
 from polyaccel.checkpoint import progress
 from polyaccel.checkpoint.format.manifest import MANIFEST
-from polyaccel.checkpoint.load import loading
+from polyaccel.checkpoint.load import attempts
 from polyaccel.checkpoint.save import staging, writing
 from polyaccel.errors import (
     CheckpointDamagedError,
@@ -90,15 +90,15 @@ def test_missing_ok_is_for_a_path_with_no_commit(tmp_path):
 
 def test_a_checkpoint_replaced_during_a_load_is_read_afresh(tmp_path, monkeypatch):
     save_checkpoint(tmp_path, np.zeros(1))
-    opened = loading.open_on_every_rank
+    opened = attempts.open_on_every_rank
 
     def open_then_replace(*arguments):
         source = opened(*arguments)
-        monkeypatch.setattr(loading, "open_on_every_rank", opened)
+        monkeypatch.setattr(attempts, "open_on_every_rank", opened)
         save_checkpoint(tmp_path, np.ones(1))
         return source
 
-    monkeypatch.setattr(loading, "open_on_every_rank", open_then_replace)
+    monkeypatch.setattr(attempts, "open_on_every_rank", open_then_replace)
     assert load_checkpoint(tmp_path).tolist() == [1]
 
 
