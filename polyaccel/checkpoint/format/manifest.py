@@ -33,7 +33,7 @@ def damaged(file: Storage, reason: str) -> CheckpointDamagedError:
 def encode_manifest(content: Mapping[str, Json]) -> bytes:
     """The bytes of a manifest. The checksum covers all that follows it."""
     whole = {"version": VERSION, **content}
-    text = json.dumps(whole, separators=(",", ":"), allow_nan=False, default=lambda n: n.to_json())
+    text = json.dumps(whole, separators=(",", ":"), allow_nan=False)
     body = text[1:].encode()
     data = _START + checksum(body).encode() + b'",' + body
     if (size := len(data)) > MAX_BYTES:

@@ -220,6 +220,7 @@ class NativeSource(Source):
             self._index(folder, content)
             info = {"format": f"polyaccel {content['version']}", **content["info"]}
             super().__init__(folder.location, decode(content.pop("tree"), self._tensor), info)
+            self.notes = {k: decode(v, self._tensor) for k, v in content.get("notes", {}).items()}
             self.rng = [decode(state, self._tensor) for state in content["rng"]]
             if not all(state.keys() >= {"framework", "kind"} for state in self.rng):
                 raise ValueError("its random state does not say where it is from")

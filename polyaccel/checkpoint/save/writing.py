@@ -29,6 +29,7 @@ from polyaccel.checkpoint.format.values import Json
 from polyaccel.checkpoint.progress import progress_bar
 from polyaccel.checkpoint.save import pinned, staging
 from polyaccel.checkpoint.save.commit import Commit
+from polyaccel.checkpoint.state import replicas
 from polyaccel.checkpoint.state.capture import Capture
 from polyaccel.checkpoint.storage.base import Storage
 from polyaccel.checkpoint.team import Team
@@ -46,7 +47,9 @@ class Proposal(NamedTuple):
     per_rank: list[tuple[str, Json]]
     rng: Json
     sent: list[Entry]
-    writes: bool
+    writes: int
+    """How many tensors it has to write."""
+    fingerprint: replicas.Fingerprint
 
 
 def _host_copies(entries: Sequence[Entry]) -> list[Entry]:
@@ -73,7 +76,7 @@ class Save:
         return self._id or self._commit.begin()
 
     def _propose(self, state: Any, blocking: bool) -> Proposal:
-        capture = self._capture = Capture(state, self.team.rank)
+        capture = self._capture = Capture(state, self.team.rank, self.team.size)
         self._content["info"] = {
             "step": self._step,
             "created": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
@@ -89,34 +92,52 @@ class Save:
             staging.snapshot(self._entries)
         sent = _host_copies(capture.own) if sends else []
         options = self._step, blocking
-        writes = bool(self._entries)
-        return Proposal(options, capture.sharded, capture.per_rank, capture.rng, sent, writes)
+        writes = len(self._entries)
+        return Proposal(
+            options,
+            capture.sharded,
+            capture.per_rank,
+            capture.rng,
+            sent,
+            writes,
+            capture.fingerprint,
+        )
 
     def agree(self, state: Any, blocking: bool) -> None:
         """Capture the state, and settle who writes what. A collective."""
-        self.writers, self._id = self.team.decide(
+        self.writers, self._id, repeated = self.team.decide(
             lambda: self._propose(state, blocking), self._assign
         )
+        shards = list(self._capture.fingerprint.shards)
         del self._capture
+        if theirs := {shards[position] for position in repeated[self.team.rank]}:
+            self._entries = [
+                e for e in self._entries if not e.window or (e.name, e.window.start) not in theirs
+            ]
         if len(self.writers) > 1:
             sees = self.team.gather(self._sees_folder)
             if not all(sees):
                 self._send_to_rank_0(sees.index(False))
 
-    def _assign(self, proposals: Sequence[Proposal]) -> tuple[list[int], SaveId | None]:
-        """On rank 0: the ranks that write, and the save's id if they are several."""
+    def _assign(
+        self, proposals: Sequence[Proposal]
+    ) -> tuple[list[int], SaveId | None, list[tuple[int, ...]]]:
+        """On rank 0: the ranks that write, the save's id if several do, and what each skips."""
         _check_alike(proposals)
         if len(proposals) == 1:
             self._check_covered((entry.name, entry.shape) for entry in self._entries)
         self._entries += [entry for proposal in proposals for entry in proposal.sent]
         self._capture.fill_holes([proposal.per_rank for proposal in proposals])
         self._content |= {"tree": self._capture.tree, "rng": [p.rng for p in proposals]}
-        writers = [rank for rank, proposal in enumerate(proposals) if proposal.writes or not rank]
+        if self._capture.notes:
+            self._content["notes"] = self._capture.notes
+        repeated = _repeated_shards([proposal.fingerprint for proposal in proposals])
+        writers = [r for r, p in enumerate(proposals) if p.writes > len(repeated[r]) or not r]
         if len(writers) == 1:
-            return writers, None
+            return writers, None, repeated
         with self.explained():
             self._commit.touch(self.id.healthy)
-        return writers, self.id
+        return writers, self.id, repeated
 
     def is_healthy(self) -> bool:
         return self.folder.child(self.id.healthy).is_file()
@@ -188,6 +209,19 @@ class Save:
             raise CheckpointError(
                 f"Could not save {self.folder}: {error}. No checkpoint was harmed."
             ) from error
+
+
+def _repeated_shards(fingerprints: Sequence[replicas.Fingerprint]) -> list[tuple[int, ...]]:
+    """For each rank, the positions among its shards of those that a lower rank writes.
+
+    Most ranks' are equal. Those are one object, which is then sent once.
+    """
+    distinct: dict[tuple[int, ...], tuple[int, ...]] = {}
+    found = (
+        tuple(position for position, shard in enumerate(own.shards) if shard in repeated)
+        for own, repeated in zip(fingerprints, replicas.compare(fingerprints), strict=True)
+    )
+    return [distinct.setdefault(positions, positions) for positions in found]
 
 
 def _check_alike(proposals: Sequence[Proposal]) -> None:
