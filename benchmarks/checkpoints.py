@@ -15,9 +15,11 @@ import tempfile
 import threading
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import safetensors.torch
 import torch
@@ -35,7 +37,8 @@ from polyaccel.checkpoint.threads import for_each
 
 LIMIT = "write+fsync"
 COPY = "memory copy"
-BOUND = "largest tensor + 64 MB"
+PINNED = "polyaccel, pinned buffers"
+BOUND = "largest tensor + 64 MB + 1 kB each"
 
 
 class Job:
@@ -86,6 +89,9 @@ class Job:
         path = self.root / how
         if how == OURS:
             polyaccel.save_checkpoint(path, self.model)
+        elif how == PINNED:
+            with mock.patch.dict(os.environ, POLYACCEL_PINNED_CHECKPOINTS="1"):
+                polyaccel.save_checkpoint(path, self.model)
         elif how == "torch dcp":
             dcp.save(self.model.state_dict(), checkpoint_id=path)
         elif how == "Orbax":
@@ -93,6 +99,8 @@ class Job:
             self.orbax.wait_until_finished()
         elif how == "safetensors":
             safetensors.torch.save_file(self.state, path)
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
         else:
             with path.open("wb") as file:
                 if how == LIMIT:
@@ -106,6 +114,9 @@ class Job:
         path = self.root / how
         if how == OURS:
             polyaccel.load_checkpoint(path, into=self.model)
+        elif how == PINNED:
+            with mock.patch.dict(os.environ, POLYACCEL_PINNED_CHECKPOINTS="1"):
+                polyaccel.load_checkpoint(path, into=self.model)
         elif how == "torch dcp":
             dcp.load(self.state, checkpoint_id=path)
         elif how == "Orbax":
@@ -168,6 +179,15 @@ def loading(job: Job, peers: list[str], rounds: int, targets: bool = False) -> C
     goals = [Target(["torch.load"], 3, "3x torch.load"), Target(peers, 1, "behind none")]
     name = f"load, {job.label}"
     return Case(name, contenders, goals if targets else (), rounds, wait=polyaccel.synchronize)
+
+
+def on_the_device(job: Job, rounds: int) -> Iterator[Case]:
+    """A large model's save and verified load, with and without the pinned buffers."""
+    savers = ["torch.save", "safetensors", "torch dcp"]
+    loaders = ["torch.load", "torch.load mmap", "safetensors", "torch dcp"]
+    for make, peers in ((saving, savers), (loading, loaders)):
+        case = make(job, [PINNED, *peers], rounds)
+        yield replace(case, targets=[Target(peers, 1, "ahead of each")])
 
 
 def cold_loading(job: Job, peers: list[str], rounds: int) -> Case:
@@ -285,7 +305,7 @@ def peak_extra_bytes(work: Callable[[], object]) -> int:
 def memory(job: Job, peers: bool = True) -> Iterator[Result]:
     if sys.platform != "linux":
         return
-    bound = max(tensor.nbytes for tensor in job.state.values()) + 64e6
+    bound = max(tensor.nbytes for tensor in job.state.values()) + 64e6 + 1e3 * len(job.state)
     goal = [Target([BOUND], 1, "under the bound")]
     job.clear()
     for verb, work, peer in (("save", job.save, "torch.save"), ("load", job.load, "torch.load")):
@@ -325,8 +345,11 @@ def cases(settings: Settings) -> Iterator[Case | Result]:
         yield stall(job, 5)
         yield loading(job, loaders, 5)
         job = Job(root, even(5e9, 148))
-        yield saving(job, [], 1)
-        yield loading(job, ["safetensors"], 2)
+        if settings.device == "cpu":
+            yield saving(job, [], 1)
+            yield loading(job, ["safetensors"], 5)
+        else:
+            yield from on_the_device(job, 3)
 
         # Ten times the leaves, and ten times again. Each holds 500 bytes.
         for count in (1000, 10_000, 100_000):

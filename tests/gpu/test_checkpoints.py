@@ -71,3 +71,26 @@ def test_jax_arrays_return_to_the_gpu(tmp_path, blocking):
     loaded = load_checkpoint(tmp_path, into=template)
     assert loaded.device.platform == "gpu"
     np.testing.assert_array_equal(loaded, values)
+
+
+@pytest.mark.parametrize("pinned", ["0", "1"])
+def test_a_save_and_a_load_follow_the_callers_stream(tmp_path, monkeypatch, pinned):
+    """Each tensor takes many pieces, all different, so a buffer that is reused early shows."""
+    import torch
+
+    monkeypatch.setenv("POLYACCEL_PINNED_CHECKPOINTS", pinned)
+    polyaccel.set_backend("torch", "cuda")
+    values = torch.arange(50_000_001, dtype=torch.int32, device="cuda")
+    weight = torch.nn.Parameter(torch.zeros_like(values), requires_grad=False)
+    for step in (1, 2, 3):
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(500_000_000)  # A copy on any other stream would overtake the work.
+            torch.add(values, step, out=weight.data)
+            save_checkpoint(tmp_path, {"in place": weight, "new": -weight})
+            torch.cuda._sleep(500_000_000)
+            weight.zero_()
+            loaded = load_checkpoint(tmp_path, into={"in place": weight, "new": values})
+        # On the default stream, which sees the values only if the load has waited for them.
+        assert torch.equal(weight, values + step)
+        assert torch.equal(loaded["new"], -values - step)
