@@ -62,11 +62,24 @@ def test_a_rank_writes_only_if_it_has_much_and_sees_the_folder(protocol, case, f
         ("unstorable", "^InvalidTypeError: .*Cannot save x"),
         ("other_steps", "disagree on the .step"),
         ("other_keys", "disagree on the PerRank.*key0.*key1"),
+        ("only_rank_0_saves", "^DistributedError: .*save_checkpoint.*alone=True"),
+        ("only_rank_1_sees_it", "Rank 1 sees a checkpoint at .* rank 0 sees none"),
         ("misfit", r"^CheckpointMismatchError: .*shape \(3,\)"),
     ],
 )
 def test_a_failure_on_one_rank_raises_on_all(protocol, case, pattern):
     protocol.assert_all_raised(case, pattern)
+
+
+def test_one_rank_saves_and_loads_alone(protocol):
+    assert protocol["alone"] == [
+        [None, [10, [10], "rank 0"]],
+        [[21, [21], "rank 1"], [10, [11], "rank 1"]],
+    ]
+
+
+def test_only_rank_zero_is_sent_what_only_it_needs(protocol):
+    assert protocol["unpickled"] == [[2, 2], [0, 0]]
 
 
 def test_per_rank_values_at_another_world_size(protocol, caplog):

@@ -158,7 +158,8 @@ def test_a_writer_that_stalls_before_its_commit_gives_way(bucket, monkeypatch):
     replace = storage.replace
 
     def let_a_rival_pass(place, draft):
-        python(f"import polyaccel; polyaccel.save_checkpoint({bucket.url!r}, 'rival')")
+        if place.location.endswith(MANIFEST):
+            python(f"import polyaccel; polyaccel.save_checkpoint({bucket.url!r}, 'rival')")
         replace(place, draft)
 
     monkeypatch.setattr(storage, "replace", let_a_rival_pass)
@@ -170,6 +171,8 @@ def test_a_writer_that_stalls_before_its_commit_gives_way(bucket, monkeypatch):
 def test_a_mistyped_bucket_is_an_error_and_is_not_created(bucket):
     with pytest.raises(CheckpointError, match="bucket does not exist"):
         save_checkpoint(f"{bucket.url}-typo/last", generation(1))
+    with pytest.raises(CheckpointError, match="bucket or repository does not exist"):
+        load_checkpoint(f"{bucket.url}-typo/last", missing_ok=True)
     assert not any("typo" in found["Name"] for found in bucket.s3.list_buckets()["Buckets"])
 
 

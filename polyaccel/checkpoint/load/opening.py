@@ -24,6 +24,7 @@ from polyaccel.checkpoint.load.absence import confirm_absent
 from polyaccel.checkpoint.storage.base import FileChangedError, Storage
 from polyaccel.checkpoint.storage.locations import Location, open_storage
 from polyaccel.errors import (
+    CheckpointDamagedError,
     CheckpointError,
     CheckpointNotFoundError,
     InvalidValueError,
@@ -50,7 +51,7 @@ def _is_visible_file(place: Storage) -> bool:
         return False
 
 
-def locate(root: Storage, step: int | None, fallback: bool = True) -> list[Candidate]:
+def locate(root: Storage, step: int | None, fallback: bool = False) -> list[Candidate]:
     """The native checkpoint that is meant; none if none was committed.
 
     With `fallback`, those that were committed before it follow.
@@ -124,7 +125,7 @@ def open_other(root: Storage, step: int | None = None) -> Source | None:
 def find_latest_step(root: Storage) -> int | None:
     """The step that a load would take; None if it has no step, or there is certainly none."""
     with explained(root):
-        if candidates := locate(root, None, False):
+        if candidates := locate(root, None):
             return candidates[0].step
         if not _is_visible_file(root):
             confirm_absent(root)
@@ -168,8 +169,15 @@ def open_source(path: Location, step: int | None = None) -> Source:
     """Open a checkpoint of any format, in this process alone. No tensor is read yet."""
     root = open_storage(path)
     with explained(root):
-        if candidates := locate(root, check_step(step), False):
-            return NativeSource(step_folder(root, candidates[0].step))
+        step = check_step(step)
+        candidates = locate(root, step)
+        while candidates:
+            try:
+                return NativeSource(step_folder(root, candidates[0].step))
+            except CheckpointDamagedError:  # Unless a writer has just rotated it away.
+                earlier, candidates = candidates, locate(root, step)
+                if candidates in ([], earlier):
+                    raise
         source = open_other(root, step)
     if source is None:
         raise not_found(root, for_cli=True)

@@ -234,12 +234,10 @@ class Commit:
 
     def _expired(self, listings: list[Listing]) -> set[int | None]:
         """The steps beyond `keep`, but for those that a link such as run/best leads to."""
-        whole = [step for step in in_commit_order(listings) if step.has_manifest]
-        old = (
-            [step for step in whole[: -self._keep] if step.step != self._step] if self._keep else []
-        )
-        if not old:
+        if self._keep is None:
             return set()
+        whole = [step for step in in_commit_order(listings) if step.has_manifest]
+        old = [step for step in whole[: -self._keep] if step.step != self._step]
         linked = {self._root.child(name).link_target() for name in self._root.names()} - {None}
         return {s.step for s in old if not (linked and os.path.realpath(str(s.folder)) in linked)}
 

@@ -1,6 +1,7 @@
 """Two NumPy ranks: who writes what, and how failures spread."""
 
 import errno
+import pickle
 from functools import partial
 from unittest import mock
 
@@ -127,7 +128,39 @@ def fallback(path):
     return summary(load_checkpoint(path, into=state(0), fallback=True))
 
 
+def alone(path):
+    """One rank saves and loads by itself, while a save of both is still to be waited for."""
+    shared = save_checkpoint(path / "both", state(10), blocking=False)
+    if RANK == 1:
+        save_checkpoint(path / "one", state(20), alone=True, blocking=False)
+        found = summary(load_checkpoint(path / "one", into=state(0), alone=True))
+    else:
+        found = load_checkpoint(path / "none", missing_ok=True, alone=True)
+    shared.wait()
+    return [found, summary(load_checkpoint(path / "both", into=state(0)))]
+
+
+def only_rank_0_saves(path):
+    polyaccel.barrier() if RANK else save_checkpoint(path, 0)
+
+
+def only_rank_1_sees_it(path):
+    if RANK == 1:
+        save_checkpoint(path / "host1", 0, step=1, alone=True)
+    load_checkpoint(path / f"host{RANK}", missing_ok=True)
+
+
+def unpickled(path):
+    """How many of the ranks' proposals and file records each rank is handed."""
+    with mock.patch("pickle.loads", wraps=pickle.loads) as loads:
+        save_checkpoint(path, state(10))
+    received = b"".join(bytes(call.args[0]) for call in loads.call_args_list)
+    return [received.count(b"Proposal"), received.count(b"FileRecord")]
+
+
 run(
+    *(alone, only_rank_1_sees_it, unpickled),
     *(small, large, background, apart, stale, fallback),
     *(*full_disks(), unstorable, other_steps, other_keys, misfit),
+    only_rank_0_saves,
 )

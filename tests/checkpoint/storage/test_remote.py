@@ -8,6 +8,8 @@ import ssl
 import sys
 import urllib.request
 import uuid
+from functools import partial
+from types import SimpleNamespace
 
 import fsspec
 import numpy as np
@@ -16,6 +18,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from safetensors.numpy import save_file
 
 from polyaccel import latest_step, load_checkpoint, save_checkpoint, set_backend
+from polyaccel.checkpoint.storage import retries
 from polyaccel.errors import (
     CheckpointDamagedError,
     CheckpointError,
@@ -35,6 +38,7 @@ def offline(monkeypatch, fresh_selection):
     set_backend("numpy")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr(urllib.request, "_opener", None)
+    monkeypatch.setattr(retries, "PAUSES", (0, 0, 0, 0))
 
 
 @pytest.fixture
@@ -147,6 +151,48 @@ def test_a_file_replaced_during_the_download_is_not_mixed(site):
     site.after_request = replace_after_the_first_block
     with pytest.raises(CheckpointError, match="changed while it was being read"):
         load_checkpoint(f"{site.url}/w")
+
+
+@pytest.mark.parametrize("ranges", [True, False], ids=["ranges", "no-ranges"])
+@pytest.mark.parametrize("fault", [500, 503, "cut"])
+def test_a_passing_fault_at_any_request_is_retried(site, ranges, fault):
+    save_checkpoint(site.root / "last", STATE)
+    site.ranges, site.faults = ranges, [fault, fault, None] * 40
+    np.testing.assert_equal(load_checkpoint(f"{site.url}/last"), STATE)
+    assert site.faults
+
+
+def test_a_retry_waits_as_long_as_the_server_asks_and_a_refusal_is_not_retried(site, monkeypatch):
+    save_file(SMALL, site.root / "w")
+    pauses = []
+    monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=pauses.append))
+    site.faults = [429]
+    np.testing.assert_equal(load_checkpoint(f"{site.url}/w"), SMALL)
+    site.status = 401
+    with pytest.raises(CheckpointError, match="401"):
+        load_checkpoint(f"{site.url}/w")
+    assert pauses == [7]
+
+
+def test_a_password_follows_a_redirect_within_its_server_only(site):
+    save_file(SMALL, site.root / "w")
+    site.password = "ada:secret"
+    url = site.url.replace("://", "://ada:secret@") + "/moved/w"
+    np.testing.assert_equal(load_checkpoint(url), SMALL)
+    with serve(site.root) as other:
+        site.moved_to = other.url
+        np.testing.assert_equal(load_checkpoint(url), SMALL)
+    assert set(other.passwords_seen) == {None}
+
+
+@pytest.mark.parametrize("look", [latest_step, partial(load_checkpoint, missing_ok=True)])
+def test_a_run_folder_on_a_web_server_is_never_silently_absent(site, caplog, look):
+    save_checkpoint(site.root / "run", SMALL, step=7)
+    assert look(f"{site.url}/run") is None
+    assert "pass step=" in caplog.text
+    site.indexes = True
+    with pytest.raises(CheckpointError, match="Pass step="):
+        look(f"{site.url}/run")
 
 
 def test_saving_to_a_web_address_is_refused(site):

@@ -1,0 +1,157 @@
+"""Files that change under their reader, and file systems that lack something."""
+
+import errno
+import fcntl
+import mmap
+import os
+import sys
+import threading
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from polyaccel import load_checkpoint, save_checkpoint, set_backend
+from polyaccel.checkpoint.load import loading
+from polyaccel.checkpoint.storage import mapping
+from polyaccel.checkpoint.storage.base import FileChangedError, borrowing
+from polyaccel.checkpoint.storage.local import LocalStorage
+from polyaccel.errors import CheckpointError
+from tests.checkpoint.durability import debris, generation, loaded_number, trace, watching
+
+VALUES = np.arange(300_000)
+
+
+@pytest.fixture(autouse=True)
+def on_numpy(fresh_selection):
+    set_backend("numpy")
+
+
+def write_native(folder):
+    save_checkpoint(folder / "native", {"w": VALUES})
+    return folder / "native", next(folder.glob("native/data-*"))
+
+
+def write_safetensors(folder):
+    save_file({"w": VALUES}, folder / "w.safetensors")
+    return (folder / "w.safetensors",) * 2
+
+
+def write_npz(folder):
+    np.savez(folder / "w.npz", w=VALUES)
+    return (folder / "w.npz",) * 2
+
+
+def truncate(file):
+    os.truncate(file, 1000)
+
+
+def overwrite(file):
+    file.write_bytes(bytes(file.stat().st_size))
+
+
+@pytest.mark.parametrize("write", [write_native, write_safetensors])
+@pytest.mark.parametrize("harm", [truncate, overwrite])
+def test_a_file_rewritten_after_it_was_verified_is_an_error(tmp_path, monkeypatch, write, harm):
+    path, file = write(tmp_path)
+    os.utime(file, (0, 0))
+    apply = loading._Load.apply
+    monkeypatch.setattr(loading._Load, "apply", lambda load: harm(file) or apply(load))
+    with pytest.raises(CheckpointError, match=r"changed while it was being read.*only a part"):
+        load_checkpoint(path)
+
+
+def test_a_file_that_is_removed_or_renamed_over_is_still_read_whole(tmp_path):
+    (file := tmp_path / "file").write_bytes(VALUES.tobytes())
+    blob = LocalStorage(file).open()
+    file.unlink()
+    with borrowing():
+        assert blob.view(0, blob.size) == VALUES.tobytes()
+    assert blob.view(0, blob.size) == VALUES.tobytes()
+    blob.close()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has leases.")
+def test_a_writer_waits_for_a_mapped_view_and_no_longer(tmp_path):
+    (file := tmp_path / "file").write_bytes(VALUES.tobytes())
+    blob = LocalStorage(file).open()
+    writer = threading.Thread(target=truncate, args=(file,))
+    with borrowing():
+        view = blob.view(0, blob.size)
+        if not isinstance(view.obj, mmap.mmap):
+            pytest.skip("This file system is read with copies.")
+        writer.start()
+        writer.join(0.2)
+        assert writer.is_alive()
+        assert view == VALUES.tobytes()
+    writer.join(30)
+    assert file.stat().st_size == 1000
+    with borrowing(), pytest.raises(FileChangedError):
+        blob.view(0, blob.size)
+    blob.close()
+
+
+def refuse(code):
+    def refused(*arguments, **options):
+        raise OSError(code, os.strerror(code))
+
+    return refused
+
+
+@pytest.mark.parametrize("write", [write_native, write_safetensors, write_npz])
+@pytest.mark.parametrize("lack", ["mmap", "lease", "local", "preadv", "long reads"])
+def test_a_load_needs_only_plain_reads(tmp_path, monkeypatch, write, lack):
+    path, _ = write(tmp_path)
+    preadv = os.preadv
+    if lack == "mmap":  # As on FUSE with direct_io.
+        monkeypatch.setattr(mmap, "mmap", refuse(errno.ENODEV))
+    elif lack == "lease":  # As for another user's file.
+        monkeypatch.setattr(fcntl, "fcntl", refuse(errno.EACCES))
+    else:
+        monkeypatch.setattr(mapping, "_LOCAL_FILE_SYSTEMS", set())
+        monkeypatch.setattr("polyaccel.checkpoint.storage.local._READ", 1 << 19)
+    if lack == "preadv":
+        monkeypatch.delattr(os, "preadv")
+    elif lack == "long reads":
+        monkeypatch.setattr(os, "preadv", lambda fd, into, at: preadv(fd, [into[0][:9999]], at))
+    np.testing.assert_array_equal(load_checkpoint(path)["w"], VALUES)
+
+
+@pytest.mark.parametrize("blocking", [True, False])
+def test_a_mount_that_cannot_rename_is_found_out_before_any_data(tmp_path, monkeypatch, blocking):
+    save_checkpoint(tmp_path, generation(1))
+    monkeypatch.setattr(os, "replace", refuse(errno.ENOSYS))
+
+    def save():
+        with pytest.raises(CheckpointError, match=r"No data was written.*save to its URL"):
+            save_checkpoint(tmp_path, generation(2), blocking=blocking).wait()
+
+    assert "write" not in {operation.name for operation in trace(tmp_path, save)}
+    assert (loaded_number(tmp_path), debris(tmp_path)) == (1, [])
+
+
+def test_a_rename_that_nfs_repeats_is_still_a_commit(tmp_path):
+    def twice(operation, perform):
+        if operation.name == "replace" and operation.target.suffix == ".json":
+            perform()
+        return perform()
+
+    with watching(tmp_path, twice):
+        save_checkpoint(tmp_path, generation(1))
+    assert (loaded_number(tmp_path), debris(tmp_path)) == (1, [])
+
+
+def test_what_a_killed_save_left_is_removed_when_nothing_more_fits(tmp_path):
+    save_checkpoint(tmp_path, generation(1), step=1)
+    (killed := tmp_path / "step-00000002").mkdir()
+    (killed / "saving-2-0123456789ab.open").touch()
+    (hog := killed / "data-2-0123456789ab-0-0.safetensors").touch()
+
+    def full(operation, perform):
+        if operation.name in ("mkdir", "create", "write") and hog.exists():
+            refuse(errno.ENOSPC)()
+        return perform()
+
+    with watching(tmp_path, full):
+        save_checkpoint(tmp_path, generation(3), step=3)
+    assert (loaded_number(tmp_path), debris(tmp_path)) == (3, [])
