@@ -10,7 +10,6 @@ from functools import cached_property
 from typing import TYPE_CHECKING, cast
 
 from polyaccel.errors import FrameworkUnavailableError, UnsupportedError
-from polyaccel.plugin.layouts import Layouts
 from polyaccel.plugin.version import API_VERSION as API_VERSION
 
 if TYPE_CHECKING:
@@ -18,6 +17,8 @@ if TYPE_CHECKING:
     from polyaccel.plugin.device import Devices
     from polyaccel.plugin.files import Files
     from polyaccel.plugin.gradients import Gradients
+    from polyaccel.plugin.layers import Layers
+    from polyaccel.plugin.layouts import Layouts
     from polyaccel.plugin.parallel import Parallel
     from polyaccel.plugin.precision import Precision
     from polyaccel.plugin.probes import Probes
@@ -26,13 +27,17 @@ if TYPE_CHECKING:
     from polyaccel.plugin.tensors import Tensors
 
 
+class MissingPartError(UnsupportedError):
+    """A call needs a part that the backend lacks, and that has no default."""
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Framework:
     """A tensor library, described without importing it.
 
     Its behaviour lives in parts. The part `tensors` is the object `TENSORS` in the module
     `<package>.tensors`, and so on for the others. Each is imported when first needed. Only
-    `devices` and `tensors` are required.
+    `devices` and `tensors` are required; all others but `gradients` and `probes` have defaults.
 
     Attributes:
         name: What users type, and the module that is imported.
@@ -80,14 +85,22 @@ class Framework:
         explain = getattr(importlib.import_module(self.package), "explain_import_error", None)
         return (explain and explain(error)) or f"Mend or reinstall {self.name}."
 
+    def has_part(self, name: str) -> bool:
+        """Whether the backend has a part of its own, and not just the default."""
+        return importlib.util.find_spec(f"{self.package}.{name}") is not None
+
     def _part(self, name: str) -> object:
         self.load()
         module = f"{self.package}.{name}"
-        if importlib.util.find_spec(module) is None:
-            raise UnsupportedError(
+        if self.has_part(name):
+            return getattr(importlib.import_module(module), name.upper())
+        from polyaccel.plugin.defaults import DEFAULTS  # It imports every part's interface.
+
+        if name not in DEFAULTS:
+            raise MissingPartError(
                 f"The {self.name} backend has no {name} part (no module {module})."
             )
-        return getattr(importlib.import_module(module), name.upper())
+        return DEFAULTS[name](self)
 
     @cached_property
     def devices(self) -> Devices:
@@ -119,10 +132,11 @@ class Framework:
 
     @cached_property
     def layouts(self) -> Layouts:
-        if importlib.util.find_spec(f"{self.package}.layouts") is None:
-            return Layouts()
-        part: Layouts = self._part("layouts")
-        return part
+        return cast("Layouts", self._part("layouts"))
+
+    @cached_property
+    def layers(self) -> Layers:
+        return cast("Layers", self._part("layers"))
 
     @cached_property
     def state(self) -> State:

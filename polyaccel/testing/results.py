@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeVar
 from unittest import SkipTest
 
+from polyaccel.plugin.framework import MissingPartError
 from polyaccel.testing.subject import Subject
 
 T = TypeVar("T")
@@ -42,7 +43,7 @@ class Check(NamedTuple):
         try:
             subject.require(*self.needs)
             self.body(subject)
-        except SkipTest as skip:
+        except (SkipTest, MissingPartError) as skip:
             return Result(self.name, "skip", str(skip))
         except Exception as error:
             kind = "" if type(error) is AssertionError else f"{type(error).__name__}: "

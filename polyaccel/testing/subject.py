@@ -109,6 +109,11 @@ class Subject:
             if not self.backend.supports(name):
                 raise SkipTest(f"the row does not claim {name}")
 
+    def require_part(self, name: str) -> None:
+        """Skip the check if the backend has only the default for a part."""
+        if not self.backend.impl.has_part(name):
+            raise SkipTest(f"the backend has no {name} part")
+
     def require_autodiff(self) -> None:
         """Skip the check on a framework that cannot differentiate."""
         if type(self.backend.impl.gradients).differentiate is Gradients.differentiate:
@@ -139,6 +144,7 @@ class Subject:
 
     def draw(self) -> Array:
         """Random numbers from the device's generator."""
+        self.require_part("seeding")
         drawn: Array = pa.to_numpy(self.probes.uniform(16, self.backend.device))
         return drawn
 

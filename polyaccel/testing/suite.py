@@ -130,6 +130,8 @@ def _area(name: str) -> str:
 
 def _why_not_two_ranks(backend: pa.Backend) -> str | None:
     row = backend.row
+    if not backend.impl.has_part("collectives"):
+        return "the backend has no collectives part"
     if not backend.supports("collectives"):
         return "the row does not claim collectives"
     if not (row.is_host or row.shareable or row.count() >= ranks.RANKS):

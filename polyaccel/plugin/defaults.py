@@ -1,0 +1,113 @@
+"""The parts of a backend that has only `devices` and `tensors`. They work through the host."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from typing import Any, NoReturn, Protocol
+
+from polyaccel.errors import UnsupportedError
+from polyaccel.plugin.collectives import Collectives, Rendezvous
+from polyaccel.plugin.device import Devices, DeviceSpec
+from polyaccel.plugin.layers import Layers
+from polyaccel.plugin.layouts import Layouts
+from polyaccel.plugin.parallel import Parallel
+from polyaccel.plugin.precision import Precision
+from polyaccel.plugin.seeding import Seeding
+from polyaccel.plugin.state import Read, State
+from polyaccel.plugin.tensors import Array, Tensors
+
+
+class _Required(Protocol):
+    """A `Framework`'s name and its two required parts."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def devices(self) -> Devices: ...
+    @property
+    def tensors(self) -> Tensors: ...
+
+
+def _placed_like(framework: _Required, array: Array, like: Any) -> Any:
+    kind, index = framework.tensors.device_of(like)
+    rows = (*framework.devices.rows, *framework.devices.discover())
+    return framework.tensors.from_host(array, next(r for r in rows if r.kind == kind).native(index))
+
+
+class _NoGenerators(Seeding):
+    """The core still seeds and saves Python's and NumPy's generators."""
+
+    def __init__(self, framework: _Required) -> None:
+        self._name = framework.name
+        self._warned = False
+
+    def seed(self, seed: int) -> None:
+        if not self._warned:
+            self._warned = True
+            logging.getLogger("polyaccel").warning(
+                "The %s backend has no seeding part, so set_seed seeds Python and NumPy only. If "
+                "%s has generators of its own, seed them yourself.",
+                *(self._name, self._name),
+            )
+
+    def get_state(self) -> None:
+        return None
+
+    def set_state(self, state: Any) -> None:
+        pass
+
+
+class _HostRows(Parallel):
+    def __init__(self, framework: _Required) -> None:
+        self._framework = framework
+
+    def take(self, tensor: Any, indices: Array) -> Any:
+        return _placed_like(
+            self._framework, self._framework.tensors.to_host(tensor)[indices], tensor
+        )
+
+    def snapshot(self, tensor: Any) -> Any:
+        return _placed_like(self._framework, self._framework.tensors.to_host(tensor), tensor)
+
+
+class _HostState(State):
+    def __init__(self, framework: _Required) -> None:
+        super().__init__(framework.tensors)
+        self._framework = framework
+
+    def restore(self, like: Any, read: Read) -> Any:
+        return _placed_like(self._framework, read(), like)
+
+
+class _OneRank(Collectives):
+    """On one rank the core needs no engine."""
+
+    def __init__(self, framework: _Required) -> None:
+        self._name = framework.name
+
+    def check_launcher(self, launcher: str) -> NoReturn:
+        raise UnsupportedError(
+            f"The {self._name} backend has no collectives part, so it cannot run on several "
+            "ranks. Run one process."
+        )
+
+    def join(self, rendezvous: Rendezvous, row: DeviceSpec | None, index: int) -> None:
+        self.check_launcher(rendezvous.launcher)
+
+    def leave(self) -> None:
+        pass
+
+    def gather(self, buffer: Array) -> Array:
+        return buffer[None]
+
+
+DEFAULTS: dict[str, Callable[[_Required], object]] = {
+    "collectives": _OneRank,
+    "layers": lambda _: Layers(),
+    "layouts": lambda _: Layouts(),
+    "parallel": _HostRows,
+    "precision": lambda _: Precision(),
+    "seeding": _NoGenerators,
+    "state": _HostState,
+}
