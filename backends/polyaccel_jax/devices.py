@@ -11,6 +11,7 @@ import jax
 from jax.extend.backend import backends
 
 from polyaccel.plugin import Devices, DeviceSpec, MemoryStats, errors
+from polyaccel_keras import attach_keras
 
 _start_failures: list[str] = []
 
@@ -43,6 +44,8 @@ class JaxDevice(DeviceSpec):
     framework: ClassVar[str] = "jax"
     # These follow from how JAX works, so that no device has them.
     always_lacks = frozenset({"autocast", "dynamic_shapes", "pinned_memory", "sparse", "streams"})
+    can_shard: ClassVar[bool] = True
+    loads_first: ClassVar[bool] = True  # JAX reads its list of platforms once.
 
     platform: str | None = None
     install: str | None = None
@@ -74,6 +77,11 @@ class JaxDevice(DeviceSpec):
             if _start_failures:
                 return _start_failures[0]
             advice = f" Its plugin comes with: {self.install}" if self.install else ""
+            if self.requires:
+                advice += (
+                    f" If JAX had started before {self.requires} was imported, call "
+                    "polyaccel.set_backend before the first JAX computation."
+                )
             if allowed := jax.config.values["jax_platforms"]:
                 advice = f" JAX_PLATFORMS allows only {allowed!r}."
             return f"{str(error).rstrip('.')}.{advice}"
@@ -145,6 +153,9 @@ class JaxDevices(Devices):
             for name, client in _platforms().items()
             if client.platform != CUDA.platform
         ]
+
+    def after_selection(self) -> None:
+        attach_keras()
 
     def parse(self, device: object) -> tuple[str, int | None] | None:
         if not isinstance(device, jax.Device):

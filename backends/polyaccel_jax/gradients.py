@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 
 from polyaccel.plugin.gradients import Axes, Differentiated, Gradients, Kind, Reduction, T, Tensor
+from polyaccel_jax import models
+from polyaccel_jax.meshes import is_key, is_off_mesh, without_mesh
 
 
 def _widen(x: Tensor) -> Tensor:
@@ -35,6 +37,11 @@ def _on_mixed_devices(tensors: Any) -> bool:
     return len({frozenset(sharding.device_set) for sharding in shardings}) > 1
 
 
+def _uncommit_scalar(x: Tensor) -> Tensor:
+    """A norm that is tied to no device can be used under any mesh."""
+    return jnp.asarray(jax.device_get(x)) if _is_committed(x) and not x.ndim else x
+
+
 @functools.cache
 def _compiled(rule: Callable[..., Any]) -> Callable[..., Any]:
     return jax.jit(rule, static_argnums=(0, 1))
@@ -47,6 +54,8 @@ class JaxGradients(Gradients):
         dtype = getattr(leaf, "dtype", None)
         if dtype is None:
             return "other"
+        if is_key(leaf) or dtype == jax.dtypes.float0:
+            return "absent"
         if jnp.issubdtype(dtype, jnp.floating):
             return "real"
         return "complex" if jnp.issubdtype(dtype, jnp.complexfloating) else "other"
@@ -90,9 +99,18 @@ class JaxGradients(Gradients):
         (value, aux), grads = jax.value_and_grad(fn, has_aux=True)(list(inputs))
         return Differentiated(value, aux, grads)
 
+    def differentiate_model(
+        self, fn: Callable[[Any], tuple[Tensor, Any]], argument: Any
+    ) -> Differentiated | None:
+        return models.differentiate(fn, argument) if models.has_constants(argument) else None
+
     def run(self, rule: Callable[..., T], options: object, *tensors: Any) -> T:
         chosen = rule if _on_mixed_devices(tensors) else _compiled(rule)
-        return chosen(self, options, *tensors)
+        if not is_off_mesh(tensors):
+            return chosen(self, options, *tensors)
+        with without_mesh():
+            result: T = jax.tree.map(_uncommit_scalar, chosen(self, options, *tensors))
+        return result
 
     def sum_squares(self, x: Tensor) -> Tensor:
         wide = _widen(x)
@@ -103,6 +121,8 @@ class JaxGradients(Gradients):
     ) -> T:
         # On an accelerator, a conditional makes the host wait for its predicate.
         if not self.is_traced(values[0]) or jax.default_backend() != "cpu":
+            return safe()
+        if jax.sharding.get_abstract_mesh().manual_axes:  # The branches' types would differ.
             return safe()
         valid, result = quick()
         chosen: T = jax.lax.cond(valid, lambda: result, safe)

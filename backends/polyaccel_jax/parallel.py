@@ -11,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from polyaccel.plugin import Array, errors
 from polyaccel.plugin.parallel import GlobalArrays, LocalValues, Parallel
+from polyaccel_jax.meshes import computing_on, rows_of
 
 AXIS = "batch"
 
@@ -44,8 +45,7 @@ class JaxGlobalArrays(GlobalArrays):
         if not tensor.is_fully_replicated:
             raise errors.InvalidValueError(
                 f"An array of shape {tensor.shape} is sharded over the ranks, so this rank has no "
-                "whole copy of it. Gather it with jax.experimental.multihost_utils."
-                "process_allgather."
+                "whole copy of it. Gather it with polyaccel.full_state_dict."
             )
         return tensor.addressable_data(0)
 
@@ -55,14 +55,29 @@ class JaxGlobalArrays(GlobalArrays):
         shards = tensor.addressable_shards
         if tensor.is_fully_replicated:
             return LocalValues(np.asarray(shards[0].data), all(s.replica_id for s in shards))
-        if shards[0].data.shape[1:] != tensor.shape[1:]:
-            raise errors.UnsupportedError(
-                f"An array of shape {tensor.shape} is sharded on another axis than its first. "
-                "Reduce it to one value for each sample first."
-            )
-        own = sorted((s for s in shards if s.replica_id == 0), key=lambda s: s.index[0].start)
-        empty = np.empty((0, *tensor.shape[1:]), tensor.dtype)
-        return LocalValues(np.concatenate([empty, *(np.asarray(s.data) for s in own)]))
+        # Ranks that share a batch each hold its rows. Of any other copies, only the first counts.
+        mesh = getattr(tensor.sharding, "mesh", None)
+        spec = getattr(tensor.sharding, "spec", ())
+        is_batch = mesh is not None and tuple(spec)[:1] == tuple(rows_of(mesh).sharding.spec)
+        blocks: dict[int, dict[str, Any]] = {}
+        for shard in shards:
+            if is_batch or shard.replica_id == 0:
+                blocks.setdefault(shard.index[0].start or 0, {})[str(shard.index)] = shard
+        rows = [_whole_rows(tensor, list(blocks[start].values())) for start in sorted(blocks)]
+        return LocalValues(np.concatenate([np.empty((0, *tensor.shape[1:]), tensor.dtype), *rows]))
+
+
+def _whole_rows(tensor: Any, shards: list[Any]) -> Array:
+    """The rows that `shards` make up together."""
+    rows = np.empty((shards[0].data.shape[0], *tensor.shape[1:]), tensor.dtype)
+    if sum(shard.data.size for shard in shards) != rows.size:
+        raise errors.UnsupportedError(
+            f"An array of shape {tensor.shape} is sharded over the ranks on another axis than its "
+            "first. Reduce it to one value for each sample first."
+        )
+    for shard in shards:
+        rows[:, *shard.index[1:]] = np.asarray(shard.data)
+    return rows
 
 
 @jax.jit
@@ -74,10 +89,12 @@ class JaxParallel(Parallel):
     global_arrays = JaxGlobalArrays()
 
     def take(self, tensor: Any, indices: Array) -> Any:
-        return _take(tensor, indices)  # Eager indexing dispatches several programs.
+        with computing_on(tensor):
+            return _take(tensor, indices)  # Eager indexing dispatches several programs.
 
     def snapshot(self, tensor: Any) -> Any:
-        return tensor.copy()  # The caller may donate the original to its next step.
+        with computing_on(tensor):
+            return tensor.copy()  # The caller may donate the original to its next step.
 
 
 PARALLEL = JaxParallel()

@@ -13,7 +13,8 @@ import numpy as np
 
 from polyaccel.plugin import DType, errors
 from polyaccel.plugin.state import Held, Read, Region, Shard, State, Stateful
-from polyaccel_jax.tensors import TENSORS, is_key
+from polyaccel_jax.meshes import active_mesh, is_key, without_mesh
+from polyaccel_jax.tensors import TENSORS
 from polyaccel_keras import keras_adapter
 
 _ALIGNMENT = 64  # JAX's CPU client adopts a buffer that is aligned so, without copying it again.
@@ -30,6 +31,17 @@ def _aligned_copy(array: Any) -> Any:
     copy = np.ndarray(array.shape, array.dtype, raw.data, -raw.ctypes.data % _ALIGNMENT)
     np.copyto(copy, array)
     return copy
+
+
+def _sharding_of(template: Any) -> Any:
+    """`eval_shape` gives shardings over an abstract mesh, which stands for the active one."""
+    sharding = template.sharding
+    if not isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
+        return sharding
+    mesh = active_mesh()
+    if mesh is None and any(sharding.spec):
+        raise errors.InvalidTypeError("its mesh is abstract. Load under jax.set_mesh")
+    return mesh and jax.NamedSharding(mesh, sharding.spec)
 
 
 def _held(variable: Any) -> Held:
@@ -49,6 +61,14 @@ class GraphState(Stateful):
 
     def __init__(self, root: Any) -> None:
         self._root = root
+        self.is_model = isinstance(root, sys.modules["flax.nnx"].Module)
+
+    def frozen(self) -> list[str]:
+        nnx = sys.modules["flax.nnx"]
+        nodes = nnx.iter_graph(self._root)
+        changing = nnx.Param | nnx.BatchStat | nnx.RngState
+        trained = {".".join(map(str, path)) for path, node in nodes if isinstance(node, changing)}
+        return [name for name in self.state() if name not in trained]
 
     def state(self) -> dict[str, Held]:
         nnx = sys.modules["flax.nnx"]
@@ -81,7 +101,10 @@ class JaxState(State):
 
     def describe(self, tensor: Any) -> tuple[DType, tuple[int, ...]]:
         if is_key(tensor):
-            tensor = jax.eval_shape(jax.random.key_data, tensor)
+            with without_mesh():
+                tensor = jax.eval_shape(
+                    jax.random.key_data, jax.ShapeDtypeStruct(tensor.shape, tensor.dtype)
+                )
         return super().describe(tensor)
 
     def check_has_values(self, tensor: Any) -> None:
@@ -103,7 +126,7 @@ class JaxState(State):
         ]
 
     def regions(self, tensor: Any) -> Sequence[Region] | None:
-        sharding = tensor.sharding
+        sharding = _sharding_of(tensor)
         if sharding is None or sharding.is_fully_addressable:
             return None
         shape = self.describe(tensor)[1]
@@ -121,8 +144,12 @@ class JaxState(State):
         return self.tensors.to_host(tensor)
 
     def restore(self, like: Any, read: Read) -> Any:
+        sharding = _sharding_of(like)
+        with without_mesh():
+            return self._restore(like, sharding, read)
+
+    def _restore(self, like: Any, sharding: Any, read: Read) -> Any:
         shape = self.describe(like)[1]
-        sharding = like.sharding
         if sharding is not None and len(sharding.device_set) > 1:
             data = jax.make_array_from_callback(
                 shape, sharding, lambda index: _aligned_copy(read(_region(index or (), shape)))
@@ -139,7 +166,7 @@ class JaxState(State):
 
     def create(self, read: Read, device: Any) -> Any:
         # Uncommitted, like the Python number that it may replace beside arrays on many devices.
-        with jax.default_device(device):
+        with without_mesh(), jax.default_device(device):
             return jax.device_put(_aligned_copy(read())).block_until_ready()
 
 

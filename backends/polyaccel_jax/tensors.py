@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -12,10 +12,15 @@ import numpy as np
 
 from polyaccel.plugin import Array, DType, Node, Placement, Tensors, errors, is_floating
 from polyaccel_jax.devices import DEVICES
-
-
-def is_key(tensor: Any) -> bool:
-    return not isinstance(tensor.dtype, np.dtype)
+from polyaccel_jax.meshes import (
+    active_mesh,
+    computing_on,
+    distribute,
+    is_key,
+    replicated,
+    without_mesh,
+)
+from polyaccel_jax.models import hide_functions, is_standard
 
 
 def _split_registered(value: Any) -> Node:
@@ -28,7 +33,34 @@ def _split_registered(value: Any) -> Node:
         getattr(path[0], "name", getattr(path[0], "key", index))
         for index, (path, _) in enumerate(entries)
     ]
-    return Node(keys, [child for _, child in entries], definition.unflatten)
+    # A model's functions, such as its activation, are part of its code and not of its state.
+    children, restore = hide_functions([child for _, child in entries])
+    return Node(keys, children, lambda new: definition.unflatten(restore(new)))
+
+
+def _put(value: Any, device: Any, **options: Any) -> Any:
+    """`device_put`. Under a mesh, JAX refuses an array that is committed to one device."""
+    mesh = active_mesh()
+    # With several processes, an uncommitted array would pass for one that all of them share.
+    if mesh is None or mesh.is_multi_process or device not in mesh.local_devices:
+        with without_mesh():
+            return jax.device_put(value, device, **options)
+    if isinstance(value, jax.Array) and value.committed:
+        return jax.device_put(value, replicated(mesh), **options)
+    with without_mesh(), jax.default_device(device):
+        return jax.device_put(value, **options)
+
+
+def _spread(tensor: Any, sharding: Any) -> Any:
+    try:
+        sharding.shard_shape(tensor.shape)
+    except (ValueError, IndexError) as error:
+        raise errors.InvalidValueError(
+            f"An array of shape {tensor.shape} cannot take the sharding {sharding}. Place each "
+            "array with one that divides it, or let parallelize choose."
+        ) from error
+    with without_mesh():
+        return distribute(tensor, sharding)
 
 
 class JaxTensors(Tensors):
@@ -37,7 +69,7 @@ class JaxTensors(Tensors):
 
     def splitter(self, cls: type) -> Callable[[Any], Node] | None:
         # The core opens the standard containers itself, and keeps their order and attributes.
-        if cls.__module__ in ("builtins", "collections") or hasattr(cls, "_fields"):
+        if is_standard(cls):
             return None
         return _split_registered if jax.tree_util.is_tree_node(cls) else None
 
@@ -69,11 +101,12 @@ class JaxTensors(Tensors):
 
     def to_host(self, tensor: Any) -> Array:
         if is_key(tensor):
-            tensor = jax.random.key_data(tensor)
+            with computing_on(tensor):
+                tensor = jax.random.key_data(tensor)
         if not (tensor.is_fully_addressable or tensor.is_fully_replicated):
             raise errors.ConversionError(
                 "This jax.Array is sharded over several processes. Gather it on every rank with "
-                "jax.experimental.multihost_utils.process_allgather(array, tiled=True)."
+                "polyaccel.full_state_dict(tree), which gives NumPy arrays."
             )
         return np.asarray(tensor)
 
@@ -85,12 +118,12 @@ class JaxTensors(Tensors):
 
     def from_host(self, array: Array, device: Any) -> Any:
         # device_put keeps aliasing an aligned array, and reads any other after it has returned.
-        return jax.device_put(np.array(array, order="C"), device)
+        return _put(np.array(array, order="C"), device)
 
     def share(self, array: Array, device: Any) -> Any | None:
         if not array.flags.c_contiguous:
             return None
-        tensor = jax.device_put(array, device, may_alias=True)
+        tensor = _put(array, device, may_alias=True)
         if self.is_traced(tensor):
             return None
         return tensor if tensor.unsafe_buffer_pointer() == array.ctypes.data else None
@@ -98,30 +131,55 @@ class JaxTensors(Tensors):
     def lend(self, tensor: Any, dtype: DType) -> Any | None:
         if [device.platform for device in tensor.sharding.device_set] not in (["gpu"], ["cpu"]):
             return None
-        return tensor.astype(dtype).block_until_ready()
+        with without_mesh():
+            return tensor.astype(dtype).block_until_ready()
 
     def copy_lent(self, lent: Any, device: Any) -> Any | None:
         if device.platform not in ("gpu", "cpu"):
             return None
-        return jax.device_put(jnp.from_dlpack(lent).copy(), device).block_until_ready()
+        with without_mesh():
+            copy = jnp.from_dlpack(lent).copy()
+        return _put(copy, device).block_until_ready()
 
     def move(self, tensor: Any, to: Placement) -> Any:
         copy = bool(to.copy)
         dtype = None if to.dtype is None else self.dtype_of(tensor)
         if dtype is not None and is_floating(dtype) and dtype != to.dtype:
             to.allow_copy(f"cast {dtype} to {to.dtype}")
-            tensor, copy = tensor.astype(to.dtype), False
+            with computing_on(tensor):
+                tensor, copy = tensor.astype(to.dtype), False
         if isinstance(tensor, jax.core.Tracer):
+            if to.sharding is not None:
+                return jax.device_put(tensor, to.sharding)
             # A compiled function runs where its inputs are, and cannot move them.
             return jax.device_put(tensor, to.device) if to.keep_graph else tensor
-        if tensor.sharding.device_set == {to.device}:
-            return tensor.copy() if copy else tensor
-        to.allow_copy(f"move an array to {to.device}")
-        return jax.device_put(tensor, to.device, may_alias=False)
+        if to.sharding is not None:
+            is_placed = tensor.sharding == to.sharding and tensor.committed
+        elif len(devices := tensor.sharding.device_set) > 1:
+            is_placed = not to.named and next(iter(devices)).client is to.device.client
+        else:
+            is_placed = devices == {to.device}
+        if not is_placed:
+            to.allow_copy(f"move an array to {to.sharding or to.device}")
+            if to.sharding is None and to.named and not to.keep_graph:
+                return jax.device_put(tensor, to.device, may_alias=False)
+            if to.sharding is None:
+                return _put(tensor, to.device, may_alias=False)
+            tensor = _spread(tensor, to.sharding)
+        if not copy:
+            return tensor
+        with computing_on(tensor):
+            return tensor.copy()
 
-    def default_device(self, device: Any) -> AbstractContextManager[object]:
-        scope: AbstractContextManager[object] = jax.default_device(device)
-        return scope
+    def first_device(self, sharding: object) -> Any | None:
+        if not isinstance(sharding, jax.sharding.Sharding):
+            return None
+        return min(sharding.addressable_devices, key=lambda device: device.id)
+
+    @contextmanager
+    def default_device(self, device: Any) -> Iterator[None]:
+        with without_mesh(), jax.default_device(device):
+            yield
 
 
 TENSORS = JaxTensors()

@@ -14,6 +14,7 @@ from typing import Any, ClassVar
 import tensorflow as tf
 
 from polyaccel.plugin import Devices, DeviceSpec, MemoryStats, errors
+from polyaccel_keras import attach_keras
 from polyaccel_tensorflow import private
 
 _log = logging.getLogger("polyaccel")
@@ -211,6 +212,9 @@ class TensorFlowDevices(Devices):
             for name in sorted(types)
             if not name.startswith("XLA_") and name != "TPU_SYSTEM"
         ]
+
+    def after_selection(self) -> None:
+        attach_keras()
 
     def parse(self, device: object) -> tuple[str, int | None] | None:
         if isinstance(device, tf.config.LogicalDevice | tf.config.PhysicalDevice):

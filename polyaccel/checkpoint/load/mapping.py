@@ -1,11 +1,14 @@
-"""Renames, drops and transposes the entries of a checkpoint before they are matched."""
+"""Renames, drops and converts the entries of a checkpoint before they are matched."""
 
 from __future__ import annotations
 
 import re
+from abc import ABC, abstractmethod
 from collections import Counter, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 
 from polyaccel.checkpoint.format.source import (
     ByRank,
@@ -15,12 +18,23 @@ from polyaccel.checkpoint.format.source import (
     join,
     named_leaves,
 )
+from polyaccel.checkpoint.load.slot_names import slot_aliases
 from polyaccel.errors import CheckpointMismatchError, InvalidTypeError, InvalidValueError
 from polyaccel.plugin.state import Region
 from polyaccel.plugin.tensors import Array
 
-Target: TypeAlias = str | tuple[str, Sequence[int]] | None
-KeyMapping: TypeAlias = Mapping[str, Target] | Callable[[str], Target]
+
+class ReadyMapping(ABC):
+    """A mapping that `pair_models` made."""
+
+    @abstractmethod
+    def rewrite(self, tree: Any) -> Any:
+        """The saved tree, in the shape of the target."""
+
+
+Function: TypeAlias = Callable[[Any], Any]
+Target: TypeAlias = str | Function | tuple[str, Sequence[int] | Function] | None
+KeyMapping: TypeAlias = Mapping[str, Target] | Callable[[str], Target] | ReadyMapping
 
 _DROP = object()
 
@@ -32,9 +46,11 @@ class _Edited(dict[Any, Any]):
 class _Move(NamedTuple):
     name: str | None
     axes: tuple[int, ...] | None = None
+    function: Function | None = None
 
 
-def _parse(key: str, target: object) -> _Move:
+def parse_target(key: str, target: object) -> _Move:
+    """What a rule does to the entry `key`."""
     match target:
         case None | str():
             return _Move(target)
@@ -42,10 +58,61 @@ def _parse(key: str, target: object) -> _Move:
             order = tuple(axis for axis in axes if isinstance(axis, int))
             if len(order) == len(axes):
                 return _Move(name, order)
+        case [str(name), function] if callable(function):
+            return _Move(name, function=function)
+        case function if callable(function):
+            return _Move(key, function=function)
     raise InvalidTypeError(
-        f"mapping gives {target!r} for {key!r}. Give a new name, (a new name, the order of the "
-        "axes), or None to drop it."
+        f"mapping gives {target!r} for {key!r}. Give a new name, a function of the array, a pair "
+        "of a new name and such a function or an order of the axes, or None to drop it."
     )
+
+
+class _Computed(LazyTensor):
+    """A function of a saved tensor. Its dtype and shape are learnt by calling it on zeros."""
+
+    __slots__ = ("_base", "_function", "_name")
+
+    def __init__(self, base: LazyTensor, name: str, function: Function) -> None:
+        self._base, self._name, self._function = base, name, function
+        with np.errstate(all="ignore"):
+            sample = np.asarray(_call(function, np.zeros(base.shape, base.dtype), name))
+        if sample.dtype.hasobject:
+            raise InvalidTypeError(f"mapping's function for {name} must return an array.")
+        super().__init__(sample.dtype, sample.shape, base.origin)
+
+    def request(self, region: Region | None = None) -> Request:
+        return self._base.request()
+
+    def read(self, region: Region | None = None) -> Array:
+        # A copy, since the function may change its argument.
+        array = np.asarray(_call(self._function, np.array(self._base.read()), self._name))
+        if (array.dtype, array.shape) != (self.dtype, self.shape):
+            raise CheckpointMismatchError(
+                f"mapping's function for {self._name} gave {self.dtype}{list(self.shape)} for "
+                f"zeros and {array.dtype}{list(array.shape)} for the saved values. Its result's "
+                "dtype and shape must not depend on the values."
+            )
+        return array[region] if region else array
+
+
+def _call(function: Function, value: Any, name: str) -> Any:
+    try:
+        return function(value)
+    except Exception as error:
+        what = f"of shape {value.shape}" if isinstance(value, np.ndarray) else repr(value)
+        raise CheckpointMismatchError(
+            f"mapping's function failed on {name}, {what}: {type(error).__name__}: {error}"
+        ) from error
+
+
+def transform(leaf: Any, name: str, function: Function) -> Any:
+    """`function` of a saved leaf. A tensor's is computed when it is read."""
+    if isinstance(leaf, ByRank):
+        return ByRank([transform(value, name, function) for value in leaf.values])
+    if isinstance(leaf, LazyTensor):
+        return _Computed(leaf, name, function)
+    return _call(function, leaf, name)
 
 
 class _Transposed(LazyTensor):
@@ -69,13 +136,14 @@ class _Transposed(LazyTensor):
 class _Rules:
     """Rules for dotted prefixes. The longest match wins, then an exact one."""
 
-    def __init__(self, rules: Mapping[str, Target]) -> None:
+    def __init__(self, rules: Mapping[str, Target], aliases: Mapping[str, str]) -> None:
+        self._aliases = aliases
         self._moves: dict[str, _Move] = {}
         self._patterns: dict[int, list[tuple[re.Pattern[str], str]]] = {}
         for key, target in rules.items():
             if not isinstance(key, str):
                 raise InvalidTypeError(f"mapping's keys are dotted names, and {key!r} is not.")
-            move = self._moves[key] = _parse(key, target)
+            move = self._moves[key] = parse_target(key, target)
             if move.name and move.name.count("*") > key.count("*"):
                 raise InvalidValueError(f"mapping: {move.name!r} has more * than {key!r}.")
             if "*" in key:
@@ -84,8 +152,25 @@ class _Rules:
         self.unused = dict.fromkeys(self._moves)
 
     def __call__(self, name: str) -> _Move:
+        matches = self._matches(name)
+        if alias := self._alias(name):  # Only a rule that needs the alias goes by it.
+            matches = {k: m for k, m in self._matches(alias).items() if k not in matches} | matches
+        for key in matches:
+            self.unused.pop(key, None)
+        return next(iter(matches.values()), _Move(name))
+
+    def _alias(self, name: str) -> str | None:
+        prefix = name
+        while self._aliases and prefix:
+            if prefix in self._aliases:
+                return self._aliases[prefix] + name[len(prefix) :]
+            prefix = prefix.rpartition(".")[0]
+        return None
+
+    def _matches(self, name: str) -> dict[str, _Move]:
+        """What each rule that matches would do to the name, the best rule first."""
         parts = name.split(".") if name else []
-        best = None
+        matches: dict[str, _Move] = {}
         for length in range(len(parts), -1, -1):
             prefix = ".".join(parts[:length])
             fits: list[tuple[str, Sequence[str]]] = [(prefix, ())] if prefix in self._moves else []
@@ -93,9 +178,8 @@ class _Rules:
                 if found := pattern.fullmatch(prefix):
                     fits.append((key, found.groups()))
             for key, stars in fits:
-                self.unused.pop(key, None)
-                best = best or self._apply(self._moves[key], stars, parts[length:])
-        return best or _Move(name)
+                matches.setdefault(key, self._apply(self._moves[key], stars, parts[length:]))
+        return matches
 
     @staticmethod
     def _apply(move: _Move, stars: Sequence[str], rest: list[str]) -> _Move:
@@ -103,14 +187,15 @@ class _Rules:
             return move
         head, *tails = move.name.split("*")
         head += "".join(star + tail for star, tail in zip(stars, tails, strict=False))
-        return _Move(".".join([head, *rest] if head else rest), move.axes)
+        return move._replace(name=".".join([head, *rest] if head else rest))
 
 
 class _Rewrite:
     def __init__(self, rule: Callable[[str], _Move], leaves_only: bool) -> None:
         self._rule = rule
         self._leaves_only = leaves_only
-        self._transposed: dict[tuple[int, tuple[int, ...]], LazyTensor] = {}
+        # Tied tensors are one object, and stay so under the same change.
+        self._changed: dict[tuple[int, object], Any] = {}
         self.moved: list[tuple[str, Any]] = []
 
     def visit(self, node: Any, name: str, default: str | None) -> Any:
@@ -118,7 +203,7 @@ class _Rewrite:
         children = None if isinstance(node, ByRank) or not _nonempty(node) else entries(node)
         move = _Move(default) if children and self._leaves_only else self._rule(name)
         if children is None:
-            node = self._transpose(node, name, move.axes)
+            node = self._compute(self._transpose(node, name, move.axes), name, move.function)
         else:
             kept = {}
             for key, child in children:
@@ -133,6 +218,13 @@ class _Rewrite:
             self.moved.append((move.name, node))
         return _DROP
 
+    def _compute(self, node: Any, name: str, function: Function | None) -> Any:
+        if function is None:
+            return node
+        if not isinstance(node, LazyTensor):
+            return transform(node, name, function)
+        return self._changed.setdefault((id(node), id(function)), _Computed(node, name, function))
+
     def _transpose(self, node: Any, name: str, axes: tuple[int, ...] | None) -> Any:
         if axes is None:
             return node
@@ -141,7 +233,7 @@ class _Rewrite:
             raise CheckpointMismatchError(
                 f"mapping orders the axes of {name} as {axes}, but it {what}."
             )
-        return self._transposed.setdefault((id(node), axes), _Transposed(node, axes))
+        return self._changed.setdefault((id(node), axes), _Transposed(node, axes))
 
 
 def _nonempty(node: object) -> bool:
@@ -190,16 +282,28 @@ def _prune(node: Any) -> Any:
     return kept or _DROP
 
 
+def _slot_advice(keys: Iterable[str]) -> str:
+    if not any(re.search(r"(^|\.)state\.[^\d*]", key) for key in keys):
+        return ""
+    return (
+        " An optimizer's slots go by their parameter's name if it was made from "
+        "named_parameters(), or from all of the one model saved beside it, in one group. "
+        "Otherwise give the parameter's index."
+    )
+
+
 def apply_mapping(tree: Any, mapping: KeyMapping | None) -> Any:
     """Rewrite a saved tree. An unused rule is an error, as it is likely a typo."""
     if mapping is None:
         return tree
+    if isinstance(mapping, ReadyMapping):
+        return mapping.rewrite(tree)
     rules = None
     if isinstance(mapping, Mapping):
-        rules = _Rules(mapping)
+        rules = _Rules(mapping, slot_aliases(tree))
         rewrite = _Rewrite(rules, leaves_only=False)
     elif callable(mapping):
-        rewrite = _Rewrite(lambda name: _parse(name, mapping(name)), leaves_only=True)
+        rewrite = _Rewrite(lambda name: parse_target(name, mapping(name)), leaves_only=True)
     else:
         raise InvalidTypeError(f"mapping is a dict or a function, not a {type(mapping).__name__}.")
     result = rewrite.visit(tree, "", "")
@@ -208,6 +312,7 @@ def apply_mapping(tree: Any, mapping: KeyMapping | None) -> Any:
         raise CheckpointMismatchError(
             f"mapping names {', '.join(map(repr, rules.unused))}, which the checkpoint does not "
             f"have. Its names start with: {top}. `polyaccel checkpoint show` lists them all."
+            + _slot_advice(rules.unused)
         )
     for name, node in sorted(rewrite.moved, key=lambda move: move[0].count(".") + bool(move[0])):
         result = _insert(result, name, node, name)

@@ -1,0 +1,201 @@
+"""The data of `fit`, `evaluate` and `predict`, read through a `Loader`."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import random
+from collections import deque
+from collections.abc import Iterator, Mapping
+from itertools import chain, count, islice
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+import polyaccel as pa
+from polyaccel.plugin import errors
+
+_log = logging.getLogger("polyaccel")
+_DEFAULT_BATCH_SIZE = 32  # Keras's.
+
+
+class Batch(NamedTuple):
+    """This rank's part of a batch.
+
+    Attributes:
+        data: Inputs, targets and sample weights, of which the last two may be None.
+        rows: The real samples. With none, `data` is empty or holds a filler.
+    """
+
+    data: tuple[Any, Any, Any]
+    rows: int
+
+
+def map_arrays(function: Any, tree: Any) -> Any:
+    return keras.tree.map_structure(lambda x: None if x is None else function(x), tree)
+
+
+def count_rows(tree: Any) -> int:
+    return int(next(x for x in keras.tree.flatten(tree) if x is not None).shape[0])
+
+
+class _PyDatasetBatches:
+    """Iterates over a `keras.utils.PyDataset`, which has no `__iter__` that knows its epochs."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+
+    def __iter__(self) -> Iterator[Any]:
+        dataset = self.dataset
+        dataset.on_epoch_begin()
+        for index in count() if dataset.num_batches is None else range(dataset.num_batches):
+            yield dataset[index]
+        dataset.on_epoch_end()
+
+
+def _is_arrays(x: Any) -> bool:
+    return all(hasattr(leaf, "__array__") for leaf in keras.tree.flatten(x))
+
+
+def _indexable(array: Any) -> Any:
+    return array if keras.ops.is_tensor(array) else np.asarray(array)
+
+
+def _differs_by_rank(sample: Any) -> bool:
+    """Whether the ranks were given different data, going by a `sample` of each one's."""
+    arrays = [np.asarray(leaf) for leaf in pa.to_numpy(keras.tree.flatten(sample))]
+    parts = (repr(a.tolist()).encode() if a.dtype.hasobject else a.tobytes() for a in arrays)
+    differs = len(set(pa.all_gather_object(hashlib.sha256(b"".join(parts)).digest()))) > 1
+    if differs and pa.is_main_process():
+        _log.warning(
+            "The ranks gave Keras different data, so each reads all of its own. If they should "
+            "share one data set, seed its shuffling and splitting alike on every rank. Passing "
+            "a polyaccel.Loader(..., presharded=True) silences this."
+        )
+    return differs
+
+
+def open_loader(
+    x: Any, y: Any, sample_weight: Any, batch_size: int | None, shuffle: bool = False
+) -> pa.Loader:
+    """A `Loader` over anything that Keras's methods take as `x`, `y` and `sample_weight`."""
+    several = pa.get_world_size() > 1
+    if not isinstance(x, pa.Loader) and _is_arrays(x):
+        given = (x,) if y is None else (x, y) if sample_weight is None else (x, y, sample_weight)
+        arrays = map_arrays(_indexable, given)
+        step = max(1, count_rows(arrays) // 16)
+        sample = (count_rows(arrays), map_arrays(lambda a: a[::step], arrays))
+        return pa.Loader(
+            arrays,
+            batch_size or _DEFAULT_BATCH_SIZE,
+            shuffle=bool(shuffle),
+            seed=pa.broadcast_object(random.getrandbits(31)) if shuffle else 0,
+            presharded=several and _differs_by_rank(sample),
+        )
+    if y is not None or sample_weight is not None:
+        raise errors.InvalidValueError(
+            f"A {type(x).__name__} gives the targets and weights too, so y and sample_weight "
+            "must be left out. Let it yield (inputs, targets) or (inputs, targets, weights)."
+        )
+    if isinstance(x, pa.Loader):
+        return x
+    stream: Any = _PyDatasetBatches(x) if isinstance(x, keras.utils.PyDataset) else x
+    if not several:
+        return pa.Loader(stream)
+    head = list(islice(stream, 1))
+    stream = chain(head, stream) if isinstance(stream, Iterator) else stream
+    return pa.Loader(stream, presharded=_differs_by_rank(head))
+
+
+def split_validation(arrays: tuple[Any, Any, Any], fraction: float) -> tuple[Any, Any]:
+    """The training and the validation arrays. As in Keras, the last rows validate."""
+    if isinstance(arrays[0], pa.Loader) or not _is_arrays(arrays[0]):
+        raise errors.InvalidValueError(
+            f"validation_split needs arrays, not a {type(arrays[0]).__name__}. Pass "
+            "validation_data instead."
+        )
+    arrays = map_arrays(_indexable, arrays)
+    rows = count_rows(arrays)
+    cut = int(rows * (1 - fraction))
+    if not 0 < cut < rows:
+        raise errors.InvalidValueError(
+            f"validation_split={fraction} leaves {cut} of {rows} samples to train on."
+        )
+    return map_arrays(lambda a: a[:cut], arrays), map_arrays(lambda a: a[cut:], arrays)
+
+
+def weigh_classes(batch: Batch, class_weight: Mapping[Any, float] | None) -> Batch:
+    """The batch with each sample weighted by its class."""
+    if class_weight is None:
+        return batch
+    x, y, sample_weight = batch.data
+    if sample_weight is not None or not hasattr(y, "shape"):
+        raise errors.InvalidValueError(
+            "class_weight needs one array of targets, and no sample weights beside it."
+        )
+    labels = pa.to_numpy(y)
+    if labels.ndim > 1:
+        labels = labels[..., 0] if labels.shape[-1] == 1 else labels.argmax(-1)
+    weights = np.ones(labels.shape, keras.config.floatx())
+    for label, weight in class_weight.items():
+        weights[np.round(labels) == int(label)] = weight
+    return Batch((x, y, pa.to_device(weights)), batch.rows)
+
+
+class Batches:
+    """Reads a `Loader` on demand, so that its position is always that of the last step."""
+
+    def __init__(self, loader: pa.Loader) -> None:
+        self.loader = loader
+        self._loop: Iterator[Any] | None = None
+        self._peeked: deque[Batch | None] = deque()
+        self._before_peek: Any = None
+
+    def steps(self) -> int | None:
+        """The steps in an epoch, if that is known."""
+        try:
+            return len(self.loader)
+        except TypeError:
+            return None
+
+    def _read(self) -> Batch | None:
+        if self._loop is None:
+            self._loop = iter(self.loader)
+        item = next(self._loop, None)
+        if item is None:
+            self._loop = None
+            return None
+        rows = self.loader.count
+        data = keras.utils.unpack_x_y_sample_weight(item[0] if self.loader.pad else item)
+        if count_rows(data) > max(rows, 1):
+            data = map_arrays(lambda array: array[: max(rows, 1)], data)
+        return Batch(data, rows)
+
+    def peek(self) -> Batch | None:
+        """The next batch, which stays unread. At an epoch's end it is the next epoch's first."""
+        while len(self._peeked) < 2 and not any(self._peeked):
+            self._before_peek = self.loader.state_dict()
+            self._peeked.append(self._read())
+        return self._peeked[-1]
+
+    def _next(self) -> Batch | None:
+        return self._peeked.popleft() if self._peeked else self._read()
+
+    def epoch(self) -> Iterator[Batch]:
+        """What is left of the loader's epoch."""
+        return iter(self._next, None)
+
+    def take(self, steps: int) -> Iterator[Batch]:
+        """So many batches, from as many of the loader's epochs as that takes."""
+        for _ in range(steps):
+            batch = self._next() or self._next()
+            if batch is None:
+                raise errors.InvalidValueError(
+                    "The data ran out, and cannot be read again. Give a generator that lasts for "
+                    "steps_per_epoch * epochs batches, or data that can be iterated repeatedly."
+                )
+            yield batch
+
+    def state_dict(self) -> Any:
+        return self._before_peek if self._peeked else self.loader.state_dict()

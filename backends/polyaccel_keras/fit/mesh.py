@@ -1,0 +1,117 @@
+"""Keras on JAX: the variables and the batch lie on the mesh, and one compiled step spans it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+import polyaccel as pa
+from polyaccel_keras.fit.batches import Batch, map_arrays
+from polyaccel_keras.fit.replica import TEST, TRAIN, Logs, Replica, variables_of
+
+_DATA_AXES = ("replicate", "shard")
+
+
+def _plan_names(variables: list[Any], weights: list[Any]) -> list[str]:
+    """Each variable's dotted path. An optimizer's slot goes by the path of its weight."""
+    owners = {weight.path.replace("/", "_"): weight for weight in weights}
+
+    def name(variable: Any) -> str:
+        stem = variable.name
+        while stem and stem not in owners:
+            stem = stem.rpartition("_")[0]
+        path: str = owners.get(stem, variable).path
+        return path.replace("/", ".")
+
+    return [name(variable) for variable in variables]
+
+
+class MeshReplica(Replica):
+    def __init__(self, model: Any, plan: Mapping[str, Any] | None) -> None:
+        super().__init__(model)
+        self._plan = plan
+        self._mesh = mesh = pa.get_mesh()
+        self._whole = NamedSharding(mesh, PartitionSpec())
+        self._by_rows = NamedSharding(mesh, PartitionSpec(_DATA_AXES))
+        self._shardings: dict[int, Any] = {}
+        self.predicts_alone = pa.get_world_size() == 1 or mesh.shape["replicate"] == mesh.size
+        for name, method in (("train_step", TRAIN), ("test_step", TEST)):
+            vars(model)[name] = partial(self._constrained, getattr(model, name), method)
+        self.forget_functions()
+
+    def prepare(self, batch: Batch | None) -> None:
+        super().prepare(batch)
+        variables = variables_of(self.model)
+        if self.model.weights and any(id(v) not in self._shardings for v in variables):
+            names = _plan_names(variables, self.model.weights)
+            tree = [{name: v.value} for name, v in zip(names, variables, strict=True)]
+            placed = jax.tree.leaves(pa.parallelize(tree, plan=self._plan))
+            for variable, value in zip(variables, placed, strict=True):
+                variable.assign(value)
+                self._shardings[id(variable)] = value.sharding
+
+    def _state(self, method: object) -> list[Any]:
+        """The variables of a step's state, in Keras's order."""
+        model = self.model
+        slots = model.optimizer.variables if method is TRAIN else []
+        metrics = model.metrics_variables if method else []
+        return [*model.trainable_variables, *model.non_trainable_variables, *slots, *metrics]
+
+    def _sharding(self, variable: Any) -> Any:
+        return self._shardings.get(id(variable), self._whole)
+
+    def _return_to_mesh(self, variables: list[Any]) -> None:
+        """`set_weights` and `reset_state` leave a value on one device."""
+        for variable in variables:
+            if variable.value.sharding.num_devices != self._mesh.size:
+                variable.assign(pa.to_device(variable.value, self._sharding(variable)))
+
+    def _split(self, data: Any) -> Any:
+        """Inside jit, rows can be split unevenly, which an argument's cannot."""
+        split = partial(jax.lax.with_sharding_constraint, shardings=self._by_rows)
+        return map_arrays(lambda x: split(x) if isinstance(x, jax.core.Tracer) else x, data)
+
+    def _constrained(self, step: Callable[..., Any], method: object, state: Any, data: Any) -> Any:
+        logs, state = step(state, self._split(data))
+        values, structure = jax.tree.flatten(state)
+        shardings = [self._sharding(variable) for variable in self._state(method)]
+        state = jax.tree.unflatten(structure, jax.lax.with_sharding_constraint(values, shardings))
+        return jax.lax.with_sharding_constraint(
+            jax.tree.map(jax.numpy.asarray, logs), self._whole
+        ), state
+
+    def _global(self, data: Any, rows: int) -> Any:
+        """Every rank's rows. Padding would reach the metrics, so an uneven batch goes whole."""
+        world = pa.init_distributed()
+        devices = self._by_rows.num_devices // self._mesh.shape["tensor"] // world.data_size
+        if len(set(pa.all_gather(rows))) == 1 and rows % devices == 0:
+            return pa.global_batch(data)
+        own = 0 if world.rank % (world.size // world.data_size) else rows
+        whole = pa.all_gather(map_arrays(lambda x: np.asarray(x)[:own], data))
+        return pa.to_device(whole, self._whole)
+
+    def step(self, method: Callable[..., Logs], batch: Batch) -> Logs:
+        self._return_to_mesh(self._state(method))
+        return super().step(method, Batch(self._global(*batch), batch.rows))
+
+    @cached_property
+    def _forward(self) -> Callable[..., Any]:
+        def forward(state: Any, x: Any) -> Any:
+            outputs, updated = self.model.predict_step(state, (self._split(x),))
+            return jax.lax.with_sharding_constraint(outputs, self._whole), updated
+
+        return jax.jit(forward)
+
+    def predict(self, batch: Batch) -> Any:
+        self._return_to_mesh(self._state(None))
+        groups = self.model.trainable_variables, self.model.non_trainable_variables
+        state = [[variable.value for variable in group] for group in groups]
+        outputs, updated = self._forward(state, self._global(batch.data[0], batch.rows))
+        for variable, value in zip(groups[1], updated, strict=True):
+            variable.assign(value)
+        return map_arrays(np.asarray, outputs)

@@ -1,0 +1,191 @@
+"""Finds, for each tensor of a torch model, its twin in the same model in another framework."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial, reduce
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from polyaccel.checkpoint.format.source import join
+from polyaccel.checkpoint.load.mapping import Target, parse_target
+from polyaccel.checkpoint.state.kinds import Adapted, kind_of, split
+from polyaccel.errors import InvalidTypeError, InvalidValueError
+from polyaccel.plugin import Array
+from polyaccel.plugin.layers import Layer, Layers
+from polyaccel.plugin.state import Held
+from polyaccel.registry import table
+
+T = TypeVar("T")
+Step = Callable[[Array], Array]
+
+_log = logging.getLogger("polyaccel")
+_WINDOWED = ("convolution", "transposed convolution")
+
+
+class Link(NamedTuple):
+    """A tensor of the source, its twin in the target, and what turns one into the other."""
+
+    source: Any
+    target: Any
+    steps: Sequence[Step] = ()
+
+    def convert(self, array: Array) -> Array:
+        return reduce(lambda value, step: step(value), self.steps, array)
+
+
+def ask_frameworks(question: Callable[[Layers], T | None]) -> T | None:
+    """The first answer of an imported framework's `layers` part."""
+    parts = (f.layers for f in table.imported_frameworks())
+    return next((answer for answer in map(question, parts) if answer is not None), None)
+
+
+def source_layers(model: Any) -> Sequence[Layer] | None:
+    return ask_frameworks(lambda part: part.source_layers(model))
+
+
+def state_leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """The leaves of an object, under the names that a checkpoint gives them."""
+    value = value.get() if type(value) is Held else value
+    kind = kind_of(value)
+    if isinstance(kind, Adapted):
+        yield from state_leaves(kind.adapt(value).state(), name)
+    elif kind is None and (node := split(value)) is not None and node.children:
+        for key, child in zip(node.keys, node.children, strict=True):
+            yield from state_leaves(child, join(name, key))
+    else:
+        yield name, value
+
+
+def _label(layer: Layer) -> str:
+    shapes = ", ".join(f"{role} {tuple(t.shape)}" for role, t in layer.tensors.items())
+    return f"{layer.name or 'the model'} ({layer.kind}: {shapes})"
+
+
+def _pair_layers(sources: list[Layer], targets: list[Layer]) -> list[tuple[Layer, Layer]]:
+    """By name if the models name their layers alike, and otherwise in order."""
+    if len(sources) > len(targets):  # An output layer that is tied to the embedding.
+        owners = {id(t): layer for layer in reversed(sources) for t in layer.tensors.values()}
+        sources = [s for s in sources if any(owners[id(t)] is s for t in s.tensors.values())]
+    if len(sources) != len(targets):
+        raise InvalidValueError(
+            f"The source has {len(sources)} layers to pair, and the target has {len(targets)}."
+            f"\n  source: {'; '.join(map(_label, sources[:12]))}"
+            f"\n  target: {'; '.join(map(_label, targets[:12]))}"
+            "\nPair the others' parameters with rules=."
+        )
+    by_name = {layer.name: layer for layer in targets}
+    if by_name.keys() == {layer.name for layer in sources}:
+        targets = [by_name[layer.name] for layer in sources]
+    return list(zip(sources, targets, strict=True))
+
+
+def _channels_last(channels: int, array: Array) -> Array:
+    """Reorder the last axis, which holds flattened (channel, position), to (position, channel)."""
+    split_up = array.reshape(*array.shape[:-1], channels, -1)
+    return split_up.swapaxes(-1, -2).reshape(array.shape)
+
+
+def _link_layers(
+    pairs: Sequence[tuple[Layer, Layer]], flattened: Collection[str] | None
+) -> Iterator[Link]:
+    channels = 0  # Those of the latest convolution, until a dense layer has consumed them.
+    unused = set(flattened or ())
+    for source, target in pairs:
+        if source.kind != target.kind or source.tensors.keys() != target.tensors.keys():
+            raise InvalidValueError(
+                f"Cannot pair {_label(source)} with {_label(target)}. Define the layers in the "
+                "same order or under the same names, or pair their parameters with rules=."
+            )
+        if source.epsilon and target.epsilon and not math.isclose(source.epsilon, target.epsilon):
+            _log.warning(
+                "%s has epsilon %g, and its twin %s has %g, so their outputs will differ.",
+                *(source.name, source.epsilon, target.name, target.epsilon),
+            )
+        shape = tuple(next(iter(source.tensors.values())).shape)
+        reorder: list[Step] = []
+        if source.kind in _WINDOWED:
+            outputs = shape[0] if source.kind == "convolution" else shape[1]
+            channels = outputs if target.channels_last else 0
+        elif channels and shape and shape[-1] % channels == 0 and shape[-1] > channels:
+            is_vector_norm = source.kind == "norm" and len(shape) == 1
+            wanted = flattened is None or source.name in flattened
+            if wanted and (source.kind == "dense" or is_vector_norm):
+                reorder = [partial(_channels_last, channels)]
+                unused.discard(source.name)
+        channels = 0 if source.kind == "dense" else channels
+        for role, tensor in source.tensors.items():
+            steps = [] if source.kind == "dense" and role == "bias" else reorder
+            if role == "weight" and target.convert:
+                steps = [*steps, target.convert]
+            yield Link(tensor, target.tensors[role], steps)
+    if unused:
+        raise InvalidValueError(
+            f"flattened names {', '.join(sorted(unused))}, which is no dense layer or norm of the "
+            "source that takes a multiple of the channels of the convolution before it."
+        )
+
+
+def _by_dotted_name(layers: Sequence[Layer], model: Any) -> dict[str, Any]:
+    """A model's tensors under their names in a checkpoint, and as `layer.role`."""
+    named = {join(layer.name, role): t for layer in layers for role, t in layer.tensors.items()}
+    return named | dict(state_leaves(model))
+
+
+def _link_rules(
+    rules: Mapping[str, Target], sources: Mapping[str, Any], targets: Mapping[str, Any]
+) -> Iterator[Link]:
+    for key, rule in rules.items():
+        move = parse_target(key, rule)
+        for name, known, side in ((key, sources, "source"), (move.name, targets, "target")):
+            if name is not None and name not in known:
+                raise InvalidValueError(
+                    f"rules names {name!r}, which the {side} lacks. It has: "
+                    f"{', '.join(list(known)[:12])}{', ...' * (len(known) > 12)}."
+                )
+        steps: list[Step] = [move.function] if move.function else []
+        if move.axes:
+            steps = [partial(np.transpose, axes=move.axes)]
+        yield Link(sources[key], None if move.name is None else targets[move.name], steps)
+
+
+def link_models(
+    source: Any, target: Any, rules: Mapping[str, Target], flattened: Collection[str] | None
+) -> list[Link]:
+    sources = source_layers(source) or ()
+    targets = ask_frameworks(lambda part: part.target_layers(target))
+    if not targets:
+        raise InvalidTypeError(
+            f"pair_models cannot load into this {type(target).__name__}. It takes an NNX module, "
+            "a Linen module's variables, or a built Keras model."
+        )
+    named = _by_dotted_name(sources, source)
+    links = list(_link_rules(rules, named, _by_dotted_name(targets, target)))
+    ruled = {id(tensor) for link in links for tensor in link[:2]}
+
+    def remaining(layers: Sequence[Layer]) -> Iterator[Layer]:
+        for layer in layers:
+            if tensors := {k: t for k, t in layer.tensors.items() if id(t) not in ruled}:
+                yield layer._replace(tensors=tensors)
+
+    links += _link_layers(
+        _pair_layers(list(remaining(sources)), list(remaining(targets))), flattened
+    )
+    links = [link for link in links if link.target is not None]
+    names = {id(tensor): name for name, tensor in named.items()}
+    for link in links:
+        wanted, given = tuple(link.target.shape), tuple(link.source.shape)
+        try:
+            shape = link.convert(np.zeros(given, np.float32)).shape
+        except ValueError:
+            shape = None
+        if shape != wanted:
+            raise InvalidValueError(
+                f"{names[id(link.source)]} has shape {given}, which does not make its twin's "
+                f"{wanted}. Define the layers in the same order or under the same names, or pair "
+                "it with rules=."
+            )
+    return links
