@@ -1,7 +1,6 @@
 """Batches and running means of TensorFlow tensors.
 
-There is no model wrapper: under a strategy's scope a Keras optimizer sums the gradients once
-more, so the training step calls `all_reduce` itself.
+A hand-written training step calls `all_reduce` itself. Keras's `fit` goes through `parallelize`.
 """
 
 from __future__ import annotations

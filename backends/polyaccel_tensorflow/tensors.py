@@ -12,6 +12,12 @@ import tensorflow as tf
 from polyaccel.plugin import Array, DType, Placement, Tensors, errors, is_floating, is_numeric
 from polyaccel_tensorflow import private
 from polyaccel_tensorflow.devices import DEVICES
+from polyaccel_tensorflow.replicas import (
+    in_replica,
+    is_mirrored,
+    is_per_replica,
+    refuse_per_replica,
+)
 
 _COMPOSITES = (tf.SparseTensor, tf.RaggedTensor, tf.IndexedSlices)
 # TensorFlow aborts the process when a kernel meets a buffer that is aligned to less.
@@ -29,6 +35,7 @@ def _unwrap(tensor: Any) -> Any:
     """The tf.Variable inside a Keras variable; anything else as it is."""
     if isinstance(tensor, (tf.Tensor, tf.Variable, *_COMPOSITES)):
         return tensor
+    refuse_per_replica(tensor)
     return tensor.value
 
 
@@ -36,14 +43,21 @@ def _is_on(tensor: Any, device: str) -> bool:
     return bool(tensor.device == device)
 
 
+def _may_stay(tensor: Any, to: Placement) -> bool:
+    """A strategy has placed its variables, and a replica's tensors, itself."""
+    return _is_on(tensor, to.device) or (not to.named and (is_mirrored(tensor) or in_replica()))
+
+
 class TensorFlowTensors(Tensors):
     def is_tensor(self, cls: type) -> bool:
-        return issubclass(cls, (tf.Tensor, tf.Variable, *_COMPOSITES)) or _is_keras(cls, "Variable")
+        native = issubclass(cls, (tf.Tensor, tf.Variable, *_COMPOSITES))
+        return native or is_per_replica(cls) or _is_keras(cls, "Variable")
 
     def is_module(self, cls: type) -> bool:
         return issubclass(cls, tf.Module) or _is_keras(cls, "Layer", "Optimizer", "Metric")
 
     def dtype_of(self, tensor: Any) -> DType | None:
+        refuse_per_replica(tensor)
         return self.parse_dtype(tf.as_dtype(tensor.dtype))
 
     def parse_dtype(self, dtype: object) -> DType | None:
@@ -117,12 +131,14 @@ class TensorFlowTensors(Tensors):
     def move(self, tensor: Any, to: Placement) -> Any:
         if isinstance(tensor, _COMPOSITES):
             return self._move_composite(tensor, to)
+        if is_per_replica(type(tensor)) and not (to.named or to.copy or to.dtype is not None):
+            return tensor
         inner = _unwrap(tensor)
         current = self.dtype_of(inner)
         if current is None:  # Strings and handles live where TensorFlow put them.
             return tensor
         dtype = to.dtype if to.dtype is not None and is_floating(current) else current
-        if dtype == current and not to.copy and _is_on(inner, to.device):
+        if dtype == current and not to.copy and _may_stay(inner, to):
             return tensor
         traced = self.is_traced(inner)
         if not traced or dtype != current:
@@ -156,7 +172,12 @@ class TensorFlowTensors(Tensors):
                 f"A built {name} cannot change its dtype. Call keras.config.set_dtype_policy"
                 f"({to.dtype.name!r}) before building it."
             )
-        misplaced = [v for v in variables if not _is_on(_unwrap(v), to.device)]
+        misplaced = [v for v in variables if not _may_stay(_unwrap(v), to)]
+        if any(is_mirrored(_unwrap(variable)) for variable in misplaced):
+            raise errors.UnsupportedError(
+                f"A tf.distribute strategy has placed this {name}. Build another outside its "
+                "scope, and copy the weights with set_weights."
+            )
         if any(isinstance(variable, tf.Variable) for variable in misplaced):
             raise errors.UnsupportedError(
                 f"A tf.Variable cannot change its device, and this {name} has some that are not "
