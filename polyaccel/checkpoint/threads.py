@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ from polyaccel.plugin.tensors import Array
 
 T = TypeVar("T")
 
+_NAME = "polyaccel-io"
 _MAX_THREADS = 8  # Enough to saturate a socket's memory.
 _CHUNK = 16 << 20
 _WORTH_A_THREAD = 1 << 18
@@ -24,10 +26,11 @@ def for_each(work: Callable[[T], object], items: Sequence[T]) -> None:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     with ExitStack() as stack:
         results: Iterator[object] = map(work, items)
-        if (count := min(_MAX_THREADS, cores or 1, len(items))) > 1:
+        is_nested = threading.current_thread().name.startswith(_NAME)
+        if (count := min(_MAX_THREADS, cores or 1, len(items))) > 1 and not is_nested:
             # A pool that outlived the call would be dead after a fork. At exit, none takes work.
             with suppress(RuntimeError):
-                pool = concurrent.futures.ThreadPoolExecutor(count, "polyaccel-io")
+                pool = concurrent.futures.ThreadPoolExecutor(count, _NAME)
                 stack.callback(pool.shutdown, cancel_futures=True)
                 results = pool.map(work, items)
         list(results)
@@ -46,7 +49,7 @@ def side_thread() -> Iterator[Callable[..., concurrent.futures.Future[object]]]:
 
     with ExitStack() as stack:
         try:
-            pool = stack.enter_context(concurrent.futures.ThreadPoolExecutor(1, "polyaccel-io"))
+            pool = stack.enter_context(concurrent.futures.ThreadPoolExecutor(1, _NAME))
             pool.submit(int)
         except RuntimeError:  # At exit no pool takes work.
             pool = None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeAlias, TypeVar
 
@@ -14,16 +14,21 @@ Write: TypeAlias = Callable[[bytes | memoryview], object]
 
 _PIECE = 1 << 20
 
-borrowed: ContextVar[ExitStack | None] = ContextVar("borrowed", default=None)
-"""Within `borrowing`, the stack that gives back what this thread's views rely on."""
+loans: ContextVar[list[Callable[[], None]] | None] = ContextVar("loans", default=None)
+"""Within `borrowing`, the calls that give back what this thread's views rely on."""
 
 
-@contextmanager
-def borrowing() -> Iterator[None]:
-    """Let `Blob.view` skip its copy, for views that are not used after this short block."""
-    with ExitStack() as stack:
-        stack.callback(borrowed.reset, borrowed.set(stack))
-        yield
+class borrowing:  # A class, as it is entered for every tensor and a generator costs more.
+    """Lets `Blob.view` skip its copy, for views that are not used after this short block."""
+
+    def __enter__(self) -> None:
+        self._releases: list[Callable[[], None]] = []
+        self._token = loans.set(self._releases)
+
+    def __exit__(self, *exception: object) -> None:
+        loans.reset(self._token)
+        for release in self._releases:
+            release()
 
 
 def call_borrowing(function: Callable[..., T], *arguments: Any) -> T:

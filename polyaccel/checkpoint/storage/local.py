@@ -16,11 +16,12 @@ from pathlib import Path
 
 import numpy as np
 
-from polyaccel.checkpoint.storage.base import Blob, Storage, Write, borrowed, file_changed
+from polyaccel.checkpoint.storage.base import Blob, Storage, Write, file_changed, loans
 from polyaccel.checkpoint.storage.mapping import LeasedMapping
 from polyaccel.checkpoint.threads import for_each
 
 _WORTH_MAPPING = 1 << 18
+_WINDOW = 1 << 16  # Small tensors share one read, or one write, of this much.
 _READ = 8 << 20  # The most that one thread reads at once.
 _BINARY = getattr(os, "O_BINARY", 0)
 _WRITEBACK = 8 << 20
@@ -55,9 +56,22 @@ class _Output:
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
+        self._pending = bytearray()
         self.written = self._started = 0
 
     def write(self, data: bytes | memoryview) -> None:
+        if len(self._pending) + len(data) > _WINDOW:
+            self.flush()
+        if len(data) > _WINDOW:
+            self._put(data)
+        else:
+            self._pending += data
+
+    def flush(self) -> None:
+        data, self._pending = self._pending, bytearray()
+        self._put(data)
+
+    def _put(self, data: bytes | bytearray | memoryview) -> None:
         rest = memoryview(data)
         while rest:
             rest = rest[os.write(self._descriptor, rest) :]
@@ -83,6 +97,7 @@ class LocalFile(Blob):
         self._location = str(path)
         self._file = path.open("rb", buffering=0)
         weakref.finalize(self, self._file.close)
+        self._window = 0, memoryview(b"")
         self._seeking = threading.Lock()
         self._version = _version(self._file.fileno())
         self.size = self._version[0]
@@ -90,6 +105,16 @@ class LocalFile(Blob):
 
     def view(self, offset: int, length: int) -> memoryview:
         length = max(0, min(length, self.size - offset))
+        start, window = self._window
+        if not start <= offset <= start + len(window) - length:
+            if length > _WINDOW // 4:
+                return self._checked(offset, length)
+            start = offset - offset % 64
+            window = self._checked(start, max(0, min(_WINDOW, self.size - start))).toreadonly()
+            self._window = start, window
+        return window[offset - start : offset - start + length]
+
+    def _checked(self, offset: int, length: int) -> memoryview:
         try:
             data = self._borrow(offset, length) or self._copy(offset, length)
             self.check_unchanged()
@@ -104,9 +129,11 @@ class LocalFile(Blob):
             raise file_changed(self._location)
 
     def _borrow(self, offset: int, length: int) -> memoryview | None:
-        if length < _WORTH_MAPPING or not self._mapping or not (stack := borrowed.get()):
+        releases = loans.get()
+        if releases is None or length < _WORTH_MAPPING or not self._mapping:
             return None
-        mapped = stack.enter_context(self._mapping.lease())
+        if mapped := self._mapping.acquire():
+            releases.append(self._mapping.release)
         return mapped and mapped[offset : offset + length]
 
     def _copy(self, offset: int, length: int) -> memoryview:
@@ -188,6 +215,7 @@ class LocalStorage(Storage):
         descriptor = os.open(self._path, flags, 0o666)
         try:
             yield (output := _Output(descriptor)).write
+            output.flush()
             if output.written:  # An empty file is only an entry of its folder.
                 os.fsync(descriptor)
         finally:

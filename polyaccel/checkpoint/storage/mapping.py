@@ -1,8 +1,8 @@
 """Maps a file into memory, but only for as long as nobody can shorten it.
 
-A mapping saves a copy, a quarter of a cached load's time. But touching a page that another process
-has truncated away is SIGBUS, which Python cannot catch. A Linux lease prevents it: whoever opens
-the file for writing waits until the lease is given back, here after one tensor.
+A mapping saves a copy in each of a load's two passes. But touching a page that another process has
+truncated away is SIGBUS, which Python cannot catch. A Linux lease prevents it: whoever opens the
+file for writing waits until the lease is given back, here after one tensor.
 """
 
 from __future__ import annotations
@@ -12,8 +12,7 @@ import mmap
 import signal
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 if sys.platform == "linux":
     import fcntl
@@ -41,23 +40,10 @@ class LeasedMapping:
                 self._bytes = memoryview(mapping)
                 mapping.madvise(mmap.MADV_HUGEPAGE)  # Read from the disk in huge pages.
 
-    @contextmanager
-    def lease(self) -> Iterator[memoryview | None]:
-        """The file's bytes, valid within the block. None if they must be read instead."""
-        if not self._acquire():
-            yield None
-            return
-        try:
-            yield self._bytes
-        finally:
-            with self._lock, suppress(OSError):
-                self._users -= 1
-                if not self._users:
-                    fcntl.fcntl(self._descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
-
-    def _acquire(self) -> bool:
+    def acquire(self) -> memoryview | None:
+        """The file's bytes, valid until `release`. None if they must be read instead."""
         if self._bytes is None:
-            return False
+            return None
         with self._lock:
             try:
                 if not self._users:
@@ -65,8 +51,14 @@ class LeasedMapping:
                     fcntl.fcntl(self._descriptor, fcntl.F_SETSIG, signal.SIGURG)
                     fcntl.fcntl(self._descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
                 elif fcntl.fcntl(self._descriptor, fcntl.F_GETLEASE) != fcntl.F_RDLCK:
-                    return False  # A writer waits for the other threads to finish.
+                    return None  # A writer waits for the other threads to finish.
             except OSError:  # The file is open for writing, or is another user's.
-                return False
+                return None
             self._users += 1
-        return True
+        return self._bytes
+
+    def release(self) -> None:
+        with self._lock, suppress(OSError):
+            self._users -= 1
+            if not self._users:
+                fcntl.fcntl(self._descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)

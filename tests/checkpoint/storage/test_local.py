@@ -61,6 +61,23 @@ def test_a_file_rewritten_after_it_was_verified_is_an_error(tmp_path, monkeypatc
         load_checkpoint(path)
 
 
+def test_writes_and_reads_of_any_size_and_order_give_the_files_bytes(tmp_path):
+    rng = np.random.default_rng(0)
+    sizes = [0, 1, 63, 500, 16_384, 16_385, 65_536, 65_537, 300_000]
+    pieces = [rng.bytes(size) for size in rng.choice(sizes, 40)]
+    with (file := LocalStorage(tmp_path / "file")).create() as write:
+        for piece in pieces:
+            write(piece)
+    data = b"".join(pieces)
+    assert (tmp_path / "file").read_bytes() == data
+    blob, offset = file.open(), 0
+    for length in rng.choice(sizes, 500).tolist():
+        offset = rng.choice([offset + 500, rng.integers(len(data) + 9), len(data) - length + 1])
+        with borrowing():
+            assert bytes(blob.view(int(offset), length)) == data[offset : offset + length]
+    blob.close()
+
+
 def test_a_file_that_is_removed_or_renamed_over_is_still_read_whole(tmp_path):
     (file := tmp_path / "file").write_bytes(VALUES.tobytes())
     blob = LocalStorage(file).open()
