@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from polyaccel.plugin import Array, DeviceSpec
-from polyaccel.plugin.probes import LEARNING_RATE, MOMENTUM, Model, Probes, T
+from polyaccel.plugin.probes import LEARNING_RATE, MOMENTUM, Model, Network, Probes, T
 from polyaccel_torch.devices import CPU
 
 
@@ -34,6 +34,18 @@ class TorchProbes(Probes):
             optimizer.step()
 
         return Model(module, optimizer, module.weight, apply)
+
+    def network(self, up: Array, down: Array) -> Network:
+        layers = [torch.nn.Linear(*reversed(weight.shape), bias=False) for weight in (up, down)]
+        for layer, weight in zip(layers, (up, down), strict=True):
+            layer.weight = torch.nn.Parameter(torch.tensor(weight))
+
+        def step(model: torch.nn.Module, batch: torch.Tensor) -> torch.nn.Module:
+            model(batch).square().mean().backward()
+            torch.optim.SGD(model.parameters(), LEARNING_RATE).step()
+            return model
+
+        return Network(torch.nn.Sequential(*layers), {"0": "colwise", "1": "rowwise"}, step)
 
     def compile(self, fn: Callable[..., T]) -> Callable[..., T]:
         # Tracing is what is under test; generating code would need a compiler for the device.

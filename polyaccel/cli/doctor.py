@@ -13,6 +13,7 @@ from polyaccel.cli.survey import Choice, FrameworkReport, RowReport, survey
 from polyaccel.cli.table import asked_for, configure, grid, show
 from polyaccel.devices.request import choose_framework
 from polyaccel.errors import PolyaccelError
+from polyaccel.job.layout import CHOICE
 from polyaccel.launchers.detect import detect
 from polyaccel.registry import table
 
@@ -29,12 +30,22 @@ class _Launcher:
 
 
 @dataclass
+class _Layout:
+    """What was asked for, and its degrees on this job's devices, or why it cannot work."""
+
+    source: str | None = None
+    degrees: dict[str, int] | None = None
+    error: str | None = None
+
+
+@dataclass
 class _Report:
     polyaccel: str
     python: str
     frameworks: list[FrameworkReport]
     selected: Choice
     launcher: _Launcher
+    layout: _Layout
     plugin_errors: dict[str, str]
 
 
@@ -44,6 +55,17 @@ def _launcher() -> _Launcher:
     except PolyaccelError as error:
         return _Launcher(error=str(error))
     return _Launcher(launch.name, launch.rank, launch.size, launch.local_rank)
+
+
+def _layout(selected: Choice, launcher: _Launcher) -> _Layout:
+    source = None
+    try:
+        request = CHOICE.request()
+        source = request.source
+        layout = request.fit(launcher.size or 1, selected.devices_per_rank or 1)
+    except PolyaccelError as error:
+        return _Layout(source, error=str(error))
+    return _Layout(source, layout._asdict())
 
 
 def _examine(args: argparse.Namespace) -> _Report:
@@ -63,7 +85,10 @@ def _examine(args: argparse.Namespace) -> _Report:
                 framework=selected.framework,
                 framework_source=selected.framework_source,
             )
-    return _Report(__version__, platform.python_version(), reports, selected, _launcher(), errors)
+    launcher = _launcher()
+    layout = _layout(selected, launcher)
+    python = platform.python_version()
+    return _Report(__version__, python, reports, selected, launcher, layout, errors)
 
 
 def _details(row: RowReport) -> str:
@@ -88,6 +113,12 @@ def _describe_launcher(launcher: _Launcher) -> str:
     )
 
 
+def _describe_layout(layout: _Layout, choice: Choice) -> str:
+    degrees = ",".join(f"{axis}={degree}" for axis, degree in (layout.degrees or {}).items())
+    found = layout.error or f"{degrees} (chosen by: {layout.source or 'default'})"
+    return found + ("; this device cannot shard a model" if choice.can_shard is False else "")
+
+
 def _show(report: _Report) -> None:
     listing = grid("framework", "device", "available", "details")
     for framework in report.frameworks:
@@ -102,6 +133,7 @@ def _show(report: _Report) -> None:
         listing,
         f"\nSelected: {_describe_choice(report.selected)}",
         f"Launcher: {_describe_launcher(report.launcher)}",
+        f"Layout: {_describe_layout(report.layout, report.selected)}",
         f"Plugin errors: {len(report.plugin_errors) or 'none'}",
         *(f"  {name}: {error}" for name, error in report.plugin_errors.items()),
     )
@@ -113,6 +145,8 @@ def run(args: argparse.Namespace) -> int:
         found = asdict(report)
         for framework in found["frameworks"]:  # These are given once, for all frameworks.
             del framework["choice"], framework["plugin_errors"]
+        for name in ("devices_per_rank", "can_shard"):
+            found["layout"][name] = found["selected"].pop(name)
         print(json.dumps(found, indent=2))
     else:
         _show(report)

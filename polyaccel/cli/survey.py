@@ -51,6 +51,8 @@ class Choice:
     kind: str | None = None
     index: int | None = None
     device_source: str | None = None
+    devices_per_rank: int | None = None
+    can_shard: bool | None = None
     error: str | None = None
 
 
@@ -162,7 +164,13 @@ def _probe(row: DeviceSpec) -> dict[str, object]:
 def _select(name: str) -> dict[str, object]:
     os.environ["POLYACCEL_BACKEND"] = name
     backend, _, source = selection.explain()
-    return {"kind": backend.kind, "index": backend.index, "device_source": source}
+    return {
+        "kind": backend.kind,
+        "index": backend.index,
+        "device_source": source,
+        "devices_per_rank": backend.impl.layouts.devices_per_rank(backend.row),
+        "can_shard": backend.supports("sharding"),
+    }
 
 
 def _steps(name: str, probe: bool) -> Iterator[tuple[str, Callable[[], object]]]:

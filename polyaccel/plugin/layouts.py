@@ -48,7 +48,10 @@ class DataSplit(NamedTuple):
 
 
 class CoreCalls(NamedTuple):
-    """polyaccel's public functions of these names, which a backend cannot import."""
+    """polyaccel's functions of these names, which a backend cannot import.
+
+    `compute_precision` gives `Setup.precision`, and notes that the variable has had an effect.
+    """
 
     to_device: Callable[..., Any]
     data_parallel: Callable[..., Any]
@@ -56,6 +59,7 @@ class CoreCalls(NamedTuple):
     all_reduce: Callable[..., Any]
     all_gather_object: Callable[[Any], list[Any]]
     get_mesh: Callable[[], Any]
+    compute_precision: Callable[[], str]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -31,6 +31,21 @@ class Model(NamedTuple):
     apply: Callable[[Any], object]
 
 
+class Network(NamedTuple):
+    """A model that computes `x @ up.T @ down.T`, ready for `parallelize`.
+
+    Attributes:
+        model: On the host.
+        plan: For tensor parallelism: it splits `up` by its rows, and `down` by its columns.
+        step: Given the laid-out model and a batch, takes a step of plain SGD at `LEARNING_RATE`
+            on the mean of the squared outputs, and returns the model.
+    """
+
+    model: Any
+    plan: Any
+    step: Callable[[Any, Any], Any]
+
+
 class Probes(ABC):
     """Small uses of the framework, written as its users would. None means that it has no such use.
 
@@ -43,6 +58,10 @@ class Probes(ABC):
 
     def model(self, weight: Array, device: Any) -> Model | None:
         """A model on the native `device` that starts from `weight`."""
+        return None
+
+    def network(self, up: Array, down: Array) -> Network | None:
+        """A model of two layers, for a framework whose rows can shard."""
         return None
 
     def compile(self, fn: Callable[..., T]) -> Callable[..., T] | None:

@@ -1,6 +1,6 @@
 """Checks of what a row claims and reports.
 
-"autocast", "collectives" and "sparse" are checked in the areas that use them.
+"autocast", "collectives", "sharding" and "sparse" are checked in the areas that use them.
 """
 
 from __future__ import annotations

@@ -17,6 +17,7 @@ from polyaccel.testing import (
     capabilities,
     checkpoints,
     clipping,
+    layouts,
     placement,
     precision,
     randomness,
@@ -35,7 +36,7 @@ _AREAS = (
     checkpoints.AREA,
 )
 _LOCAL = {check.name: check for area in _AREAS for check in area.checks}
-_ON_RANKS = tuple(check.name for check in ranks.AREA.checks)
+_ON_RANKS = tuple(check.name for check in layouts.AREA.checks)  # With those of `ranks`.
 
 CHECKS = (*_LOCAL, *_ON_RANKS)
 """The name of every check, as `<area>.<promise>`."""

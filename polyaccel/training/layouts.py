@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from polyaccel.devices.selection import Backend, get_backend
@@ -16,7 +17,7 @@ from polyaccel.plugin.layouts import CoreCalls, Layout, Options, Setup
 from polyaccel.registry.dispatch import framework_of, owner_of
 from polyaccel.tensors.placement import to_device, to_numpy
 from polyaccel.training.models import data_parallel
-from polyaccel.training.precision.regions import resolve
+from polyaccel.training.precision.regions import compute_precision, resolve
 from polyaccel.tree import map_once
 
 T = TypeVar("T")
@@ -144,6 +145,12 @@ def _agree_on_setup(backend: Backend) -> Setup:
         ranks=world.size,
         precision=resolve(backend, None),
         core=CoreCalls(
-            to_device, data_parallel, broadcast, all_reduce, all_gather_object, get_mesh
+            to_device,
+            data_parallel,
+            broadcast,
+            all_reduce,
+            all_gather_object,
+            get_mesh,
+            partial(compute_precision, backend),
         ),
     )

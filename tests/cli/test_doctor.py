@@ -123,3 +123,18 @@ def test_a_bad_option_is_refused(words, reason):
     result = command("table", *words, check=False)
     assert result.returncode != 0
     assert reason in result.stderr
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(
+    ("layout", "says"),
+    [
+        ("shard=2", "replicate=2,shard=2,tensor=1 (chosen by: POLYACCEL_PARALLEL=shard=2); this"),
+        ("shard=3", "POLYACCEL_PARALLEL=shard=3 needs a multiple of 3 devices"),
+    ],
+)
+def test_doctor_shows_the_layout_on_the_launchers_ranks(layout, says):
+    job = {"RANK": 0, "WORLD_SIZE": 4, "LOCAL_RANK": 0, "MASTER_ADDR": "127.0.0.1"}
+    env = job | {"MASTER_PORT": 1, "POLYACCEL_PARALLEL": layout}
+    shown = run([sys.executable, "-m", "polyaccel", "doctor", "--backend=numpy"], env).stdout
+    assert f"Layout: {says}" in shown

@@ -9,7 +9,12 @@ ONE_DEVICE = {"placement.tensors_move_between_devices"}
 NO_FLOAT64 = {"placement.round_trip_float64", "device.claims_float64", "gradients.float64"}
 NO_BF16 = {"placement.round_trip_bfloat16", "device.claims_bf16", "gradients.bf16"}
 NO_SPARSE = {"gradients.sparse_gradients_are_coalesced"}
-NO_SHARDS = {"ranks.shards_count_once_in_a_norm"}
+NO_LAYOUTS = {
+    "ranks.a_sharded_model_trains_as_one",
+    "ranks.split_layers_train_as_one",
+    "ranks.a_checkpoint_changes_its_layout",
+}
+NO_SHARDS = {"ranks.shards_count_once_in_a_norm", *NO_LAYOUTS}
 SCALE_ON_HOST = {"precision.the_scaler_compiles"}
 NO_COMPILER = {"gradients.clipping_compiles", *SCALE_ON_HOST}
 NO_AUTODIFF = {
@@ -33,7 +38,12 @@ NO_MODELS = NO_HELD_GRADIENTS | {
 
 SKIPS = {
     "torch": HOST | ONE_DEVICE | SCALE_ON_HOST,
-    "jax": HOST | NO_FLOAT64 | NO_SPARSE | NO_MODELS | {"device.claims_dynamic_shapes"},
+    "jax": HOST
+    | NO_LAYOUTS
+    | NO_FLOAT64
+    | NO_SPARSE
+    | NO_MODELS
+    | {"device.claims_dynamic_shapes"},
     "tensorflow": HOST | NO_HELD_GRADIENTS | NO_SHARDS,
     "numpy": HOST | ONE_DEVICE | NO_SPARSE | NO_SHARDS | NO_COMPILER | NO_AUTODIFF | NO_MODELS,
     "mindspore": (

@@ -17,8 +17,41 @@ from polyaccel_simnpu.memory import Memory
 from polyaccel_simnpu.process_group import register_collectives
 
 
+class Event:
+    """Work is never queued, so every event has happened."""
+
+    def __init__(self, *args: object, **options: object) -> None: ...
+
+    def record(self, stream: object = None) -> None: ...
+
+    def wait(self, stream: object = None) -> None: ...
+
+    def synchronize(self) -> None: ...
+
+    def query(self) -> bool:
+        return True
+
+
+class Stream:
+    """As much of a stream as FSDP asks for. There is never anything to wait for."""
+
+    def __init__(self, *args: object, **options: object) -> None: ...
+
+    def wait_stream(self, stream: object) -> None: ...
+
+    def wait_event(self, event: object) -> None: ...
+
+    def synchronize(self) -> None: ...
+
+    def record_event(self, event: Event | None = None) -> Event:
+        return event or Event()
+
+
 class DeviceModule(ModuleType):
     """What becomes `torch.<kind>`."""
+
+    Event = Event
+    Stream = Stream
 
     def __init__(self, memory: Memory, visible_devices: str) -> None:
         super().__init__(f"torch.{memory.device.type}")
@@ -27,6 +60,7 @@ class DeviceModule(ModuleType):
         # torch.manual_seed may have been called before the device was loaded.
         self._generator = torch.Generator().manual_seed(torch.initial_seed())
         self._libraries: list[torch.library.Library] = []
+        self._stream = Stream()
         self.amp = _amp_module(memory)
 
     def device_count(self) -> int:
@@ -49,6 +83,12 @@ class DeviceModule(ModuleType):
             raise RuntimeError(f"Invalid device {device}: there is only {self._memory.device}.")
 
     def device(self, device: object, /) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def current_stream(self, device: object = None, /) -> object:
+        return self._stream
+
+    def stream(self, stream: object, /) -> AbstractContextManager[None]:
         return nullcontext()
 
     def get_device_name(self, device: object = None, /) -> str:

@@ -21,9 +21,21 @@ class _Block:
     def __init__(self, memory: Memory, host: torch.UntypedStorage) -> None:
         self.memory = memory
         self.host = host
-        self.size = host.nbytes()
-        memory.allocated += self.size
-        memory.peak = max(memory.peak, memory.allocated)
+        self.size = 0
+        self.resize(host.nbytes())
+
+    def resize(self, size: int) -> None:
+        """FSDP frees a storage and takes it back. Its values are lost, but its address stays."""
+        if size > self.host.nbytes():
+            raise RuntimeError(f"A {self.memory.device.type} storage cannot grow.")
+        if size < self.size:
+            self.host[size:].fill_(255)
+        self.memory.allocated += size - self.size
+        self.memory.peak = max(self.memory.peak, self.memory.allocated)
+        self.size = size
+
+    def get_size(self) -> int:
+        return self.size
 
     def __del__(self) -> None:
         self.memory.allocated -= self.size
@@ -47,7 +59,8 @@ class Memory:
             host.data_ptr(), self.device, host.nbytes()
         )
         # torch keeps a storage's Python object, with its attributes, for as long as the storage.
-        storage._block = _Block(self, host)
+        block = storage._block = _Block(self, host)
+        storage.resize_, storage.size = block.resize, block.get_size
         return storage  # type: ignore[no-any-return]
 
     @staticmethod

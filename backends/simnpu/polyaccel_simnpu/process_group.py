@@ -23,6 +23,11 @@ _COLLECTIVES = {
     "all_gather_single": "_allgather_base",
     "reduce_scatter_single": "_reduce_scatter_base",
 }
+# DTensor's collectives reach a Python group only through these, which take lists of tensors.
+_COALESCED = {
+    "allgather_into_tensor_coalesced": "_allgather_base",
+    "reduce_scatter_tensor_coalesced": "_reduce_scatter_base",
+}
 
 
 def _finished(result: object) -> Any:
@@ -76,6 +81,16 @@ def register_collectives(name: str, memory: Memory) -> None:
 
         return run
 
+    def coalesced(in_gloo: str) -> Callable[..., Any]:
+        def run(self: Group, outputs: Any, inputs: Any, *options: Any) -> Any:
+            for pair in zip(outputs, inputs, strict=True):
+                getattr(self.gloo, in_gloo)(*on_host(pair), *options).wait()
+            return _finished(outputs)
+
+        return run
+
+    for method, in_gloo in _COALESCED.items():
+        setattr(Group, method, coalesced(in_gloo))
     for method, in_gloo in _COLLECTIVES.items():
         setattr(Group, method, collective(in_gloo))
     dist.Backend.register_backend(name, Group, devices=[memory.device.type])

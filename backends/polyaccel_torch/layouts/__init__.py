@@ -1,0 +1,65 @@
+"""torch's layouts: DDP, FSDP2, HSDP and tensor parallelism, all applied to the model in place.
+
+The modules that need DTensor are imported on first use, since that takes a second.
+"""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from polyaccel.plugin import errors
+from polyaccel.plugin.layouts import AXES, Layouts, Options, Setup
+from polyaccel_torch.attachments import finish_initialising
+from polyaccel_torch.shards import is_dtensor
+from polyaccel_torch.stateful import ModuleState
+
+
+class TorchLayouts(Layouts):
+    def mesh(self, setup: Setup) -> Any:
+        from torch.distributed.device_mesh import init_device_mesh
+
+        row = setup.row
+        engine = str(row.collectives)
+        if not row.is_host and (engine == "gloo" or engine not in dist.get_backend_config()):
+            raise errors.UnsupportedError(
+                f"A mesh needs an engine that carries tensors on {row.kind!r}, but this job's "
+                "collectives pass through the host. Give each rank a device of its own, or set "
+                "POLYACCEL_PARALLEL=replicate."
+            )
+        return init_device_mesh(setup.device.type, tuple(setup.layout), mesh_dim_names=AXES)
+
+    def parallelize(self, model: Any, setup: Setup, options: Options) -> Any:
+        from polyaccel_torch.layouts.arranging import arrange
+
+        arrange(model, setup, options)
+        return model
+
+    def empty_parameters(self) -> AbstractContextManager[object]:
+        from polyaccel_torch.layouts.recording import empty_parameters
+
+        return empty_parameters()
+
+    def state_dict(self, model: Any) -> Any:
+        if not isinstance(model, torch.nn.Module):
+            return model
+        finish_initialising(model)
+        return ModuleState(model).state()
+
+    def whole(self, tensor: Any) -> Any:
+        values = tensor.detach()
+        if is_dtensor(values):
+            from torch.distributed.tensor import Replicate
+
+            # An axis at a time, as torch would do, but without its warning about that.
+            for done in range(1, values.device_mesh.ndim):
+                placements = (*[Replicate()] * done, *values.placements[done:])
+                values = values.redistribute(placements=placements)
+            values = values.full_tensor()
+        return values.to("cpu", copy=True)
+
+
+LAYOUTS = TorchLayouts()

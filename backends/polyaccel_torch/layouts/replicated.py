@@ -1,0 +1,99 @@
+"""Parameters that stay whole in a split model: scalars, and those that the plan leaves out.
+
+Optimizers and checkpoints need them to be DTensors like the rest, and the model's code needs
+plain tensors. So they are replicated DTensors, except while their module runs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor, Replicate
+
+from polyaccel.plugin.layouts import AXES
+from polyaccel_torch import private
+from polyaccel_torch.layouts.entries import Entry
+
+
+class _Slot(NamedTuple):
+    store: dict[str, Any]
+    name: str
+    sum_over: Any  # A process group, if each of its ranks has only a part of the gradient.
+
+
+class _AsPlainTensors:
+    """The two forward hooks of one module."""
+
+    def __init__(self, slots: list[_Slot]) -> None:
+        self._slots = slots
+        self._taken: list[tuple[_Slot, Any]] = []
+
+    def before(self, *call: object) -> None:
+        for slot in self._slots:
+            parameter = slot.store[slot.name]
+            if isinstance(parameter, DTensor):  # Or an enclosing module has done it.
+                self._taken.append((slot, parameter))
+                local = slot.store[slot.name] = parameter.to_local()
+                if slot.sum_over is not None and local.requires_grad:
+                    local.register_hook(partial(_sum, slot.sum_over))
+
+    def after(self, *call: object) -> None:
+        while self._taken:
+            slot, parameter = self._taken.pop()
+            slot.store[slot.name] = parameter
+
+
+def _sum(group: Any, grad: torch.Tensor) -> torch.Tensor:
+    total = grad.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(total, group=group)
+    return total
+
+
+def axes_in_use(mesh: Any) -> tuple[str, ...]:
+    """The axes that the parameters of a split model lie on."""
+    replicate, shard, tensor = (size > 1 for size in mesh.shape)
+    used = (replicate, replicate or shard, tensor)  # HSDP needs both of its axes.
+    return tuple(axis for axis, is_used in zip(AXES, used, strict=True) if is_used)
+
+
+def replicate_rest(
+    model: nn.Module,
+    entries: list[Entry],
+    blocks: list[nn.Module],
+    summed: set[nn.Module],
+    mesh: Any,
+) -> None:
+    """Replicate the parameters that neither the plan nor FSDP will make DTensors of."""
+    own: dict[nn.Module, list[_Slot]] = {}
+    for entry in entries:
+        parameter = entry.get()
+        if not entry.is_parameter or isinstance(parameter, DTensor):
+            continue
+        if parameter.dim() and mesh["tensor"].size() == 1:
+            continue
+        over = mesh["tensor"] if parameter.dim() else mesh[axes_in_use(mesh)]
+        whole = DTensor.from_local(parameter.detach(), over, [Replicate()] * over.ndim)
+        entry.set(nn.Parameter(whole, parameter.requires_grad))
+        for module, name in entry.slots:
+            group = mesh.get_group("tensor") if module in summed else None
+            store = private.parameters_and_buffers(module)[0]
+            own.setdefault(module, []).append(_Slot(store, name, group))
+    boundaries = set(blocks)
+
+    def reachable(module: nn.Module) -> Iterator[_Slot]:
+        """A module's code may read its children's parameters, short of another block's."""
+        yield from own.get(module, ())
+        for child in module.children():
+            if child not in boundaries:
+                yield from reachable(child)
+
+    for module in model.modules():
+        if slots := list(reachable(module)):
+            hooks = _AsPlainTensors(slots)
+            module.register_forward_pre_hook(hooks.before)
+            module.register_forward_hook(hooks.after, always_call=True)
