@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from polyaccel.plugin import Devices, DeviceSpec, MemoryStats
+from polyaccel_keras import attach_keras
 from polyaccel_torch import private
 from polyaccel_torch.row import TorchDevice
 from polyaccel_torch.xla import XLA
@@ -164,6 +165,9 @@ class TorchDevices(Devices):
         if built_in := torch.accelerator.current_accelerator():
             kinds.add(built_in.type)
         return [_default_row(kind) for kind in sorted(kinds) if hasattr(torch, kind)]
+
+    def after_selection(self) -> None:
+        attach_keras()
 
     def parse(self, device: object) -> tuple[str, int | None] | None:
         return (device.type, device.index) if isinstance(device, torch.device) else None

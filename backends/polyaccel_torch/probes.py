@@ -36,7 +36,7 @@ class TorchProbes(Probes):
         return Model(module, optimizer, module.weight, apply)
 
     def network(self, up: Array, down: Array) -> Network:
-        layers = [torch.nn.Linear(*reversed(weight.shape), bias=False) for weight in (up, down)]
+        layers = [torch.nn.Linear(w.shape[1], w.shape[0], bias=False) for w in (up, down)]
         for layer, weight in zip(layers, (up, down), strict=True):
             layer.weight = torch.nn.Parameter(torch.tensor(weight))
 

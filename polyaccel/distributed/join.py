@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from polyaccel.devices import selection
-from polyaccel.devices.request import choose_framework
+from polyaccel.devices.request import choose_device, choose_framework
 from polyaccel.errors import DistributedError, InvalidValueError
 from polyaccel.job import joining
 from polyaccel.job.group import find_running, get_world, is_child_of_rank, live_group
@@ -13,6 +13,7 @@ from polyaccel.job.layout import CHOICE, VARIABLE, find_layout, parse_argument
 from polyaccel.job.state import JOB, Group
 from polyaccel.job.topology import World, laid_out
 from polyaccel.launchers.detect import detect
+from polyaccel.registry import table
 
 
 def init_distributed(*, timeout: float | None = None, parallel: str | None = None) -> World:
@@ -39,7 +40,10 @@ def init_distributed(*, timeout: float | None = None, parallel: str | None = Non
         launch = detect(os.environ)
         if find_running() or (launch.name and not is_child_of_rank()):
             if selection.current() is None:  # Selecting would join too, without this timeout.
-                joining.join_before_start(choose_framework()[0], seconds)
+                framework = choose_framework()[0]
+                framework.load()
+                table.load_before_start(framework, choose_device(framework, None).kind)
+                joining.join_before_start(framework, seconds)
             backend = selection.get_backend()
             if JOB.group is None:
                 joining.join(launch, backend.impl, backend.row, backend.index, seconds)

@@ -45,8 +45,8 @@ def _trains_as_one_device(on: Subject, layout: str) -> None:
     up = _UP - LEARNING_RATE * (slope @ _DOWN).T @ _ROWS
     _expect_weights("after a step", state, up, _DOWN - LEARNING_RATE * slope.T @ hidden)
     for tensor in flatten(impl.layouts.state_dict(trained)).leaves:
-        regions = impl.state.regions(tensor) or [[slice(None)] * len(tensor.shape)]
-        held = sum(np.empty(tensor.shape)[tuple(region)].size for region in regions)
+        regions = impl.state.regions(tensor) or [()]
+        held = sum(np.empty(tensor.shape)[region].size for region in regions)
         expect(2 * held == math.prod(tensor.shape), f"a rank holds {held} of {tensor.shape}")
 
 

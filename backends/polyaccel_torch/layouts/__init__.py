@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from polyaccel.plugin import errors
 from polyaccel.plugin.layouts import AXES, Layouts, Options, Setup
+from polyaccel_keras import keras_parallelizer
 from polyaccel_torch.attachments import finish_initialising
 from polyaccel_torch.shards import is_dtensor
 from polyaccel_torch.stateful import ModuleState
@@ -33,6 +34,8 @@ class TorchLayouts(Layouts):
         return init_device_mesh(setup.device.type, tuple(setup.layout), mesh_dim_names=AXES)
 
     def parallelize(self, model: Any, setup: Setup, options: Options) -> Any:
+        if for_keras := keras_parallelizer(model):
+            return for_keras(model, setup, options)
         from polyaccel_torch.layouts.arranging import arrange
 
         arrange(model, setup, options)

@@ -110,7 +110,7 @@ class _Tape(private.TorchDispatchMode):
     """Notes every op that writes a tensor which was made in the region."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.count = 0
         self.skipped: list[_Step] = []  # The random ops that drew nothing, being on meta.
         self.parameters: list[weakref.ref[nn.Parameter]] = []
@@ -269,6 +269,10 @@ def _compute(history: _History, before: float = math.inf) -> torch.UntypedStorag
     return storage
 
 
+def _zeros(nbytes: int) -> torch.UntypedStorage:
+    return torch.zeros(nbytes, dtype=torch.uint8, device="cpu").untyped_storage()
+
+
 def _overwrites(step: _Step, history: _History) -> bool:
     if step.name not in _OVERWRITES:
         return False
@@ -299,7 +303,7 @@ def replay(records: Sequence[Record | None], whole_model: bool) -> Iterator[torc
             torch.set_rng_state(tape.state)
             for step in tape.skipped:
                 step.state = torch.get_rng_state()
-                step.run(lambda history: torch.UntypedStorage(history.nbytes).fill_(0))
+                step.run(lambda history: _zeros(history.nbytes))
     for record in records:
         try:
             with torch.random.fork_rng(devices=[]):
