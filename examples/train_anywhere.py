@@ -57,8 +57,7 @@ state = {
 }
 mean = pa.Mean()
 state = pa.to_device(state) | {"loader": loader, "loss": mean}
-if saved := pa.load_checkpoint(RUN, into=state, missing_ok=True, restore_rng=False):
-    state = saved
+if pa.resume(RUN, state, restore_rng=False):
     pa.print_main(f"resumed at step {loader.step}")
 
 for _ in (bar := trange(loader.epoch, EPOCHS, unit="epoch", disable=not world.is_main)):

@@ -38,7 +38,7 @@ def loss_and_grads(_weights, inputs, labels):
 
 
 state = {"model": model, "optimizer": optimizer, "loader": loader, "scaler": scaler, "loss": mean}
-if pa.load_checkpoint(RUN, into=state, missing_ok=True):
+if pa.resume(RUN, state):
     pa.print_main(f"resumed at step {loader.step}")
 
 for _ in (bar := trange(loader.epoch, EPOCHS, unit="epoch", disable=not world.is_main)):
