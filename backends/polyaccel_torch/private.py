@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils.data._utils import collate as _collate
+from torch.utils.data._utils import worker as _worker
 
 PYTREE_NODES = _pytree.SUPPORTED_NODES
 tree_map_only = _pytree.tree_map_only
@@ -27,6 +29,9 @@ in_functorch_transform = torch._C._are_functorch_transforms_active
 is_view = torch.Tensor._is_view
 eagerly = torch._disable_dynamo  # torch.compiler.disable, but it imports dynamo only when called.
 plugin_device_kind = torch._C._get_privateuse1_backend_name
+collate = _collate.collate
+COLLATE_FUNCTIONS = _collate.default_collate_fn_map
+WorkerInfo = _worker.WorkerInfo
 
 parameters_and_buffers = attrgetter("_parameters", "_buffers")
 load_hooks = attrgetter("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
@@ -40,6 +45,10 @@ RECOMPUTED_CHILD = "_checkpoint_wrapped_module"
 
 def apply_to_tensors(module: torch.nn.Module, function: Any) -> None:
     module._apply(function)
+
+
+def set_worker_info(info: Any) -> None:
+    _worker._worker_info = info
 
 
 def is_compiled(module: object) -> bool:
