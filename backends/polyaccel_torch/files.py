@@ -1,21 +1,85 @@
-"""Writes a plain torch file, for `polyaccel checkpoint export`."""
+"""Writes plain torch files, and fits other tools' checkpoints to torch's objects."""
 
 from __future__ import annotations
 
 import warnings
 from collections import Counter, OrderedDict, deque
-from collections.abc import Collection
-from typing import BinaryIO
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
 
-from polyaccel.plugin import Array, errors
+from polyaccel.plugin import Array, DType, errors
+from polyaccel.plugin.files import Conversion, FileContext, Files, ModelFolder, SavedTensor
+from polyaccel.plugin.state import Stateful
+from polyaccel_keras.files import keras_conversion
+from polyaccel_torch.huggingface import dispatch
 from polyaccel_torch.tensors import torch_dtype
 
 # With tensors and containers, all that `torch.load` accepts by default.
 _SAFE = (type(None), bool, int, float, complex, str, bytes, bytearray)
 _INTEGER_BITS = 2039  # A longer one takes a pickle opcode that it does not accept.
+
+
+class TorchFiles(Files):
+    def convert(
+        self, owner: Any, adapter: Stateful, saved: Any, context: FileContext
+    ) -> Conversion | None:
+        if found := keras_conversion(owner, saved, context):
+            return found
+        if not isinstance(saved, dict) or not all(isinstance(key, str) for key in saved):
+            return None
+        if isinstance(owner, torch.optim.Optimizer):
+            return _by_position(owner, saved, context)
+        if not isinstance(owner, torch.nn.Module):
+            return None
+        model = dispatch.unwrap(owner)
+        if not dispatch.is_supported(model):
+            return None
+        saved = {adapter.rename(key): value for key, value in saved.items()}
+        return dispatch.convert(model, adapter.state(), saved, context)
+
+    def model_folder(
+        self, model: Any, tensors: Mapping[str, SavedTensor], dtype: DType | None
+    ) -> ModelFolder | None:
+        model = dispatch.unwrap(model)
+        return dispatch.folder(model, tensors, dtype) if dispatch.is_supported(model) else None
+
+
+FILES = TorchFiles()
+
+
+def _by_position(optimizer: Any, saved: dict[str, Any], context: FileContext) -> Conversion | None:
+    """`torch.distributed.checkpoint` and FSDP key an optimizer's state by parameter names."""
+    groups = saved.get("param_groups")
+    if not isinstance(groups, list) or not all(isinstance(group, dict) for group in groups):
+        return None
+    names = [name for group in groups for name in group.get("params", ())]
+    state = saved.get("state", {})  # An empty dict is not saved.
+    if not isinstance(state, dict) or not all(isinstance(name, str) for name in names):
+        return Conversion(saved | {"state": state})
+    order = {name: i for i, name in enumerate(_own_order(optimizer, names, context.peers()))}
+    numbered = [g | {"params": sorted(order[name] for name in g.get("params", ()))} for g in groups]
+    positions = [index for group in numbered for index in group["params"]]
+    if positions != sorted(positions):
+        raise errors.CheckpointMismatchError(
+            "its groups hold other parameters than those that were saved. Make the groups as "
+            "the old script did"
+        )
+    slots = {order.get(name, name): values for name, values in state.items()}
+    return Conversion(saved | {"state": slots, "param_groups": numbered})
+
+
+def _own_order(optimizer: Any, names: list[str], peers: Sequence[Any]) -> list[str]:
+    """The names in the order of the optimizer's parameters, if a model beside it can tell."""
+    for peer in peers:
+        if isinstance(peer, torch.nn.Module):
+            known = {id(p): name for name, p in dispatch.unwrap(peer).named_parameters()}
+            own = [known.get(id(p), "") for g in optimizer.param_groups for p in g["params"]]
+            if sorted(own) == sorted(names):
+                return own
+    return names
 
 
 def write_file(file: BinaryIO, tree: object) -> None:

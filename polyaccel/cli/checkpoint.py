@@ -6,10 +6,12 @@ import argparse
 import json
 import reprlib
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from polyaccel.checkpoint.export import WRITERS, export, select
+from polyaccel.checkpoint.export.exporting import Output, export_source
+from polyaccel.checkpoint.export.parts import everything, select_part
+from polyaccel.checkpoint.export.writers import WRITERS
+from polyaccel.checkpoint.foreign import foreign_steps
 from polyaccel.checkpoint.format.folders import committed_steps
 from polyaccel.checkpoint.format.source import ByRank, LazyTensor, entries, join, named_leaves
 from polyaccel.checkpoint.load.opening import open_source
@@ -24,16 +26,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
     show = actions.add_parser("show", help="print the tree, its shapes and sizes, and its origin")
     verify = actions.add_parser("verify", help="check every byte; in a run folder, of every step")
-    write = actions.add_parser("export", help="write one plain .safetensors or .pt file")
+    write = actions.add_parser("export", help="write a plain file, or a Hugging Face folder")
     for action, handler in ((show, _show), (verify, _verify), (write, _export)):
         action.add_argument("path", help="a checkpoint, a run folder, another tool's file or a URL")
         action.add_argument("--step", type=int, help="this step of a run folder")
         action.set_defaults(action=handler)
-    write.add_argument("output", help=f"a local file that ends with {', '.join(WRITERS)}")
+    write.add_argument("output", help=f"a local folder, or a file: {', '.join(WRITERS)}")
     for action in (show, write):
         action.add_argument("--part", default="", metavar="NAME", help="only this, such as model")
     show.add_argument("--all", action="store_true", help=f"list over {_SHOWN} entries of a part")
     show.add_argument("--json", action="store_true", help="print JSON, for programs")
+    write.add_argument("--dtype", help="of the floating tensors, such as bf16")
+    write.add_argument("--max-shard-size", metavar="SIZE", help="of a folder's files, such as 5GB")
     write.add_argument("--force", action="store_true", help="replace the output if it exists")
 
 
@@ -130,11 +134,16 @@ def _kind(node: object) -> str:
     return " (per rank)" if isinstance(node, ByRank) else ""
 
 
+def _steps(path: str) -> list[int]:
+    root = open_storage(path)
+    return committed_steps(root) or foreign_steps(root)
+
+
 def _show(args: argparse.Namespace) -> int:
     with open_source(args.path, args.step) as source:
-        tree = select(source.tree, args.part)
+        tree = select_part(source, args.part) if args.part else everything(source)
         about = {**source.info, "path": source.location}
-    if steps := committed_steps(open_storage(args.path)):
+    if steps := _steps(args.path):
         about["steps"] = steps
     if args.json:
         print(json.dumps(about | _listing(tree), indent=2, default=str))
@@ -170,14 +179,14 @@ def _listing(tree: Any) -> dict[str, object]:
 
 
 def _verify(args: argparse.Namespace) -> int:
-    steps = committed_steps(open_storage(args.path)) if args.step is None else []
+    steps = _steps(args.path) if args.step is None else []
     failures = 0
     for step in steps or [args.step]:
         try:
             with open_source(args.path, step) as source:
                 source.verify()
                 note = "" if source.info.get("checksums", True) else _NO_CHECKSUMS
-                totals = ", ".join(_totals(source.tree))
+                totals = ", ".join(_totals(everything(source)))
                 print(_printable(f"ok      {source.location}: {totals}{note}"))
         except CheckpointError as error:
             if not steps:
@@ -191,18 +200,13 @@ _NO_CHECKSUMS = " (sizes only: this file has no checksums, so a changed value wo
 
 
 def _export(args: argparse.Namespace) -> int:
-    if "://" in args.output:
-        raise InvalidValueError("The output must be a local file. Export it, and then upload it.")
-    target = Path(args.output).expanduser()
-    if target.exists() and not args.force:
-        raise InvalidValueError(f"{target} exists. Pass --force to replace it.")
+    output = Output.parse(args.output, args.dtype, args.max_shard_size)
+    if (taken := output.would_replace()) and not args.force:
+        raise InvalidValueError(f"{taken} exists. Pass --force to replace it.")
     with open_source(args.path, args.step) as source:
-        tensors, left_out = export(source, target, args.part)
-    print(
-        _printable(f"Wrote {target}: {_count(tensors, 'tensor')}, {_size(target.stat().st_size)}.")
-    )
+        tensors, nbytes, left_out = export_source(source, args.part, output)
+    print(_printable(f"Wrote {output.path}: {_count(tensors, 'tensor')}, {_size(nbytes)}."))
     if left_out:
         names = ", ".join(left_out[:5] + ["..."] * (len(left_out) > 5))
-        count = _count(len(left_out), "plain value")
-        print(_printable(f"Left out {count}, which only a .pt file can hold: {names}"))
+        print(_printable(f"Left out {_count(len(left_out), 'value')} that it cannot hold: {names}"))
     return 0

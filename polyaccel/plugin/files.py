@@ -90,13 +90,11 @@ class ModelFolder(NamedTuple):
         tensors: What to write, under the names that the model's library expects.
         write_configs: Writes the files that go beside the weights into a folder.
         stem: The weight file's name without its suffix.
-        can_shard: Whether the library reads weights that are split over several files.
     """
 
     tensors: Mapping[str, SavedTensor]
     write_configs: Callable[[Path], object]
     stem: str = "model"
-    can_shard: bool = True
 
 
 class Files:

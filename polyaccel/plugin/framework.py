@@ -144,8 +144,7 @@ class Framework:
 
     @cached_property
     def files(self) -> Files:
-        part: Files = self._part("files")
-        return part
+        return cast("Files", self._part("files"))
 
     @cached_property
     def probes(self) -> Probes:

@@ -1,5 +1,6 @@
-"""Checkpoints that other tools wrote. None of them needs its framework to be read."""
+"""Checkpoints that other tools wrote."""
 
-from polyaccel.checkpoint.foreign.detection import open_foreign
+from polyaccel.checkpoint.foreign.folders import foreign_steps, open_foreign
+from polyaccel.checkpoint.foreign.source import ForeignSource
 
-__all__ = ["open_foreign"]
+__all__ = ["ForeignSource", "foreign_steps", "open_foreign"]

@@ -1,4 +1,4 @@
-"""Reads zip archives (the container of torch files) and NumPy's .npz files."""
+"""Reads zip archives (the container of torch files) and NumPy's .npz and .npy files."""
 
 from __future__ import annotations
 
@@ -15,11 +15,19 @@ from typing import IO
 
 import numpy as np
 
-from polyaccel.checkpoint.foreign.extents import Contents, Extent, ExtentTensor, File, valid_shape
-from polyaccel.checkpoint.format.source import Origin
+from polyaccel.checkpoint.foreign.extents import (
+    Check,
+    Contents,
+    Extent,
+    ExtentTensor,
+    File,
+    valid_shape,
+)
+from polyaccel.checkpoint.format.source import Origin, Placeholder
+from polyaccel.checkpoint.storage.base import borrowing
 from polyaccel.checkpoint.storage.spool import BLOCK
-from polyaccel.errors import CheckpointError
 
+_CRC_STEP = 4 << 20
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 
 
@@ -63,26 +71,55 @@ class Member(Extent):
         super().__init__(file, info.header_offset, info.file_size)
         self.info = info
         self._unpacker = unpacker
-        self._bytes: memoryview | None = None
+        self._unpacked: memoryview | None = None
+        self._start: int | None = None
 
-    def load(self) -> memoryview:
-        if self._bytes is None:
+    def verify(self) -> int:
+        if self._start is None and self._unpacked is None:
             with self.file.parsing(f"its member {self.info.filename!r}"):
-                packed = self.info.compress_type != zipfile.ZIP_STORED
-                data = self._unpacker.unpack(self.info) if packed else self._locate()
-                if len(data) != self.nbytes:
-                    raise self.file.damaged(f"its member {self.info.filename!r} is cut short")
-                self._bytes = data
-        return self._bytes
+                if self.info.compress_type == zipfile.ZIP_STORED:
+                    self._start = self._locate()
+                elif len(data := self._unpacker.unpack(self.info)) == self.nbytes:
+                    self._unpacked = data
+                else:
+                    raise self._damaged("is cut short")
+        return self.nbytes
 
-    def _locate(self) -> memoryview:
+    def check(self, start: int, length: int) -> Check:
+        return self.verify  # One checksum covers the whole member.
+
+    def view(self, start: int, length: int) -> memoryview:
+        self.verify()
+        if self._unpacked is not None:
+            return self._unpacked[start : start + length]
+        assert self._start is not None
+        return super().view(self._start + start, length)
+
+    def read(self) -> bytes:
+        return bytes(self.view(0, self.nbytes))
+
+    def _damaged(self, why: str) -> Exception:
+        return self.file.damaged(f"its member {self.info.filename!r} {why}")
+
+    def _locate(self) -> int:
+        """Check the member, and return how far its data lies behind its header."""
         blob = self.file.blob
+        if not 0 <= self.offset <= blob.size - _LOCAL_HEADER.size:
+            raise self._damaged("lies outside the file")
         magic, name, extra = _LOCAL_HEADER.unpack(blob.view(self.offset, _LOCAL_HEADER.size))
-        data = blob.view(self.offset + _LOCAL_HEADER.size + name + extra, self.nbytes)
-        # torch writes a CRC of 0 when it is told not to compute one.
-        if magic != b"PK\x03\x04" or (self.info.CRC and zlib.crc32(data) != self.info.CRC):
-            raise self.file.damaged(f"its member {self.info.filename!r} fails its checksum")
-        return data
+        start: int = _LOCAL_HEADER.size + name + extra
+        first = self.offset + start
+        if first + self.nbytes > blob.size:
+            raise self._damaged("is cut short")
+        blob.prefetch(first, self.nbytes)
+        crc = 0
+        if self.info.CRC:  # torch writes 0 when it is told not to compute one.
+            for at in range(0, self.nbytes, _CRC_STEP):
+                with borrowing():
+                    crc = zlib.crc32(blob.view(first + at, min(_CRC_STEP, self.nbytes - at)), crc)
+        if magic != b"PK\x03\x04" or crc != self.info.CRC:
+            raise self._damaged("fails its checksum")
+        return start
 
 
 def open_archive(file: File) -> tuple[zipfile.ZipFile, dict[str, Member]]:
@@ -101,31 +138,39 @@ def read_npz(file: File, archive: zipfile.ZipFile, members: dict[str, Member]) -
     """The arrays of `numpy.savez` or `numpy.savez_compressed`."""
     tree = {}
     for name, member in members.items():
-        with file.parsing(f"its member {name!r}"):
-            tree[name.removesuffix(".npy")] = _read_npy(file, archive, member)
-    return Contents("npz", tree, list(members.values()), checksummed=True)
+        with file.parsing(f"its member {name!r}"), archive.open(member.info) as stream:
+            tree[name.removesuffix(".npy")] = _read_array(member, stream, repr(name))
+    return Contents("npz", tree, checksummed=True, extents=list(members.values()))
 
 
-def _read_npy(file: File, archive: zipfile.ZipFile, member: Member) -> object:
-    with archive.open(member.info) as stream:
-        if np.lib.format.read_magic(stream) == (1, 0):
-            shape, fortran, dtype = np.lib.format.read_array_header_1_0(stream)
-        else:
-            shape, fortran, dtype = np.lib.format.read_array_header_2_0(stream)
-        start = stream.tell()
-    name = member.info.filename
-    if dtype.kind not in "biufcSU":
-        why = "pickled objects, which could run code" if dtype.hasobject else f"the dtype {dtype}"
-        raise CheckpointError(
-            f"Cannot load {file.location}: {name!r} holds {why}. Only numbers and strings are "
-            "read from an .npz file. (NumPy saves bfloat16 and float8 as untyped bytes.)"
-        )
-    if not valid_shape(shape) or start + math.prod(shape) * dtype.itemsize != member.nbytes:
-        raise file.damaged(f"the size of {name!r} does not fit its shape")
+def read_npy(file: File) -> Contents:
+    """The array of `numpy.save`."""
+    with file.parsing("its header"):
+        return Contents("npy", _read_array(Extent(file, 0, file.blob.size), file.stream(), "it"))
+
+
+def _read_array(extent: Extent, stream: IO[bytes], name: str) -> object:
+    if np.lib.format.read_magic(stream) == (1, 0):
+        shape, fortran, dtype = np.lib.format.read_array_header_1_0(stream)
+    else:
+        shape, fortran, dtype = np.lib.format.read_array_header_2_0(stream)
+    start = stream.tell()
+    if dtype.hasobject:
+        return Placeholder("numpy.ndarray of pickled objects", "which could run code")
+    if dtype.kind not in "biufcSUMm" or not dtype.itemsize:
+        why = "which is not read. NumPy saves bfloat16 and float8 as untyped bytes"
+        return Placeholder(f"numpy.ndarray of dtype {str(dtype)[:80]}", why)
+    end = start + math.prod(shape) * dtype.itemsize
+    if valid_shape(shape) and end > extent.nbytes == extent.file.blob.size:
+        raise extent.file.truncated(f"its header describes {end:,}")
+    if not valid_shape(shape) or end != extent.nbytes:
+        raise extent.file.damaged(f"the size of {name} does not fit its shape")
     strides = None
     if fortran:
         strides = tuple(math.prod(shape[:axis]) * dtype.itemsize for axis in range(len(shape)))
     tensor = ExtentTensor(
-        member, dtype, shape, offset=start, strides=strides, origin=Origin("numpy")
+        extent, dtype, shape, offset=start, strides=strides, origin=Origin("numpy")
     )
-    return tensor.read().tolist() if dtype.kind in "SU" else tensor
+    if dtype.kind in "SU":
+        return tensor.read().tolist() if tensor.nbytes else []
+    return tensor

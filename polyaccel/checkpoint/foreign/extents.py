@@ -5,19 +5,42 @@ from __future__ import annotations
 import io
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from polyaccel.checkpoint.format.source import LazyTensor, Origin, Request, Source
-from polyaccel.checkpoint.progress import Advance, ignore
-from polyaccel.checkpoint.storage.base import Blob
-from polyaccel.checkpoint.threads import for_each
-from polyaccel.errors import CheckpointDamagedError, CheckpointError, PolyaccelError
+from polyaccel.checkpoint.format.source import LazyTensor, Origin, Request
+from polyaccel.checkpoint.storage.base import Blob, Storage
+from polyaccel.errors import (
+    CheckpointDamagedError,
+    CheckpointError,
+    CheckpointFormatError,
+    PolyaccelError,
+)
 from polyaccel.plugin.state import Region
 from polyaccel.plugin.tensors import Array, DType
+
+Check: TypeAlias = Callable[[], int]
+"""Fetches and verifies some bytes, and returns their number. Equal checks are run once."""
+
+
+@contextmanager
+def parsing(location: str, what: str) -> Iterator[None]:
+    """Turn any error of a parser into one that names the file."""
+    try:
+        yield
+    except PolyaccelError:
+        raise
+    except Exception as error:
+        # Libraries report bad bytes as an OSError too, but with no error number.
+        if isinstance(error, OSError) and error.errno is not None:
+            raise CheckpointError(f"Cannot read {location}: {error}") from error
+        why = f"{what} cannot be read ({type(error).__name__}: {str(error)[:200]})"
+        raise CheckpointDamagedError(f"{location} is damaged: {why}.") from error
 
 
 class File(NamedTuple):
@@ -30,6 +53,9 @@ class File(NamedTuple):
         """The file as an ordinary seekable one."""
         return io.BufferedReader(_Stream(self.blob))
 
+    def head(self, nbytes: int) -> bytes:
+        return bytes(self.blob.view(0, min(self.blob.size, nbytes)))
+
     def damaged(self, why: str) -> CheckpointDamagedError:
         return CheckpointDamagedError(f"{self.location} is damaged: {why}.")
 
@@ -39,18 +65,29 @@ class File(NamedTuple):
             "A download or a copy was probably cut short: fetch it again."
         )
 
-    @contextmanager
-    def parsing(self, what: str) -> Iterator[None]:
-        """Turn any error of a parser into one that names the file."""
-        try:
-            yield
-        except PolyaccelError:
-            raise
-        except OSError as error:
-            raise CheckpointError(f"Cannot read {self.location}: {error}") from error
-        except Exception as error:
-            why = f"{what} cannot be read ({type(error).__name__}: {str(error)[:200]})"
-            raise self.damaged(why) from error
+    def unread(self, why: str) -> CheckpointFormatError:
+        return CheckpointFormatError(f"Cannot load {self.location}: {why}")
+
+    def parsing(self, what: str) -> AbstractContextManager[None]:
+        return parsing(self.location, what)
+
+
+class OpenFiles(ExitStack):
+    """The files of one checkpoint, which are closed together."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._files: list[File] = []
+
+    def open(self, place: Storage) -> File:
+        self._files.append(file := File(place.location, place.open()))
+        self.callback(file.blob.close)
+        return file
+
+    def check_unchanged(self) -> None:
+        for file in self._files:
+            with file.parsing("it"):
+                file.blob.check_unchanged()
 
 
 class _Stream(io.RawIOBase):
@@ -70,7 +107,8 @@ class _Stream(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         count = max(0, min(len(buffer), self._blob.size - self._position))
-        buffer[:count] = self._blob.view(self._position, count)
+        if count:
+            buffer[:count] = self._blob.view(self._position, count)
         self._position += count
         return count
 
@@ -83,10 +121,41 @@ class Extent:
         self.offset = offset
         self.nbytes = nbytes
 
-    def load(self) -> memoryview:
-        """Fetch the bytes and check their checksum, if any. Only the first call can fail."""
+    def verify(self) -> int:
+        """The check of all its bytes."""
+        return self._fetch(0, self.nbytes)
+
+    def check(self, start: int, length: int) -> Check:
+        """What must pass before these bytes are read."""
+        return partial(self._fetch, start, length)
+
+    def _fetch(self, start: int, length: int) -> int:
         with self.file.parsing("a tensor"):
-            return self.file.blob.view(self.offset, self.nbytes)
+            self.file.blob.prefetch(self.offset + start, length)
+        return length
+
+    def view(self, start: int, length: int) -> memoryview:
+        with self.file.parsing("a tensor"):
+            return self.file.blob.view(self.offset + start, length)
+
+    def as_file(self) -> File:
+        """The range as a file of its own, for a format that is nested in another."""
+        return File(self.file.location, _ExtentBlob(self))
+
+
+class _ExtentBlob(Blob):
+    def __init__(self, extent: Extent) -> None:
+        self._extent = extent
+        self.size = extent.nbytes
+
+    def view(self, offset: int, length: int) -> memoryview:
+        return self._extent.view(offset, max(0, min(length, self.size - offset)))
+
+    def prefetch(self, offset: int, length: int) -> None:
+        self._extent.check(offset, length)()
+
+    def close(self) -> None:
+        pass
 
 
 def valid_shape(shape: Sequence[int]) -> bool:
@@ -95,7 +164,27 @@ def valid_shape(shape: Sequence[int]) -> bool:
     return len(sizes) <= 32 and min(sizes, default=1) > 0 and math.prod(sizes) < 2**58
 
 
-class ExtentTensor(LazyTensor):
+def whole_region(shape: Sequence[int]) -> Region:
+    return tuple(slice(0, size) for size in shape)
+
+
+class ForeignTensor(LazyTensor):
+    """A tensor of another tool's checkpoint, which knows how to verify itself."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def checks(self, region: Region | None) -> Iterable[Check]:
+        """What must pass before the region is read."""
+
+
+def checks_for(requests: Iterable[Request]) -> Iterator[Check]:
+    for tensor, region in requests:
+        if isinstance(tensor, ForeignTensor):
+            yield from tensor.checks(region)
+
+
+class ExtentTensor(ForeignTensor):
     """A strided view of an extent. `stored` may be big-endian; `offset` and `strides` are bytes."""
 
     __slots__ = ("_offset", "_stored", "_strides", "extent")
@@ -116,46 +205,43 @@ class ExtentTensor(LazyTensor):
         self._offset = offset
         self._strides = strides
 
-    def read(self, region: Region | None = None) -> Array:
-        array: Array = np.empty(self.shape, self.dtype) if 0 in self.shape else self._view()
-        return (array[region] if region else array).astype(self.dtype, copy=False)
+    def _locate(self, region: Region | None) -> tuple[list[int], Sequence[int], int, int]:
+        """The region's shape and strides, and the start and length of the bytes that it spans."""
+        size, ndim = self.dtype.itemsize, len(self.shape)
+        strides = self._strides or [math.prod(self.shape[i + 1 :]) * size for i in range(ndim)]
+        region = region or whole_region(self.shape)
+        shape = [axis.stop - axis.start for axis in region]
+        if 0 in shape:
+            return shape, strides, 0, 0
+        start = sum(axis.start * step for axis, step in zip(region, strides, strict=True))
+        last = sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
+        return shape, strides, self._offset + start, last + size
 
-    def _view(self) -> Array:
-        data = self.extent.load()
-        return np.ndarray(self.shape, self._stored, data, self._offset, self._strides)
+    def checks(self, region: Region | None) -> Iterable[Check]:
+        _, _, start, length = self._locate(region)
+        return [self.extent.check(start, length)]
+
+    def read(self, region: Region | None = None) -> Array:
+        shape, strides, start, length = self._locate(region)
+        if not length:
+            return np.empty(shape, self.dtype)
+        array: Array = np.ndarray(shape, self._stored, self.extent.view(start, length), 0, strides)
+        return array.astype(self.dtype, copy=False)
 
 
 class Contents(NamedTuple):
-    """What one file holds. `checksummed` says whether `Extent.load` notices a changed byte."""
+    """What one checkpoint holds.
+
+    Attributes:
+        checksummed: Whether verifying notices a changed byte.
+        extents: Bytes that a full verification covers, besides the tensors'.
+        parts: For a format that holds a model beside other objects, opens each by the name
+            under which a state asks for it. `tree` is what a bare model gets.
+    """
 
     format: str
     tree: Any
-    extents: Sequence[Extent]
-    checksummed: bool
+    checksummed: bool = False
+    extents: Sequence[Extent] = ()
     metadata: Mapping[str, str] | None = None
-
-
-class ForeignSource(Source):
-    """The source over one foreign file, or over the shards of one model."""
-
-    def __init__(self, location: str, contents: Contents, files: Sequence[File]) -> None:
-        info: dict[str, object] = {"format": contents.format, "checksums": contents.checksummed}
-        if contents.metadata:
-            info["metadata"] = dict(contents.metadata)
-        super().__init__(location, contents.tree, info)
-        self._extents = contents.extents
-        self._files = files
-
-    def verify(self, requests: Iterable[Request] | None = None) -> None:
-        self.verify_with(requests, ignore)
-
-    def verify_with(self, requests: Iterable[Request] | None, advance: Advance) -> None:
-        extents = self._extents
-        if requests is not None:
-            tensors = (request.tensor for request in requests)
-            extents = [*{t.extent: None for t in tensors if isinstance(t, ExtentTensor)}]
-        for_each(lambda extent: advance(len(extent.load())), extents)
-
-    def close(self) -> None:
-        for file in self._files:
-            file.blob.close()
+    parts: Mapping[str, Callable[[], Any]] | None = None

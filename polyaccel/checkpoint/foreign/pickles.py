@@ -1,329 +1,180 @@
-"""Reads the pickle inside a torch file without running it, and without torch.
+"""Reads a pickle without running it: no name in it is ever imported.
 
-No name in the pickle is ever imported. Each name on a short list maps to a stand-in that only
-builds data, and any other name is refused.
+The work is bounded by the pickle's size, though a pickle can refer to one value many times.
 """
 
 from __future__ import annotations
 
-import datetime
+import io
 import pickle
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from pathlib import PurePosixPath, PureWindowsPath
-from typing import IO, Any, NamedTuple
-
-import numpy as np
+from collections.abc import Callable, Iterable, Sized
+from typing import IO, Any, ClassVar, NamedTuple
 
 from polyaccel.base import dtypes
-from polyaccel.checkpoint.foreign.extents import valid_shape
-from polyaccel.errors import CheckpointError
-from polyaccel.plugin.tensors import Array, DType
+from polyaccel.checkpoint.foreign.rebuilds import (
+    TorchDType,
+    TorchStorage,
+    Unknown,
+    stand_in_for,
+    unknown_name,
+)
+from polyaccel.checkpoint.format.values import MAX_DEPTH
 
-_STORAGE_DTYPES = {
-    "DoubleStorage": "float64",
-    "FloatStorage": "float32",
-    "HalfStorage": "float16",
-    "BFloat16Storage": "bfloat16",
-    "LongStorage": "int64",
-    "IntStorage": "int32",
-    "ShortStorage": "int16",
-    "CharStorage": "int8",
-    "ByteStorage": "uint8",
-    "BoolStorage": "bool",
-    "ComplexDoubleStorage": "complex128",
-    "ComplexFloatStorage": "complex64",
-    "UntypedStorage": "uint8",
-}
-_DTYPE_NAMES = {
-    *_STORAGE_DTYPES.values(),
-    *("uint16", "uint32", "uint64"),
-    *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"),
-}
+VALUE_LIMIT = 10_000_000
+_CLASS_LIMIT = 10_000
+_WORK = 2_000_000  # In items copied or hashed, and `_WORK_PER_BYTE` more for each byte read.
+_WORK_PER_BYTE = 16
 
 
-class UnsafePickleError(CheckpointError):
-    """The pickle names something that is not plain data."""
+class UnreadableStorageError(Exception):
+    """A storage is of an unknown type, and so of an unknown size."""
 
 
-class StandIn:
-    """An object under construction. `finish` gives the value that it stands for."""
+class _Input:
+    """A file that never allocates more than it holds, whatever length a pickle asks for."""
 
-    __slots__ = ()
+    def __init__(self, file: IO[bytes], size: int) -> None:
+        self._file = file
+        self._size = size
+        self.readline = file.readline
 
-    def __setstate__(self, state: Any) -> None:
-        # Without this method, a pickle could set any attribute on the object or on its class.
-        raise pickle.UnpicklingError("it alters an object that takes no state")
-
-    def finish(self) -> object:
-        raise pickle.UnpicklingError("it holds a class, a function or a bare storage as a value")
-
-
-@dataclass(frozen=True)
-class TorchStorage(StandIn):
-    """A byte range elsewhere in the file."""
-
-    key: str
-    dtype: DType
-    nbytes: int
+    def read(self, count: int) -> bytes:
+        if count > self._size:
+            self._file.seek(0, io.SEEK_END)
+            raise EOFError("it ends within a value")
+        return self._file.read(count)
 
 
-@dataclass(frozen=True)
-class TorchTensor(StandIn):
-    """A strided view of a storage. The offset and the strides count elements."""
-
-    storage: TorchStorage
-    dtype: DType
-    offset: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    conjugated: bool = False
-    negated: bool = False
-
-    @property
-    def span(self) -> int:
-        """The number of elements from the view's first to its last."""
-        if 0 in self.shape:
-            return 0
-        return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
-
-    def finish(self) -> object:
-        return self
+_Load = Callable[[Any], None]
 
 
-@dataclass(frozen=True)
-class _Function(StandIn):
-    call: Callable[..., object]
+def _makes_tuple(load: _Load) -> _Load:
+    def checked(self: _Unpickler) -> None:
+        load(self)
+        if tuple in map(type, self.stack[-1]):
+            self.charge_hash(self.stack[-1])
 
-    def __call__(self, *args: object) -> object:
-        return self.call(*args)
-
-
-@dataclass(frozen=True)
-class _TorchType(StandIn):
-    """A torch dtype, or the storage class that implies one."""
-
-    name: str
-
-    def finish(self) -> object:
-        return f"torch.{self.name}"
+    return checked
 
 
-class _Mapping(dict[object, object]):
-    """Any dict subclass. Its attributes, such as a state dict's `_metadata`, are dropped."""
+def _reuses(load: _Load) -> _Load:
+    def checked(self: _Unpickler) -> None:
+        load(self)
+        if type(value := self.stack[-1]) is tuple:
+            self.charge_hash(value)
+        elif type(value) is int:
+            self.charge(value.bit_length() // 64)
 
-    __slots__ = ()
-
-    def __setstate__(self, state: object) -> None:
-        pass
-
-
-class _Namespace(dict[object, object]):
-    """A namespace, which loads as a dict of its attributes."""
-
-    __slots__ = ()
-
-    def __setstate__(self, state: dict[object, object]) -> None:
-        self.update(state)
+    return checked
 
 
-class _NumpyDType(StandIn):
-    __slots__ = ("dtype",)
+def _calls(load: _Load) -> _Load:
+    def checked(self: _Unpickler) -> None:
+        self.charge_copy(self.stack[-2:])
+        load(self)
 
-    def __init__(self, code: str, *_flags: object) -> None:
-        self.dtype = np.dtype(str(code))
-        if self.dtype.kind not in "biufcSU":
-            raise UnsafePickleError(f"a NumPy array of dtype {self.dtype}")
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        # Only the byte order is taken: the rest could declare fields that hold pointers.
-        self.dtype = self.dtype.newbyteorder(state[1])
-
-    def finish(self) -> object:
-        return self.dtype.name
+    return checked
 
 
-class _NumpyArray(StandIn):
-    __slots__ = ("array",)
+def _takes_marked(load: _Load) -> _Load:
+    def checked(self: _Unpickler) -> None:
+        self.charge_copy(self.stack)
+        load(self)
 
-    def __init__(self, *_placeholder: object) -> None:
-        pass
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        shape, dtype, fortran, data = state[-4:]
-        self.array = _array(data, dtype, shape, "F" if fortran else "C")
-
-    def finish(self) -> object:
-        return self.array
+    return checked
 
 
-def _array(data: bytes | str, dtype: _NumpyDType, shape: tuple[int, ...], order: Any) -> Array:
-    raw = data.encode("latin-1") if isinstance(data, str) else data  # Python 2 wrote str.
-    array = np.frombuffer(raw, dtype.dtype).reshape(shape, order=order)
-    return array.astype(array.dtype.newbyteorder("="))
+def _load_bytearray(self: _Unpickler) -> None:
+    self.stack.append(self.read(int.from_bytes(self.read(8), "little")))
 
 
-def _scalar(dtype: _NumpyDType, data: bytes | str) -> object:
-    return _array(data, dtype, (), "C")[()] if dtype.dtype.itemsize else dtype.dtype.type()
+def _refuse_extension(self: _Unpickler) -> None:
+    # The registry's cache may hold real classes.
+    raise pickle.UnpicklingError("it uses the registry of extensions")
 
 
-def _bytes(data: bytes | str = b"", _encoding: str = "latin-1") -> bytes:
-    # bytes(n) itself would allocate whatever the file asks for.
-    return data.encode("latin-1") if isinstance(data, str) else bytes(memoryview(data))
-
-
-def _tensor(
-    storage: TorchStorage,
-    offset: int,
-    shape: tuple[int, ...],
-    strides: tuple[int, ...],
-    _requires_grad: object = None,
-    _hooks: object = None,
-    flags: dict[str, bool] | None = None,
-    dtype: DType | None = None,
-) -> TorchTensor:
-    if not isinstance(storage, TorchStorage):
-        raise pickle.UnpicklingError("a tensor has no storage")
-    if not all(type(n) is int and 0 <= n < 2**58 for n in (offset, *shape, *strides)):
-        raise pickle.UnpicklingError("a tensor has a size or a stride that is out of range")
-    tensor = TorchTensor(
-        storage, storage.dtype if dtype is None else dtype, offset, tuple(shape), tuple(strides)
-    )
-    if tensor.span and (offset + tensor.span) * tensor.dtype.itemsize > storage.nbytes:
-        raise pickle.UnpicklingError("a tensor reaches past the end of its storage")
-    if len(shape) != len(strides) or not valid_shape(shape):
-        raise pickle.UnpicklingError("a tensor has an impossible shape")
-    if flags:
-        return replace(tensor, conjugated=bool(flags.get("conj")), negated=bool(flags.get("neg")))
-    return tensor
-
-
-def _tensor_with_dtype(*args: Any) -> TorchTensor:
-    storage, offset, shape, strides, _requires_grad, _hooks, dtype, *rest = args
-    flags = rest[0] if rest else None
-    return _tensor(storage, offset, shape, strides, flags=flags, dtype=dtypes.by_name(dtype.name))
-
-
-def _device_tensor(data: object, dtype: _TorchType, *_placement: object) -> object:
-    """A tensor from a device without storages, such as XLA, which torch saves through the host."""
-    if isinstance(data, _NumpyArray):
-        return data.array.astype(dtypes.by_name(dtype.name))
-    return data
-
-
-def _first(value: object, *_rest: object) -> object:
-    return value
-
-
-_FUNCTIONS: dict[str, Callable[..., object]] = {
-    "torch._utils._rebuild_tensor": _tensor,
-    "torch._utils._rebuild_tensor_v2": _tensor,
-    "torch._utils._rebuild_tensor_v3": _tensor_with_dtype,
-    "torch._utils._rebuild_parameter": _first,
-    "torch._utils._rebuild_parameter_with_state": _first,
-    "torch._utils._rebuild_xla_tensor": _device_tensor,
-    "torch._utils._rebuild_device_tensor_from_numpy": _device_tensor,
-    "torch._utils._rebuild_device_tensor_from_cpu_tensor": _device_tensor,
-    "torch._tensor._rebuild_from_type_v2": lambda build, _cls, args, _state: build(*args),
-    "torch.Size": tuple,
-    "torch.device": lambda *parts: ":".join(map(str, parts)),
-    "numpy.dtype": _NumpyDType,
-    "numpy.core.multiarray._reconstruct": _NumpyArray,
-    "numpy.core.multiarray.scalar": _scalar,
-    "numpy.core.numeric._frombuffer": _array,
-    "collections.defaultdict": lambda *_factory: {},
-    "collections.deque": lambda items=(), _maxlen=None: list(items),
-    "pathlib.PosixPath": PurePosixPath,
-    "pathlib.PurePosixPath": PurePosixPath,
-    "pathlib.WindowsPath": PureWindowsPath,
-    "pathlib.PureWindowsPath": PureWindowsPath,
-    "datetime.date": datetime.date,
-    "datetime.datetime": datetime.datetime,
-    "datetime.time": datetime.time,
-    "datetime.timedelta": datetime.timedelta,
-    "datetime.timezone": datetime.timezone,
-    "_codecs.encode": _bytes,
-    "builtins.bytes": _bytes,
-    "builtins.bytearray": _bytes,
-    "builtins.complex": complex,
-    "builtins.set": set,
-    "builtins.frozenset": frozenset,
-}
-
-
-class _Text(str):
-    __slots__ = ()
-
-    def __setstate__(self, state: object) -> None:
-        pass
-
-
-_CLASSES: dict[str, type] = {
-    "collections.OrderedDict": _Mapping,
-    "collections.Counter": _Mapping,
-    "argparse.Namespace": _Namespace,
-    "types.SimpleNamespace": _Namespace,
-    "torch.torch_version.TorchVersion": _Text,
-    "lightning.fabric.utilities.data.AttributeDict": _Mapping,
-    "lightning_fabric.utilities.data.AttributeDict": _Mapping,
-    "pytorch_lightning.utilities.parsing.AttributeDict": _Mapping,
-}
-# Classes that a pickle only passes as arguments, such as a defaultdict's factory.
-_NEVER_CALLED = {
-    "torch.Tensor",
-    "torch.nn.parameter.Parameter",
-    "numpy.ndarray",
-    *(f"builtins.{name}" for name in ("dict", "list", "tuple", "str", "unicode")),
-    *(f"builtins.{name}" for name in ("bool", "int", "long", "float")),
-}
-_MODULE_ALIASES = {
-    "__builtin__": "builtins",
-    "numpy._core.multiarray": "numpy.core.multiarray",
-    "numpy._core.numeric": "numpy.core.numeric",
-    "pathlib._local": "pathlib",
-}
+def _dispatch() -> dict[int, _Load]:
+    table: dict[int, _Load] = dict(pickle._Unpickler.dispatch)
+    for wrap, codes in (
+        (_makes_tuple, pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3),
+        (_reuses, pickle.GET + pickle.BINGET + pickle.LONG_BINGET + pickle.DUP),
+        (_calls, pickle.REDUCE + pickle.BUILD + pickle.NEWOBJ + pickle.NEWOBJ_EX),
+        (_takes_marked, pickle.INST + pickle.OBJ),
+    ):
+        table |= {code: wrap(table[code]) for code in codes}
+    table |= dict.fromkeys(pickle.EXT1 + pickle.EXT2 + pickle.EXT4, _refuse_extension)
+    return table | {pickle.BYTEARRAY8[0]: _load_bytearray}
 
 
 # The C unpickler sizes its memo by an index in the file, so one bad byte can ask for 64 GB.
 class _Unpickler(pickle._Unpickler):
-    def __init__(self, file: IO[bytes]) -> None:
-        super().__init__(file, encoding="latin-1")
+    dispatch: ClassVar[dict[int, Any]] = _dispatch()
+    stack: list[Any]
+    read: Callable[[int], bytes]
+
+    def __init__(self, file: IO[bytes], size: int) -> None:
+        super().__init__(_Input(file, size), encoding="latin-1")
         self.storages: dict[str, TorchStorage] = {}
+        self._classes: dict[str, type] = {}
+        self._position = file.tell
+        self._work = 0
+
+    def charge(self, work: int) -> None:
+        self._work += work
+        if self._work > _WORK and self._work > _WORK + _WORK_PER_BYTE * self._position():
+            raise pickle.UnpicklingError("it repeats its values past the limit of work")
+
+    def charge_hash(self, value: tuple[Any, ...], depth: int = 0) -> None:
+        """Hashing a tuple visits all of it, with no guard against running out of stack."""
+        if depth > MAX_DEPTH:
+            raise pickle.UnpicklingError(f"it nests deeper than the limit of {MAX_DEPTH}")
+        self.charge(len(value))
+        for item in value:
+            if type(item) is tuple:
+                self.charge_hash(item, depth + 1)
+
+    def charge_copy(self, values: Iterable[object], depth: int = 0) -> None:
+        """A function may copy each of its arguments, and those may be arguments in turn."""
+        for value in values:
+            if type(value) is not int and isinstance(value, Sized):
+                self.charge(len(value))
+                if depth < 2 and isinstance(value, tuple | list):
+                    self.charge_copy(value, depth + 1)
 
     def find_class(self, module: str, name: str) -> object:
-        module = _MODULE_ALIASES.get(module, module)
-        full = f"{module}.{name}"
-        if full in _CLASSES:
-            return _CLASSES[full]
-        if full in _FUNCTIONS:
-            return _Function(_FUNCTIONS[full])
-        if full in _NEVER_CALLED:
-            return StandIn()
-        if module in ("torch", "torch.cuda", "torch.storage") and name in _STORAGE_DTYPES:
-            return _TorchType(_STORAGE_DTYPES[name])
-        if module == "torch" and name in _DTYPE_NAMES:
-            return _TorchType(name)
-        raise UnsafePickleError(repr(full[:200]))
+        if (found := stand_in_for(module[:200], name[:200])) is not None:
+            return found
+        full = f"{module[:200].replace('__builtin__', 'builtins')}.{name[:200]}"
+        if full not in self._classes:
+            if len(self._classes) == _CLASS_LIMIT:
+                raise pickle.UnpicklingError(f"it names over the limit of {_CLASS_LIMIT:,} classes")
+            self._classes[full] = type("Unknown", (Unknown,), {"name": full})
+        return self._classes[full]
 
-    def persistent_load(self, pid: tuple[Any, ...]) -> TorchStorage:
-        tag, kind, key, _device, count, *view = pid
-        if tag != "storage" or any(view) or type(count) is not int or count < 0:
+    def persistent_load(self, pid: tuple[Any, ...]) -> object:
+        if pid[0] == "module":  # The format before torch 1.6 stores a class with its source.
+            return pid[1]
+        tag, kind, key, _device, count, *view = pid[:6]
+        if name := unknown_name(kind):
+            raise UnreadableStorageError(name)
+        valid = tag == "storage" and isinstance(kind, TorchDType) and type(key) in (str, int)
+        if not valid or any(view) or type(count) is not int or not 0 <= count < 2**63:
             raise pickle.UnpicklingError("it refers to something that is not a whole storage")
         dtype = dtypes.by_name(kind.name)
-        storage = TorchStorage(str(key), dtype, count * dtype.itemsize)
+        storage = TorchStorage(str(key), dtype, count * dtype.itemsize, kind.quantized)
         if self.storages.setdefault(storage.key, storage).nbytes != storage.nbytes:
             raise pickle.UnpicklingError("it gives one storage two sizes")
         return storage
 
 
 class Unpickled(NamedTuple):
-    """Plain containers and values with `StandIn`s among them, and the storages that they use."""
+    """Plain containers and values with stand-ins among them, and the storages that they use."""
 
     value: object
     storages: dict[str, TorchStorage]
 
 
-def read_pickle(file: IO[bytes]) -> Unpickled:
-    """Read one pickle, and leave the file at the byte after it."""
-    unpickler = _Unpickler(file)
+def read_pickle(file: IO[bytes], size: int) -> Unpickled:
+    """Read one pickle from a file of `size` bytes, and leave the file at the byte after it."""
+    unpickler = _Unpickler(file, size)
     return Unpickled(unpickler.load(), unpickler.storages)

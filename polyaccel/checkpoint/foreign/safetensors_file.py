@@ -11,7 +11,7 @@ import math
 from polyaccel.base import dtypes
 from polyaccel.checkpoint.foreign.extents import Contents, Extent, ExtentTensor, File, valid_shape
 from polyaccel.checkpoint.format.datafile import DTYPE_CODES
-from polyaccel.errors import CheckpointError
+from polyaccel.checkpoint.format.source import Placeholder
 
 HEADER_LIMIT = 100_000_000  # The format's own.
 _DTYPE_NAMES = {code: name for name, code in DTYPE_CODES.items()}
@@ -32,15 +32,16 @@ def read_safetensors(file: File) -> Contents:
             raise file.truncated(f"its header alone needs {8 + length:,}")
         header = json.loads(bytes(file.blob.view(8, length)))
         metadata = {str(k): str(v) for k, v in (header.pop("__metadata__", None) or {}).items()}
-        tree = {
-            name: _tensor(
-                file, 8 + length, name, entry["dtype"], entry["shape"], entry["data_offsets"]
-            )
+        extents = {
+            name: _extent(file, 8 + length, name, *entry["data_offsets"])
             for name, entry in header.items()
         }
-    extents = sorted((t.extent for t in tree.values()), key=lambda e: (e.offset, e.nbytes))
+        tree = {
+            name: _tensor(extents[name], name, entry["dtype"], entry["shape"])
+            for name, entry in header.items()
+        }
     end = 8 + length
-    for extent in extents:
+    for extent in sorted(extents.values(), key=lambda e: (e.offset, e.nbytes)):
         if extent.offset != end:
             raise file.damaged("its tensors overlap or leave gaps")
         end += extent.nbytes
@@ -48,20 +49,20 @@ def read_safetensors(file: File) -> Contents:
         raise file.truncated(f"its header describes {end:,}")
     if end < file.blob.size:
         raise file.damaged(f"{file.blob.size - end:,} bytes follow its last tensor")
-    return Contents("safetensors", tree, extents, checksummed=False, metadata=metadata)
+    return Contents("safetensors", tree, metadata=metadata)
 
 
-def _tensor(
-    file: File, base: int, name: str, code: str, shape: list[int], offsets: list[int]
-) -> ExtentTensor:
+def _extent(file: File, base: int, name: str, start: int, stop: int) -> Extent:
+    if not (type(start) is type(stop) is int and 0 <= start <= stop < 2**63):
+        raise file.damaged(f"the offsets of {name!r} are out of range")
+    return Extent(file, base + start, stop - start)
+
+
+def _tensor(extent: Extent, name: str, code: str, shape: list[int]) -> ExtentTensor | Placeholder:
     if code not in _DTYPE_NAMES:
-        raise CheckpointError(
-            f"Cannot load {file.location}: {name!r} has the dtype {code!r}, which polyaccel "
-            f"does not read. It reads {', '.join(_DTYPE_NAMES)}."
-        )
+        return Placeholder(f"tensor of dtype {code[:40]!r}", "which polyaccel does not read")
     dtype = dtypes.by_name(_DTYPE_NAMES[code])
-    start, stop = offsets
-    valid = all(type(n) is int and 0 <= n < 2**63 for n in (start, stop, *shape))
-    if not (valid and valid_shape(shape)) or stop - start != math.prod(shape) * dtype.itemsize:
-        raise file.damaged(f"the size of {name!r} does not fit its shape")
-    return ExtentTensor(Extent(file, base + start, stop - start), dtype, tuple(shape))
+    valid = all(type(n) is int and 0 <= n < 2**63 for n in shape) and valid_shape(shape)
+    if not valid or extent.nbytes != math.prod(shape) * dtype.itemsize:
+        raise extent.file.damaged(f"the size of {name!r} does not fit its shape")
+    return ExtentTensor(extent, dtype, tuple(shape))

@@ -3,29 +3,28 @@
 from __future__ import annotations
 
 import io
+import math
 import pickle
 from collections.abc import Mapping
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
 from polyaccel.checkpoint.foreign.archives import Member
 from polyaccel.checkpoint.foreign.extents import Contents, Extent, ExtentTensor, File
 from polyaccel.checkpoint.foreign.pickles import (
-    StandIn,
-    TorchTensor,
+    VALUE_LIMIT,
     Unpickled,
-    UnsafePickleError,
+    UnreadableStorageError,
     read_pickle,
 )
-from polyaccel.checkpoint.format.source import ArrayTensor, Origin
+from polyaccel.checkpoint.foreign.rebuilds import StandIn, TorchTensor, placeholder, unknown_name
+from polyaccel.checkpoint.format.source import ArrayTensor, Origin, Placeholder
 from polyaccel.checkpoint.format.values import MAX_DEPTH
-from polyaccel.errors import CheckpointError
 from polyaccel.plugin.state import Region
 from polyaccel.plugin.tensors import Array
 
-VALUE_LIMIT = 10_000_000
-
+_EXPANSION_LIMIT = 1 << 30  # The bytes that a file's expanded views may add to their storages.
 _LEGACY_MAGIC = b"\x8a\x0a" + (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _ORIGIN = Origin("torch")
 
@@ -35,21 +34,26 @@ def is_legacy_torch(head: bytes) -> bool:
     return head.startswith(b"\x80") and _LEGACY_MAGIC in head[:32]
 
 
+def torch_root(members: Mapping[str, Member]) -> str:
+    """The folder of an archive under which torch put everything; empty if it is not torch's."""
+    pickles = (name for name in members if name.endswith("/data.pkl") and name.count("/") == 1)
+    return next(pickles, "").removesuffix("data.pkl")
+
+
 def read_torch_zip(file: File, members: Mapping[str, Member], root: str) -> Contents:
     """The object in an archive whose members lie under `root`."""
     if f"{root}constants.pkl" in members:
-        raise CheckpointError(
-            f"Cannot load {file.location}: it is a TorchScript archive, which holds code. "
+        raise file.unread(
+            "it is a TorchScript archive, which holds code. "
             "Open it with torch.jit.load, and save its state_dict()."
         )
     order = members.get(f"{root}byteorder")
-    if order is not None and bytes(order.load()) != b"little":
-        raise CheckpointError(
-            f"Cannot load {file.location}: it was written on a big-endian machine. "
-            "Open it with torch.load, and save it again."
+    if order is not None and order.read() != b"little":
+        raise file.unread(
+            "it was written on a big-endian machine. Open it with torch.load, and save it again."
         )
     with file.parsing("its pickle"):
-        content = _unpickle(file, io.BytesIO(members[f"{root}data.pkl"].load()))
+        content = _unpickle(file, io.BytesIO(members[f"{root}data.pkl"].read()))
         extents = {}
         for key, storage in content.storages.items():
             member = members.get(f"{root}data/{key}")
@@ -58,7 +62,7 @@ def read_torch_zip(file: File, members: Mapping[str, Member], root: str) -> Cont
             extents[key] = member
         tree = _TreeBuilder(extents).build(content.value)
     checksummed = bool(members[f"{root}data.pkl"].info.CRC)
-    return Contents("torch", tree, list(members.values()), checksummed)
+    return Contents("torch", tree, checksummed, list(members.values()))
 
 
 def read_torch_legacy(file: File) -> Contents:
@@ -80,17 +84,17 @@ def read_torch_legacy(file: File) -> Contents:
         if end > file.blob.size:
             raise file.truncated(f"its tensors need {end:,}")
         tree = _TreeBuilder(extents).build(content.value)
-    return Contents("torch (legacy)", tree, list(extents.values()), checksummed=False)
+    return Contents("torch (legacy)", tree)
 
 
 def _unpickle(file: File, stream: IO[bytes]) -> Unpickled:
     try:
-        return read_pickle(stream)
-    except UnsafePickleError as error:
-        raise CheckpointError(
-            f"Cannot load {file.location}: it holds {error}. polyaccel reads dense tensors and "
-            "plain data from a torch file, and runs no code from it. If you trust the file, open "
-            "it with torch.load(path, weights_only=False), and save the state_dict() you need."
+        size = len(stream.getvalue()) if isinstance(stream, io.BytesIO) else file.blob.size
+        return read_pickle(stream, size)
+    except UnreadableStorageError as error:
+        raise file.unread(
+            f"it holds a {error}, which polyaccel does not read. Open it with torch.load, and "
+            "save it again with a newer torch."
         ) from None
 
 
@@ -107,12 +111,22 @@ class _FlaggedTensor(ExtentTensor):
         return np.asarray(np.negative(array) if self.negated else array)
 
 
+def _container(node: Any, values: list[object]) -> object:
+    """A container like `node`. A dict's `values` are its keys and its values, in turns."""
+    is_dict = isinstance(node, dict)
+    keys = values[::2] if is_dict else values if isinstance(node, set | frozenset) else []
+    if odd := next((key for key in keys if isinstance(key, Placeholder)), None):
+        return placeholder(f"{'dict keyed by' if is_dict else 'set of'} {odd.name}")
+    return dict(zip(keys, values[1::2], strict=True)) if is_dict else type(node)(values)
+
+
 class _TreeBuilder:
     """Turns what was unpickled into a source's tree."""
 
     def __init__(self, extents: Mapping[str, Extent]) -> None:
         self._extents = extents
-        self._tensors: dict[TorchTensor, ExtentTensor] = {}
+        self._tensors: dict[TorchTensor, ExtentTensor | Placeholder] = {}
+        self._expanded = 0
         # A pickle can share containers, so a small file can expand to a huge tree.
         self._built: dict[int, tuple[object, int, int]] = {}
 
@@ -122,15 +136,18 @@ class _TreeBuilder:
     def _visit(self, node: object, depth: int) -> tuple[object, int, int]:
         """The node's value, the number of values in it, and how deep they go."""
         if not isinstance(node, dict | list | tuple | set | frozenset):
-            return self._leaf(node), 1, 0
+            if id(node) in self._built:
+                return self._built[id(node)]
+            leaf = self._leaf(node)
+            if isinstance(leaf, list | bytes | str) and leaf is not node:  # Copy it only once.
+                self._built[id(node)] = leaf, 1, 0
+            return leaf, 1, 0
         if id(node) not in self._built and depth < MAX_DEPTH:
             items = [x for pair in node.items() for x in pair] if isinstance(node, dict) else node
             visited = [self._visit(item, depth + 1) for item in items]
             values = [value for value, _, _ in visited]
             self._built[id(node)] = (
-                dict(zip(values[::2], values[1::2], strict=True))
-                if isinstance(node, dict)
-                else type(node)(values),
+                _container(node, values),
                 1 + sum(count for _, count, _ in visited),
                 1 + max((height for _, _, height in visited), default=0),
             )
@@ -148,17 +165,24 @@ class _TreeBuilder:
                 self._tensors[value] = self._tensor(value)
             return self._tensors[value]
         if isinstance(value, np.ndarray):
-            return (
-                value.tolist() if value.dtype.kind in "SU" else ArrayTensor(value, Origin("numpy"))
-            )
+            if value.dtype.kind in "SU":
+                return value.tolist() if value.size else []
+            return ArrayTensor(value, Origin("numpy"))
+        if name := unknown_name(value):
+            return placeholder(name)
         if isinstance(value, type):
-            raise pickle.UnpicklingError("it holds a class as a value")
+            return placeholder("class")
         if isinstance(value, bytearray | memoryview):
             return bytes(value)
         return str(value) if isinstance(value, str) else value
 
-    def _tensor(self, saved: TorchTensor) -> ExtentTensor:
+    def _tensor(self, saved: TorchTensor) -> ExtentTensor | Placeholder:
         size = saved.dtype.itemsize
+        added = max(0, math.prod(saved.shape) - saved.span) * size
+        if self._expanded + added > _EXPANSION_LIMIT:
+            name = f"tensor expanded to {list(saved.shape)}"
+            return Placeholder(name, f"which is over the limit of {_EXPANSION_LIMIT:,} bytes")
+        self._expanded += added
         tensor = (_FlaggedTensor if saved.conjugated or saved.negated else ExtentTensor)(
             self._extents[saved.storage.key],
             saved.dtype,

@@ -24,6 +24,7 @@ from polyaccel import load_checkpoint
 from polyaccel.errors import (
     CheckpointDamagedError,
     CheckpointError,
+    CheckpointFormatError,
     CheckpointMismatchError,
     CheckpointNotFoundError,
 )
@@ -227,38 +228,6 @@ def test_reading_imports_no_framework(tmp_path):
     assert python(code, cwd=tmp_path).stdout.split("\n")[:2] == [str([6.0] * 5), "set()"]
 
 
-class MakesAFolder:
-    def __init__(self, folder):
-        self.folder = folder
-
-    def __reduce__(self):
-        return Path.mkdir, (self.folder,)
-
-
-@torch_formats
-def test_code_in_a_torch_file_is_refused_and_not_run(save, path, tmp_path):
-    save({"w": torch.ones(1), "extra": MakesAFolder(tmp_path / "made")}, path)
-    with pytest.raises(CheckpointError, match=r"runs no code.*weights_only=False"):
-        load_checkpoint(path)
-    assert not (tmp_path / "made").exists()
-    torch.load(path, weights_only=False)
-    assert (tmp_path / "made").exists()
-
-
-@pytest.mark.parametrize(
-    ("make", "named"),
-    [
-        (lambda: nn.Linear(1, 1), "torch.nn.modules.linear.Linear"),
-        (lambda: torch.eye(2).to_sparse(), "sparse"),
-        (lambda: np.array([{}], dtype=object), "dtype object"),
-    ],
-)
-def test_what_is_not_plain_data_is_named(make, named, path):
-    torch.save({"value": make()}, path)
-    with pytest.raises(CheckpointError, match=named):
-        load_checkpoint(path)
-
-
 def test_a_tree_that_is_too_deep_cyclic_or_vast_is_refused(path):
     deep, cyclic, vast = [], [], [0]
     cyclic.append(cyclic)
@@ -351,7 +320,9 @@ LOOK_ALIKES = {
     "JSON file": b'{"weight_map": {}}',
     "plain pickle": pickle.dumps({"a rather long key": list(range(9))}),
     "tar archive.*torch's earliest format": tarfile.TarInfo("storages").tobuf(),
-    "HDF5": b"\x89HDF\r\n\x1a\n" + bytes(99),
+    "GGUF": b"GGUF\x03\0\0\0" + bytes(99),
+    "ONNX": b"\x08\x09\x12\x07pytorch" + bytes(99),
+    "TensorFlow Lite": b"\x1c\0\0\0TFL3" + bytes(99),
     "TorchScript": zipped("m/data.pkl", "m/constants.pkl"),
     "neither torch's nor NumPy's": zipped("config.json"),
     "not a checkpoint: it starts with b'Entry not found": b"Entry not found",
@@ -361,8 +332,11 @@ LOOK_ALIKES = {
 @pytest.mark.parametrize("message", LOOK_ALIKES)
 def test_a_look_alike_is_named(message, path):
     path.write_bytes(LOOK_ALIKES[message])
-    with pytest.raises(CheckpointError, match=f"{path.name}.*{message}"):
+    with pytest.raises(CheckpointDamagedError, match=f"{path.name}.*{message}") as raised:
         load_checkpoint(path, missing_ok=True)
+    is_failed_download = message.startswith(("Git LFS", "web page"))
+    assert isinstance(raised.value, CheckpointFormatError) is not is_failed_download
+    assert "damaged" not in str(raised.value)
 
 
 @pytest.mark.parametrize("write", [np.savez, np.savez_compressed])
@@ -397,10 +371,22 @@ def test_a_compressed_file_is_not_unpacked_into_memory(path):
 @pytest.mark.parametrize(
     ("array", "why"), [(np.array([{}]), "pickled"), (np.ones(2, ml_dtypes.bfloat16), "bfloat16")]
 )
-def test_npz_members_that_are_not_numbers_are_refused(array, why, tmp_path):
-    np.savez(tmp_path / "a.npz", odd=array)
+def test_an_npz_member_that_is_not_numbers_is_refused_only_when_asked_for(array, why, tmp_path):
+    days = np.array(["2020-01-02"], "M8[D]")
+    np.savez(tmp_path / "a.npz", odd=array, w=np.ones(2), days=days)
+    loaded = load_checkpoint(tmp_path / "a.npz")
+    assert (loaded["w"].tolist(), loaded["days"].tolist()) == ([1, 1], days.tolist())
     with pytest.raises(CheckpointError, match=f"odd.*{why}"):
-        load_checkpoint(tmp_path / "a.npz")
+        load_checkpoint(tmp_path / "a.npz", into={"odd": None})
+
+
+@pytest.mark.parametrize("array", [np.arange(6, dtype=">i2").reshape(2, 3).T, np.array(2.5)])
+def test_an_npy_file_is_one_array(array, tmp_path):
+    np.save(path := tmp_path / "a.npy", array)
+    np.testing.assert_array_equal(load_checkpoint(path), np.load(path))
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(CheckpointDamagedError, match="truncated"):
+        load_checkpoint(path)
 
 
 @pytest.mark.parametrize(
@@ -410,7 +396,6 @@ def test_npz_members_that_are_not_numbers_are_refused(array, why, tmp_path):
         ({"shape": [-1, -2]}, "does not fit its shape"),
         ({"shape": [0, 2**62], "data_offsets": [0, 0]}, "does not fit its shape"),
         ({"data_offsets": [4, 12]}, "overlap or leave gaps"),
-        ({"dtype": "F4"}, "dtype 'F4'"),
         ({"shape": None}, "header cannot be read"),
     ],
 )

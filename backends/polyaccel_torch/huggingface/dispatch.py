@@ -1,0 +1,88 @@
+"""Tells which of Hugging Face's libraries a module belongs to, without importing any."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from polyaccel.plugin import DType, is_floating
+from polyaccel.plugin.files import Conversion, Deferred, FileContext, ModelFolder, SavedTensor
+from polyaccel_torch.huggingface import private
+from polyaccel_torch.private import COMPILED_CHILD, is_compiled
+from polyaccel_torch.tensors import numpy_dtype
+
+_PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
+
+
+def unwrap(module: Any) -> Any:
+    while is_compiled(module) or isinstance(module, _PARALLEL):
+        module = getattr(module, COMPILED_CHILD if is_compiled(module) else "module")
+    return module
+
+
+def _is(model: object, library: str, name: str) -> bool:
+    classes = type(model).__mro__
+    return any(c.__name__ == name and c.__module__.startswith(f"{library}.") for c in classes)
+
+
+def _is_transformers(model: object) -> bool:
+    return _is(model, "transformers", "PreTrainedModel")
+
+
+def _has_adapters(model: object) -> bool:
+    return _is(model, "peft", "PeftModel") or (
+        _is_transformers(model) and bool(getattr(model, "peft_config", None))
+    )
+
+
+def is_supported(model: object) -> bool:
+    return _is_transformers(model) or _has_adapters(model) or _is(model, "diffusers", "ModelMixin")
+
+
+def convert(
+    model: Any, own: Mapping[str, Any], saved: Mapping[str, Any], context: FileContext
+) -> Conversion | None:
+    """The saved entries under the keys of `own`, the model's state."""
+    found: Conversion | None
+    if _has_adapters(model):
+        from polyaccel_torch.huggingface import adapters
+
+        found = adapters.convert(model, own, saved, context)
+    elif _is_transformers(model):
+        from polyaccel_torch.huggingface import models
+
+        found = models.convert(model, own, saved, context)
+    else:
+        ignored = private.diffusers_ignored(model)
+        renamed = private.diffusers_renamed(model, dict(saved)).items()
+        found = Conversion(
+            {k: v for k, v in renamed if k in own or not any(re.search(p, k) for p in ignored)}
+        )
+    if found is None:
+        return None
+    return Conversion({k: _widened(v, own.get(k)) for k, v in found.saved.items()}, found.optional)
+
+
+def _widened(saved: Any, tensor: Any) -> Any:
+    """Half-precision weights go into a wider model as in `from_pretrained`: nothing is lost."""
+    dtype = numpy_dtype(tensor.dtype) if torch.is_tensor(tensor) else None
+    if dtype is None or not hasattr(saved, "read") or not is_floating(dtype):
+        return saved
+    # An fp8 weight comes with a scale, and means nothing by itself.
+    is_narrower = is_floating(saved.dtype) and 1 < saved.dtype.itemsize < dtype.itemsize
+    return Deferred.cast(saved, dtype) if is_narrower else saved
+
+
+def folder(model: Any, tensors: Mapping[str, SavedTensor], dtype: DType | None) -> ModelFolder:
+    if _has_adapters(model):
+        from polyaccel_torch.huggingface import adapters
+
+        return adapters.folder(model, tensors)
+    if _is_transformers(model):
+        from polyaccel_torch.huggingface import models
+
+        return models.folder(model, tensors, dtype)
+    return ModelFolder(tensors, model.save_config, "diffusion_pytorch_model")

@@ -1,0 +1,1 @@
+"""Writes a checkpoint or a live model in a format that other tools read."""

@@ -1,0 +1,182 @@
+"""Finds another tool's checkpoint at a path, and the steps of another tool's run folder."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from functools import partial
+
+from polyaccel.checkpoint.foreign import dcp, libraries, model_folder
+from polyaccel.checkpoint.foreign.detection import read_file
+from polyaccel.checkpoint.foreign.extents import Contents, OpenFiles
+from polyaccel.checkpoint.foreign.source import ForeignSource
+from polyaccel.checkpoint.storage.base import Storage
+from polyaccel.checkpoint.storage.locations import open_storage
+from polyaccel.errors import (
+    CheckpointDamagedError,
+    CheckpointError,
+    CheckpointFormatError,
+    CheckpointNotFoundError,
+)
+
+_ORBAX = ("_CHECKPOINT_METADATA", "_METADATA")
+_TF_INDEX = ".index"
+_TF_DATA = re.compile(r"(.*)\.data-\d{5}-of-\d{5}")
+_FABRIC_VALUES = "meta.pt"
+_STEP = re.compile(r"(|(?:checkpoint|ckpt|(?:global_)?steps?|iter|epoch)[-_=]?)(\d{1,18})")
+_TF_STEP = re.compile(r"(.*-)(\d{1,18})\.index")
+_FLAX_STEP = re.compile(r"checkpoint_\d+")
+_UNREAD = {
+    r"saved_model\.pb(txt)?": (
+        "a TensorFlow SavedModel, which holds a program. Its weights are the checkpoint "
+        "variables/variables within it: pass that"
+    ),
+    r"zero_to_fp32\.py|.*mp_rank_\d+_model_states\.pt": (
+        "a DeepSpeed checkpoint. Join its shards with DeepSpeed's zero_to_fp32.py, and pass the "
+        "result"
+    ),
+    r"latest_checkpointed_iteration\.txt": (
+        "a Megatron run folder. Convert it with Megatron's tools, and pass the result"
+    ),
+}
+
+
+def open_foreign(root: Storage, step: int | None = None) -> ForeignSource | None:
+    """Another tool's checkpoint, or the last or given step of its run folder; None if none."""
+    if step is None and (source := _open_one(root)) is not None:
+        return source
+    steps = _finished_steps(root)
+    if steps and step is not None and step not in steps:
+        known = sorted(steps)
+        shown = ", ".join(map(str, known if len(known) <= 10 else ["...", *known[-10:]]))
+        raise CheckpointNotFoundError(f"{root} has no step {step}. It has: {shown}.")
+    return _open_one(steps[max(steps) if step is None else step]) if steps else None
+
+
+def foreign_steps(root: Storage) -> list[int]:
+    """The finished steps of another tool's run folder, lowest first."""
+    return sorted(_finished_steps(root))
+
+
+def _open_one(place: Storage) -> ForeignSource | None:
+    denied: list[PermissionError] = []
+    opened = OpenFiles()
+    try:
+        found = _open(place, opened, denied)
+    except BaseException:
+        opened.close()
+        raise
+    if found is None:
+        if denied:
+            raise denied[0]
+        return None
+    location, contents, folder = found
+    read_json = partial(model_folder.read_json, folder) if folder else lambda name: None
+    return ForeignSource(location, contents, opened, read_json)
+
+
+def _open(
+    place: Storage, opened: OpenFiles, denied: list[PermissionError]
+) -> tuple[str, Contents, Storage | None] | None:
+    """The location, the contents, and the Hugging Face folder that they are in, if any."""
+
+    def is_file(candidate: Storage) -> bool:
+        try:
+            return candidate.is_file()
+        except PermissionError as error:  # Some servers answer 403 for a missing file.
+            denied.append(error)
+            return False
+
+    if is_file(place):
+        folder, name = _split(place)
+        if name.endswith(_TF_INDEX) and (found := _read_tf(folder, name, opened)):
+            return place.location, found, None
+        if model_folder.INDEX.fullmatch(name):
+            return place.location, model_folder.read_model_folder(folder, name, (), opened), folder
+        is_model = model_folder.is_weights_name(name)
+        return place.location, read_file(place, opened), folder if is_model else None
+    names = place.names()
+    if names:
+        weights = model_folder.choose_weights(place, names)
+    else:  # A web server lists nothing, and is asked for each name.
+        weights = next((n for n in model_folder.USUAL_NAMES if is_file(place.child(n))), None)
+    if weights is not None:
+        location = place if model_folder.INDEX.fullmatch(weights) else place.child(weights)
+        contents = model_folder.read_model_folder(place, weights, names, opened)
+        return (place if len(contents.parts or ()) > 1 else location).location, contents, place
+    if names:
+        found = _read_folder(place, names, opened)
+    else:  # TensorFlow names a checkpoint by the common start of its files' names.
+        folder, name = _split(place)
+        exists = is_file(folder.child(name + _TF_INDEX))
+        found = _read_tf(folder, name + _TF_INDEX, opened) if exists else None
+    return None if found is None else (place.location, found, None)
+
+
+def _split(place: Storage) -> tuple[Storage, str]:
+    folder, _, name = place.location.rstrip("/").rpartition("/")
+    is_root = not folder or folder.endswith(":/")
+    return (
+        (place, "") if is_root and "://" in place.location else (open_storage(folder + "/"), name)
+    )
+
+
+def _read_folder(folder: Storage, names: Sequence[str], opened: OpenFiles) -> Contents | None:
+    if dcp.METADATA in names and folder.child(dcp.METADATA).is_file():
+        contents = dcp.read_dcp(folder, opened)
+        if _FABRIC_VALUES in names:  # Lightning keeps all but the sharded objects there.
+            contents.tree.update(read_file(folder.child(_FABRIC_VALUES), opened).tree)
+        return contents
+    if any(name in names for name in _ORBAX):
+        return libraries.read_with(libraries.ORBAX, folder, opened)
+    if any(name.endswith(".distcp") for name in names):
+        raise CheckpointDamagedError(
+            f"{folder} holds the data of torch.distributed.checkpoint, but no {dcp.METADATA}. "
+            "The save did not finish, or a copy left out that hidden file."
+        )
+    for pattern, kind in _UNREAD.items():
+        if any(re.fullmatch(pattern, name) for name in names):
+            raise CheckpointFormatError(f"{folder} is {kind}.")
+    indexes = {match[1] + _TF_INDEX for match in map(_TF_DATA.fullmatch, names) if match}
+    if len(indexes) == 1 and (index := indexes.pop()) in names and not _TF_STEP.fullmatch(index):
+        return _read_tf(folder, index, opened)
+    return None
+
+
+def _read_tf(folder: Storage, index: str, opened: OpenFiles) -> Contents | None:
+    matches = filter(None, map(_TF_DATA.fullmatch, folder.names()))
+    data = {match[0]: folder.child(match[0]) for match in matches if match[1] + _TF_INDEX == index}
+    if not data:
+        raise CheckpointDamagedError(
+            f"{folder.child(index)} is named as a TensorFlow checkpoint's index, but no data file "
+            "is listed beside it. Copy all the files whose names start alike."
+        )
+    return libraries.read_with(libraries.TENSORFLOW, folder.child(index), opened, data)
+
+
+def _is_finished(step: Storage, name: str) -> bool:
+    names = step.names()
+    if not names:
+        return bool(_FLAX_STEP.fullmatch(name)) and step.is_file()
+    markers = (dcp.METADATA, *_ORBAX)
+    return any(name in markers or model_folder.is_weights_name(name) for name in names)
+
+
+def _finished_steps(root: Storage) -> dict[int, Storage]:
+    names = root.names()
+    series: dict[str, dict[int, Storage]] = {}
+    for name in sorted(names):
+        match = _TF_STEP.fullmatch(name)
+        if match is None and (match := _STEP.fullmatch(name)) is not None:
+            match = match if _is_finished(root.child(name), name) else None
+        if match is not None:
+            series.setdefault(match[1], {})[int(match[2])] = root.child(name)
+    if len(series) > 1:
+        lasts = ", ".join(str(steps[max(steps)]) for steps in series.values())
+        raise CheckpointError(
+            f"{root} holds several series of checkpoints, which end with {lasts}. Pass the one "
+            "to resume from."
+        )
+    if not series and "checkpoints" in names:  # Where accelerate numbers them by itself.
+        return _finished_steps(root.child("checkpoints"))
+    return next(iter(series.values()), {})

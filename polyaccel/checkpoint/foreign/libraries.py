@@ -1,0 +1,159 @@
+"""The formats that are read by their own libraries: HDF5 here, and the others in a backend."""
+
+from __future__ import annotations
+
+import importlib
+import logging
+import tempfile
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from polyaccel.base import dtypes
+from polyaccel.checkpoint.foreign.archives import Member
+from polyaccel.checkpoint.foreign.extents import Contents, File, OpenFiles, parsing, valid_shape
+from polyaccel.checkpoint.foreign.source import MODEL, as_source_tree
+from polyaccel.checkpoint.format.source import Placeholder
+from polyaccel.checkpoint.storage.base import Storage
+from polyaccel.checkpoint.storage.local import LocalStorage
+from polyaccel.checkpoint.storage.spool import BLOCK
+from polyaccel.errors import CheckpointFormatError, printable
+from polyaccel.plugin.files import Deferred
+from polyaccel.plugin.state import Region
+from polyaccel.plugin.tensors import Array, DType
+from polyaccel.registry import table
+
+logger = logging.getLogger("polyaccel")
+
+KERAS_WEIGHTS = "model.weights.h5"
+_OPTIMIZER = "optimizer"
+
+
+class Format(NamedTuple):
+    """A format that a backend reads.
+
+    Attributes:
+        module: The library that it needs, and `package` what installs that.
+        is_flat: The model's and the optimizer's entries are mixed, and each takes its own.
+    """
+
+    name: str
+    framework: str
+    module: str
+    package: str
+    checksummed: bool = False
+    is_flat: bool = False
+
+
+FLAX = Format("flax msgpack", "jax", "flax.serialization", "flax")
+ORBAX = Format("Orbax", "jax", "orbax.checkpoint", "orbax-checkpoint")
+TENSORFLOW = Format("tf.train.Checkpoint", "tensorflow", "tensorflow", "tensorflow", True)
+MINDSPORE = Format("MindSpore", "mindspore", "mindspore", "mindspore", is_flat=True)
+
+
+def _require(module: str, package: str, location: str, format: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise CheckpointFormatError(
+            f"{location} is in the {format} format, which is read with {package}, and that "
+            f"cannot be imported ({error}). Install it with: pip install {package}"
+        ) from error
+
+
+def read_with(
+    format: Format, place: Storage, opened: OpenFiles, beside: Mapping[str, Storage] = {}
+) -> Contents:
+    """Read a file or folder through its backend. It needs the files `beside` it too."""
+    _require(format.module, format.package, place.location, format.name)
+    path = Path(place.location)
+    if not isinstance(place, LocalStorage):  # The libraries take only paths.
+        scratch = Path(opened.enter_context(tempfile.TemporaryDirectory()))
+        with parsing(place.location, "it"):
+            for name, other in {path.name: place, **beside}.items():
+                _download(other, scratch / name)
+        path = scratch / path.name
+    with parsing(place.location, f"its {format.name} data"):
+        found = table.get_framework(format.framework).files.read(format.name, path)
+        tree = as_source_tree(found, place.location)
+    parts = dict.fromkeys((MODEL, _OPTIMIZER), lambda: tree) if format.is_flat else None
+    return Contents(format.name, tree, format.checksummed, parts=parts)
+
+
+def _download(place: Storage, target: Path) -> None:
+    if not place.is_file():
+        target.mkdir()
+        for name in place.names():
+            if name == Path(name).name and name not in ("", ".."):
+                _download(place.child(name), target / name)
+        return
+    with OpenFiles() as opened, target.open("xb") as copy:
+        blob = opened.open(place).blob
+        for at in range(0, blob.size, 8 * BLOCK):
+            copy.write(blob.view(at, min(8 * BLOCK, blob.size - at)))
+        opened.check_unchanged()
+
+
+def read_keras_archive(members: Mapping[str, Member], opened: OpenFiles) -> Contents:
+    """The weights in a .keras file. Its configuration names code, and is not read."""
+    weights = members[KERAS_WEIGHTS]
+    if any(name.startswith("assets/") for name in members):
+        logger.warning(
+            "%s also holds assets, such as vocabularies. As with Keras's load_weights, they are "
+            "not loaded: set them on the layers, or use keras.saving.load_model.",
+            printable(weights.file.location),
+        )
+    contents = read_hdf5(weights.as_file(), opened)
+    return contents._replace(checksummed=True, extents=list(members.values()))
+
+
+def read_hdf5(file: File, opened: OpenFiles) -> Contents:
+    """The datasets of an HDF5 file, nested as its groups are. Empty groups are left out."""
+    h5py = _require("h5py", "h5py", file.location, "HDF5")
+    tree: dict[str, Any] = {}
+    with file.parsing("its HDF5 structure"):
+        root = opened.enter_context(h5py.File(file.stream(), "r"))
+        links: dict[str, Any] = {}
+        root.visititems_links(links.__setitem__)
+        for path, link in links.items():
+            if isinstance(link, h5py.HardLink):
+                if not isinstance(node := root[path], h5py.Dataset):
+                    continue
+                leaf = _dataset(h5py, node)
+            else:
+                leaf = Placeholder("an HDF5 link", "which is not followed")
+            *groups, name = path.split("/")
+            parent = tree
+            for group in groups:
+                parent = parent.setdefault(group, {})
+            parent[name] = leaf
+        tree = as_source_tree(tree, file.location)
+        if not isinstance(root.get("vars", getlink=True), h5py.HardLink) and "layers" not in tree:
+            return Contents("HDF5", tree)
+    parts = {MODEL: lambda: tree}
+    if _OPTIMIZER in tree:
+        parts[_OPTIMIZER] = lambda: tree[_OPTIMIZER]
+    return Contents("Keras", tree, parts=parts)
+
+
+def _dataset(h5py: Any, dataset: Any) -> object:
+    if dataset.external or dataset.is_virtual:
+        return Placeholder("an HDF5 dataset that lies in other files", "which are not opened")
+    if dataset.shape is None:
+        return None
+    if h5py.check_string_dtype(dataset.dtype) and dataset.size <= dataset.id.get_storage_size():
+        text = dataset.asstr(errors="replace")[()]
+        return text if isinstance(text, str) else np.asarray(text)
+    is_bfloat16 = str(dataset.attrs.get("dtype")) == "bfloat16"  # Keras's way to store it.
+    dtype = dtypes.by_name("bfloat16") if is_bfloat16 else dataset.dtype.newbyteorder("=")
+    if not dtypes.is_numeric(dtype) or not valid_shape(dataset.shape):
+        return Placeholder(f"an HDF5 dataset of {str(dtype)[:80]}", "which is not read")
+    return Deferred(dtype, dataset.shape, partial(_read_dataset, dataset, dtype))
+
+
+def _read_dataset(dataset: Any, dtype: DType, region: Region | None = None, /) -> Array:
+    array = np.asarray(dataset[region or ()])
+    return array.view(dtype) if array.dtype.kind == "V" else array.astype(dtype, copy=False)

@@ -1,0 +1,176 @@
+"""An opened checkpoint of another tool, and how the backends fit it to their objects."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cache, cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from polyaccel.base import dtypes
+from polyaccel.checkpoint.foreign.extents import (
+    Check,
+    Contents,
+    ForeignTensor,
+    OpenFiles,
+    checks_for,
+    parsing,
+)
+from polyaccel.checkpoint.format.source import (
+    KEEP,
+    ArrayTensor,
+    LazyTensor,
+    Placeholder,
+    Request,
+    Source,
+    entries,
+    named_leaves,
+)
+from polyaccel.checkpoint.progress import Advance, ignore
+from polyaccel.checkpoint.threads import for_each
+from polyaccel.errors import CheckpointError, UnsupportedError
+from polyaccel.plugin.files import Deferred, FileContext, Files
+from polyaccel.plugin.state import Region, Stateful
+from polyaccel.plugin.tensors import Array
+from polyaccel.registry import table
+
+MODEL = "model"
+"""The name of the part that holds the weights."""
+
+
+def files_parts() -> Iterator[Files]:
+    """The `files` part of each imported framework that has one."""
+    for framework in table.imported_frameworks():
+        with suppress(UnsupportedError):
+            yield framework.files
+
+
+class _DeferredTensor(ForeignTensor):
+    __slots__ = ("_deferred", "_location")
+
+    def __init__(self, deferred: Deferred, location: str) -> None:
+        super().__init__(deferred.dtype, deferred.shape)
+        self._deferred = deferred
+        self._location = location
+
+    def checks(self, region: Region | None) -> Iterable[Check]:
+        if not self._deferred.sources:
+            return [partial(self._try, region)]
+        needed = region if self._deferred.elementwise else None
+        sources = as_source_tree(list(self._deferred.sources), self._location)
+        return checks_for(source.request(needed) for source in sources)
+
+    def _try(self, region: Region | None) -> int:
+        return self.read(region).nbytes
+
+    def read(self, region: Region | None = None) -> Array:
+        with parsing(self._location, "a tensor"):
+            return self._deferred.read(region)
+
+
+def as_source_tree(tree: Any, location: str) -> Any:
+    """A backend's tree, with a `LazyTensor` for each of its arrays and `Deferred`s."""
+    tensors: dict[int, LazyTensor] = {}
+
+    def visit(node: Any) -> Any:
+        if isinstance(node, dict):
+            return {key: visit(child) for key, child in node.items()}
+        if isinstance(node, list | tuple):
+            return (list if isinstance(node, list) else tuple)(map(visit, node))
+        if isinstance(node, Deferred):
+            return tensors.setdefault(id(node), _DeferredTensor(node, location))
+        if isinstance(node, np.ndarray) and dtypes.is_numeric(node.dtype):
+            return tensors.setdefault(id(node), ArrayTensor(node))
+        if isinstance(node, np.ndarray):
+            return node.tolist() if node.size else []
+        return node
+
+    return visit(tree)
+
+
+class ForeignSource(Source):
+    """The source over another tool's file or folder.
+
+    Args:
+        read_json: Gives a JSON file of its folder by name, or None.
+    """
+
+    def __init__(
+        self,
+        location: str,
+        contents: Contents,
+        opened: OpenFiles,
+        read_json: Callable[[str], Any],
+    ) -> None:
+        info: dict[str, object] = {"format": contents.format, "checksums": contents.checksummed}
+        if contents.metadata:
+            info["metadata"] = dict(contents.metadata)
+        super().__init__(location, contents.tree, info)
+        self.read_json = cache(read_json)
+        self._contents = contents
+        self._opened = opened
+        self._openers = {name: cache(part) for name, part in (contents.parts or {}).items()}
+
+    @cached_property
+    def _parts(self) -> dict[str, Any]:
+        parts = {}
+        for name, open_part in self._openers.items():
+            try:
+                parts[name] = open_part()
+            except CheckpointError as error:
+                parts[name] = Placeholder("a file that cannot be read", str(error).rstrip("."))
+        return parts
+
+    @property
+    def everything(self) -> Any:
+        """All that it holds: its parts if there is more than the model, or else its tree."""
+        trees = self._parts.values()
+        return self._parts if any(tree is not self.tree for tree in trees) else self.tree
+
+    def tree_for(self, into: Any, mapping: Any) -> Any:
+        """Its parts, if the template or the mapping asks for them by name; or else its tree."""
+        keys = set(into) if isinstance(into, Mapping) else set()
+        rules = mapping if isinstance(mapping, Mapping) else {}
+        asked = (keys | {str(rule).partition(".")[0] for rule in rules}) & self._openers.keys()
+        if "" in rules or not asked:
+            return self.tree
+        # "model" may also be the first part of a weight's name, as in "model.layers.0".
+        own = {str(key).partition(".")[0] for key, _ in entries(self.tree) or ()}
+        if asked == {MODEL} and MODEL in own:
+            others = keys - asked
+            if callable(mapping) or rules or others & own or isinstance(into[MODEL], Mapping):
+                return self.tree
+        elif callable(mapping):
+            return self.tree if asked == {MODEL} else self._parts
+        return self._parts
+
+    def convert(
+        self, owner: Any, adapter: Stateful, saved: Any, peers: Callable[[], Sequence[Any]]
+    ) -> tuple[Stateful, Any]:
+        context = FileContext(self._contents.format, self.read_json, peers)
+        for files in files_parts():
+            if (found := files.convert(owner, adapter, saved, context)) is not None:
+                saved = as_source_tree(found.saved, self.location)
+                if found.optional:
+                    saved = dict.fromkeys(found.optional, KEEP) | saved
+                return found.adapter or adapter, saved
+        return adapter, saved
+
+    def verify(self, requests: Iterable[Request] | None = None) -> None:
+        self.verify_with(requests, ignore)
+
+    def verify_with(self, requests: Iterable[Request] | None, advance: Advance) -> None:
+        checks: list[Check] = []
+        if requests is None:
+            trees = [self.tree, *(open_part() for open_part in self._openers.values())]
+            leaves = (leaf for _, leaf in named_leaves(trees) if isinstance(leaf, LazyTensor))
+            requests = [leaf.request() for leaf in dict.fromkeys(leaves)]
+            checks += (extent.verify for extent in self._contents.extents)
+        checks += checks_for(requests)
+        for_each(lambda check: advance(check()), list(dict.fromkeys(checks)))
+        self._opened.check_unchanged()
+
+    def close(self) -> None:
+        self._opened.close()
