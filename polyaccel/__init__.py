@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from polyaccel.checkpoint import load_checkpoint as load_checkpoint
     from polyaccel.checkpoint import resume as resume
     from polyaccel.checkpoint import save_checkpoint as save_checkpoint
+    from polyaccel.checkpoint.load.porting import pair_models as pair_models
     from polyaccel.devices.queries import device_info as device_info
     from polyaccel.devices.queries import empty_cache as empty_cache
     from polyaccel.devices.queries import memory_stats as memory_stats
@@ -62,12 +63,12 @@ if TYPE_CHECKING:
     from polyaccel.tensors.placement import to_numpy as to_numpy
     from polyaccel.training.data import Loader as Loader
     from polyaccel.training.data import Mean as Mean
+    from polyaccel.training.global_batch import global_batch as global_batch
     from polyaccel.training.layouts import empty_parameters as empty_parameters
     from polyaccel.training.layouts import full_state_dict as full_state_dict
     from polyaccel.training.layouts import get_mesh as get_mesh
     from polyaccel.training.layouts import parallelize as parallelize
     from polyaccel.training.models import data_parallel as data_parallel
-    from polyaccel.training.models import global_batch as global_batch
     from polyaccel.training.models import no_sync as no_sync
     from polyaccel.training.models import unwrap as unwrap
     from polyaccel.training.precision import LossScaler as LossScaler
@@ -76,6 +77,7 @@ if TYPE_CHECKING:
 
 _EXPORTS = {
     "checkpoint": "PerRank Trainable latest_step load_checkpoint resume save_checkpoint",
+    "checkpoint.load.porting": "pair_models",
     "devices.queries": "device_info empty_cache memory_stats synchronize timer",
     "devices.seeding": "get_rng_state next_key seed_worker set_rng_state set_seed",
     "devices.selection": "Backend available_backends device_count get_backend "
@@ -91,8 +93,9 @@ _EXPORTS = {
     "tensors.gradients": "Clipped all_finite clip_grad find_nonfinite grad_norm value_and_grad",
     "tensors.placement": "run_on_host to_device to_numpy",
     "training.data": "Loader Mean",
+    "training.global_batch": "global_batch",
     "training.layouts": "empty_parameters full_state_dict get_mesh parallelize",
-    "training.models": "data_parallel global_batch no_sync unwrap",
+    "training.models": "data_parallel no_sync unwrap",
     "training.precision": "LossScaler autocast compute_dtype",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import sys
 import threading
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING
@@ -200,10 +201,26 @@ def _load_plugins(framework: Framework, kind: str | None = None) -> None:
             section.rows.setdefault(named, row)
 
 
+def load_before_start(framework: Framework, kind: str | None = None) -> None:
+    """Import what rows require, where the framework would not notice it once it has started.
+
+    A row that "auto" never takes is loaded only if `kind` names it.
+    """
+    with _lock:
+        if not any(row.loads_first for row in framework.devices.rows):
+            return
+        _load_plugins(framework)
+        for row in list(_section(framework).rows.values()):
+            if row.priority is not None or kind in (row.kind, *row.aliases):
+                with suppress(Exception):  # Probing the row reports it.
+                    row.load()
+
+
 def rows(framework: Framework | str) -> list[DeviceSpec]:
-    """A framework's rows, the preferred first. Imports the framework, and no vendor's package."""
+    """A framework's rows, the preferred first. Imports the framework."""
     framework = get_framework(framework) if isinstance(framework, str) else framework
     with _lock:
+        load_before_start(framework)
         _load_plugins(framework)
         known = _section(framework).rows
         found = [row for row in framework.devices.discover() if row.kind not in known]

@@ -16,16 +16,16 @@ from polyaccel.job.layout import CHOICE, VARIABLE
 from polyaccel.plugin.parallel import GlobalArrays
 from polyaccel.registry.dispatch import framework_of, owner_of
 from polyaccel.tensors.placement import to_device
-from polyaccel.tree import flatten, format_path, map_leaves
+from polyaccel.tree import flatten, map_leaves
 
 T = TypeVar("T")
 _log = logging.getLogger("polyaccel")
 
 # For each array of a batch: its path, shape and dtype.
-_Shapes = tuple[tuple[str, tuple[int, ...], str], ...]
+Shapes = tuple[tuple[str, tuple[int, ...], str], ...]
 
 # Shapes are compared once: new ones cost a compilation anyway, which hides the round trip.
-_device_ids: dict[tuple[object, _Shapes], tuple[int, ...]] = {}
+_device_ids: dict[tuple[object, Shapes], tuple[int, ...]] = {}
 
 
 def data_parallel(model: T, **options: Any) -> T:
@@ -58,7 +58,7 @@ def data_parallel(model: T, **options: Any) -> T:
         raise InvalidValueError(
             f"data_parallel takes no options on {owner.name}, and got {', '.join(options)}."
         )
-    devices = _device_ids_for(backend, arrays, ())
+    devices = device_ids_for(backend, arrays, ())
     placed = to_device(broadcast(unwrap(model)))
     replicated: T = map_leaves(
         lambda leaf: arrays.replicate(leaf, devices) if framework_of(leaf) else leaf, placed
@@ -88,44 +88,6 @@ def unwrap(model: T) -> T:
         return model
     local: T = flat.rebuild(leaves)
     return local
-
-
-def global_batch(batch: T) -> T:
-    """Join every rank's part of a batch into arrays that span the ranks (JAX). All ranks call.
-
-    A `jit` step over the result sees the whole batch, so its gradient needs no averaging. The
-    parts must have equal shapes, as `Loader(pad=True)` makes them. On one rank this is
-    `to_device`.
-    """
-    placed: T = to_device(batch)
-    group = active_group()
-    if group is None:
-        return placed
-    # The step's own collectives are hidden in jit: this lets a rank that leaves early be named.
-    group.watchdog.count("global_batch")
-    backend = get_backend()
-    arrays = backend.impl.parallel.global_arrays
-    if arrays is None:
-        raise UnsupportedError(
-            f"{backend.framework} has no arrays that span the ranks. Train on each rank's own "
-            'batch, with data_parallel (torch) or all_reduce(grads, "mean").'
-        )
-    flat = flatten(placed)
-    shapes = tuple(
-        sorted(
-            (format_path(path), tuple(leaf.shape), str(leaf.dtype))
-            for path, leaf in zip(flat.paths(), flat.leaves, strict=True)
-            if framework_of(leaf) is backend.impl
-        )
-    )
-    devices = _device_ids_for(backend, arrays, shapes)
-    joined: T = flat.rebuild(
-        [
-            arrays.concatenate(leaf, devices) if framework_of(leaf) is backend.impl else leaf
-            for leaf in flat.leaves
-        ]
-    )
-    return joined
 
 
 def _check_serves_layout(model: object) -> None:
@@ -166,18 +128,18 @@ def _unwrap_leaf(leaf: Any) -> Any:
     return arrays.localize(leaf) if arrays else leaf
 
 
-def _device_ids_for(backend: Backend, arrays: GlobalArrays, shapes: _Shapes) -> tuple[int, ...]:
+def device_ids_for(backend: Backend, arrays: GlobalArrays, shapes: Shapes) -> tuple[int, ...]:
     """Each rank's device id, after checking that all have the same `shapes`."""
     key = (backend.device, shapes)
     if key not in _device_ids:
         answers = all_gather_object((arrays.identify(backend.device), shapes))
-        _check_shapes([theirs for _, theirs in answers])
+        check_shapes([theirs for _, theirs in answers])
         _device_ids[key] = tuple(device for device, _ in answers)
     return _device_ids[key]
 
 
-def _check_shapes(ranks: list[_Shapes]) -> None:
-    def describe(shapes: _Shapes, other: _Shapes) -> str:
+def check_shapes(ranks: list[Shapes]) -> None:
+    def describe(shapes: Shapes, other: Shapes) -> str:
         differing = [entry for entry in shapes if entry not in other][:3]
         listed = ", ".join(f"{path} as {dtype}{list(shape)}" for path, shape, dtype in differing)
         return listed or "no such array"
