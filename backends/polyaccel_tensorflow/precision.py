@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import threading
+from collections.abc import Hashable
 from typing import Any
 
 import tensorflow as tf
@@ -11,13 +13,21 @@ from polyaccel.plugin.precision import Cell, Precision
 
 class _Variable(Cell):
     def __init__(self, value: float) -> None:
-        super().__init__(tf.Variable(value, dtype=tf.float32, trainable=False))
+        # Under a strategy, every replica computes the same new value.
+        first = tf.VariableAggregation.ONLY_FIRST_REPLICA
+        super().__init__(tf.Variable(value, dtype=tf.float32, trainable=False, aggregation=first))
 
     def read(self) -> Any:
         return self._value.read_value()
 
     def write(self, value: Any) -> None:
         self._value.assign(value)
+
+
+def _replica() -> Any:
+    """The context of the replica that is running; None unless there are several."""
+    context = tf.distribute.get_replica_context()
+    return context if context is not None and context.num_replicas_in_sync > 1 else None
 
 
 class TensorFlowPrecision(Precision):
@@ -31,6 +41,17 @@ class TensorFlowPrecision(Precision):
 
     def cell(self, value: float) -> Cell:
         return _Variable(value)
+
+    def context(self) -> Hashable:
+        graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+        # Each replica runs in a thread of its own, which lasts for one strategy.run.
+        return graph if _replica() is None else (graph, threading.get_ident())
+
+    def on_all_replicas(self, finite: Any) -> Any:
+        if (replica := _replica()) is None:
+            return finite
+        overflowed = tf.cast([tf.logical_not(finite)], tf.float32)
+        return replica.all_reduce(tf.distribute.ReduceOp.SUM, overflowed)[0] == 0
 
     def choose(self, condition: Any, x: Any, y: Any) -> Any:
         return tf.where(condition, x, y)

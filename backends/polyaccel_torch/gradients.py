@@ -186,7 +186,7 @@ class TorchGradients(Gradients):
     def parameter_names(self, leaf: object) -> Sequence[tuple[object, ...]]:
         if isinstance(leaf, torch.nn.Module):
             return [(name,) for name, _ in leaf.named_parameters()]
-        if isinstance(leaf, torch.optim.Optimizer):
+        if hasattr(leaf, "param_groups"):
             return [
                 (group["param_names"][i],) if "param_names" in group else ("param_groups", g, i)
                 for g, group in enumerate(leaf.param_groups)

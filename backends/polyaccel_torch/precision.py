@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ContextDecorator
 from typing import Any
 
@@ -11,8 +12,9 @@ import torch
 
 from polyaccel.plugin import DeviceSpec, errors
 from polyaccel.plugin.gradients import Tensor
-from polyaccel.plugin.precision import Precision, Scaling
-from polyaccel_torch import private
+from polyaccel.plugin.precision import DeviceScale, Growth, Precision, Reach, Scaling
+from polyaccel_torch import fused_step, private
+from polyaccel_torch.fused_step import TorchScale
 from polyaccel_torch.gradients import GRADIENTS
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -36,7 +38,7 @@ class _FullPrecision(ContextDecorator, AbstractContextManager[None]):
             torch.set_autocast_enabled(self._device_type, True)
 
 
-class _Witness:
+class _FakeOptimizer:
     """Stands in for the optimizer, to learn whether a vendor's scaler would step it.
 
     The real step has to wait until the ranks agree.
@@ -64,35 +66,66 @@ class _VendorScaling(Scaling):
         self._scaler: Any = None
         self._scale = 0.0
 
+    def _set(self, scale: float) -> None:
+        # The scale is polyaccel's, which every rank lowers alike.
+        if self._scaler is None:
+            self._scaler = self._make(init_scale=scale)
+        elif scale != self._scale:
+            self._scaler.update(float(scale))
+        self._scale = scale
+
     def scale(self, loss: Tensor, scale: float) -> Tensor:
-        # One for each step: the scale is polyaccel's, which every rank lowers alike.
-        if self._scaler is None or scale != self._scale:
-            self._scaler, self._scale = self._make(init_scale=scale), scale
+        self._set(scale)
         return self._scaler.scale(loss)
 
     def unscale(self, parameters: Sequence[Tensor], scale: float) -> bool:
-        if all(parameter.grad is None for parameter in parameters):
+        if not parameters:
             return True
-        if self._scaler is None:  # A second optimizer, after the same backward pass.
+        if all(parameter.grad is None for parameter in parameters):
+            # The other ranks wait for this one in the scaler's own all_reduce.
+            parameters = [torch.zeros((), device=parameters[0].device, requires_grad=True)]
+            parameters[0].grad = torch.zeros_like(parameters[0])
+        if self._scaler is None:  # The loss was scaled by hand.
             self.scale(torch.zeros((), device=parameters[0].device), scale)
-        scaler, self._scaler = self._scaler, None
-        witness = _Witness(parameters)
-        scaler.unscale_(witness)
-        scaler.step(witness)
-        scaler.update()
-        return witness.stepped
+        self._set(scale)
+        optimizer = _FakeOptimizer(parameters)
+        try:
+            self._scaler.unscale_(optimizer)
+            self._scaler.step(optimizer)
+        finally:
+            self._scaler.update(float(scale))
+        return optimizer.stepped
 
 
-def _leaves_of(loss: Tensor) -> list[Tensor]:
-    """The tensors whose `.grad` a backward pass from `loss` writes."""
-    seen: set[Any] = set()
-    waiting = [loss.grad_fn]
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            waiting += [following for following, _ in node.next_functions]
-    return [node.variable for node in seen if type(node).__name__ == "AccumulateGrad"]
+def _stored(grad: Tensor) -> Tensor:
+    return private.sparse_values(grad) if grad.is_sparse else GRADIENTS.values(grad)
+
+
+def _reach(loss: Tensor) -> Reach:
+    if loss.grad_fn is None:
+        return Reach()
+    nodes: list[Any] = [loss.grad_fn]
+    seen = {None, loss.grad_fn}
+    for node in nodes:
+        for following, _ in node.next_functions:
+            if following not in seen:
+                seen.add(following)
+                nodes.append(following)
+    names = {cls.__name__: cls for cls in set(map(type, nodes))}
+    accumulator: Any = names.get("AccumulateGrad")
+    leaves = [node.variable for node in nodes if type(node) is accumulator]
+    parameters = [leaf for leaf in leaves if isinstance(leaf, torch.nn.Parameter)]
+    # A reentrant checkpoint builds its part of the graph during the backward pass.
+    return Reach(leaves, parameters, "CheckpointFunctionBackward" not in names)
+
+
+def _backward_through(loss: Tensor, change: Callable[[Tensor], Tensor]) -> None:
+    hooks = [leaf.register_hook(change) for leaf in _reach(loss).leaves]
+    try:
+        loss.backward()
+    finally:
+        for hook in hooks:
+            hook.remove()
 
 
 class TorchPrecision(Precision):
@@ -115,27 +148,38 @@ class TorchPrecision(Precision):
 
     def scaling(self, row: DeviceSpec) -> Scaling | None:
         path = getattr(row, "scaler", None)
-        return _VendorScaling(path) if path else None
+        needed = path and getattr(row, "needs_scaler", lambda: True)()
+        return _VendorScaling(str(path)) if needed else None
+
+    def scale_loss(self, loss: Tensor, scale: Any) -> Tensor | None:
+        if not isinstance(loss, torch.Tensor):
+            return None
+        if not isinstance(scale, float):
+            scale = scale.to(loss.device)
+        return (loss.float() if loss.dtype.itemsize < 4 else loss) * scale
 
     def backward(self, loss: Tensor) -> None:
         loss.backward()
 
     def backward_nothing(self, loss: Tensor) -> None:
         # A mean over no samples divides by 0, and 0 times its gradient is NaN.
-        hooks = [leaf.register_hook(torch.zeros_like) for leaf in _leaves_of(loss)]
-        try:
-            super().backward_nothing(loss)
-        finally:
-            for hook in hooks:
-                hook.remove()
+        _backward_through(loss * 0, torch.zeros_like)
+
+    def backward_share(self, loss: Tensor, share: Tensor) -> None:
+        counts = share != 0
+
+        def unless_empty(grad: Tensor | None) -> Tensor | None:
+            if grad is None:
+                return None
+            grad = grad.coalesce() if grad.is_sparse else grad
+            values = torch.where(counts.to(grad.device), GRADIENTS.values(grad), 0)
+            return GRADIENTS.with_values(grad, values)
+
+        _backward_through(loss * share.to(loss.device), unless_empty)
 
     def multiply_grads(self, parameters: Sequence[Tensor], factor: float) -> None:
         with torch.no_grad():
-            values = [
-                private.sparse_values(grad) if grad.is_sparse else GRADIENTS.values(grad)
-                for parameter in parameters
-                if (grad := parameter.grad) is not None
-            ]
+            values = [_stored(grad) for each in parameters if (grad := each.grad) is not None]
             if values:
                 private.foreach_mul_(values, factor)
 
@@ -147,6 +191,59 @@ class TorchPrecision(Precision):
         for group in optimizer.param_groups:
             for parameter in group["params"]:
                 parameter.grad = None
+
+    def reach(self, loss: Tensor) -> Reach:
+        return _reach(loss)
+
+    def version(self, grad: Tensor) -> int:
+        return private.grad_version(grad)
+
+    def are_zero(self, grads: Sequence[Tensor]) -> Sequence[bool]:
+        with torch.no_grad():
+            flags = [_stored(grad).any().to(grads[0].device) for grad in grads]
+        return [not flag for flag in torch.stack(flags).tolist()]
+
+    def fill_with_zeros(self, grad: Tensor) -> None:
+        grad.detach().zero_()
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        return tensor.clone()
+
+    def scalar(self, value: Any, like: Tensor) -> Tensor:
+        if isinstance(value, torch.Tensor):
+            return value.to(like.device, torch.float32)
+        return torch.full((), value, dtype=torch.float32, device=like.device)
+
+    def unread_weight(self, weight: Any, row: DeviceSpec) -> Tensor | None:
+        if type(weight) is not torch.Tensor or weight.numel() != 1:
+            return None
+        if weight.device.type != row.kind or not getattr(row, "amp_kernels", False):
+            return None
+        size = weight.detach().reshape(()).float()
+        return size.masked_fill(size < 0, math.nan)
+
+    def can_fuse(
+        self, optimizers: Sequence[Any], parameters: Sequence[Tensor], row: DeviceSpec, skips: bool
+    ) -> bool:
+        return fused_step.can_fuse(optimizers, parameters, row, skips)
+
+    def overflow_flag(self, norm: Tensor) -> Tensor:
+        return (norm * 0).nan_to_num_(1.0).float()
+
+    def fused_step(
+        self,
+        optimizers: Sequence[Any],
+        norm: Tensor | float,
+        divisor: Tensor | float,
+        limit: float | None,
+        skip: Tensor | None,
+    ) -> None:
+        fused_step.step(optimizers, norm, divisor, limit, skip)
+
+    def device_scale(
+        self, scale: float, good_steps: float, growth: Growth, like: Tensor
+    ) -> DeviceScale:
+        return TorchScale(scale, good_steps, growth, like)
 
 
 PRECISION = TorchPrecision()

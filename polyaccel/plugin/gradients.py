@@ -33,7 +33,13 @@ class Gradients(ABC):
     Only the abstract methods are required. Beside them the core uses `.shape`, indexing, and the
     arithmetic, comparison and `&` operators, between tensors of one dtype or with a Python number.
     "Wide" means float32, or float64 for float64 and complex128 input.
+
+    Attributes:
+        fuses_reductions: `run` compiles several sums over one tensor into one pass over it, and
+            the framework itself adds across shards.
     """
+
+    fuses_reductions = False
 
     @abstractmethod
     def kind(self, leaf: object) -> Kind:
@@ -86,6 +92,16 @@ class Gradients(ABC):
             "These arrays belong to a framework that cannot differentiate. Select torch, jax or "
             "tensorflow, and convert the arguments with to_device."
         )
+
+    def differentiate_model(
+        self, fn: Callable[[Any], tuple[Tensor, Any]], argument: Any
+    ) -> Differentiated | None:
+        """Differentiate `fn(argument) -> (scalar, aux)` by a model that holds more than weights.
+
+        The result's `grads` is the finished tree. None leaves the argument to the core, which
+        takes only floating tensors.
+        """
+        return None
 
     def prepare(self, fn: Callable[..., T]) -> Callable[..., T]:
         """A user's function, as the framework's compiler would call it."""

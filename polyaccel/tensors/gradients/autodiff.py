@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from polyaccel import tree
@@ -12,8 +13,7 @@ from polyaccel.plugin.gradients import Gradients, Tensor
 from polyaccel.tensors.gradients.inputs import TreeGrads, describe, part_of
 
 
-def _inputs(arguments: Any) -> tuple[Gradients, TreeGrads]:
-    flat = tree.flatten(arguments)
+def _inputs(arguments: Any, flat: tree.Flat) -> tuple[Gradients, TreeGrads]:
     positions = [position for position, leaf in enumerate(flat.leaves) if leaf is not None]
     if not positions:
         raise InvalidValueError("The argument to differentiate by holds no tensor.")
@@ -31,6 +31,13 @@ def _inputs(arguments: Any) -> tuple[Gradients, TreeGrads]:
             )
     assert owner is not None
     return owner, TreeGrads(owner, arguments, flat, positions)
+
+
+def _first_part(leaves: Sequence[Any]) -> Gradients | None:
+    for leaf in leaves:
+        if (part := part_of(leaf)) is not None:
+            return part
+    return None
 
 
 def _split_result(part: Gradients, result: Any, has_aux: bool) -> tuple[Tensor, Any]:
@@ -79,17 +86,22 @@ def value_and_grad(
                 f"argnums={argnums!r} must name different positional arguments, and the call "
                 f"has {len(args)}."
             )
-        part, inputs = _inputs(args[chosen[0]] if single else tuple(args[i] for i in chosen))
-        prepared = part.prepare(fn)
+        chosen_trees = args[chosen[0]] if single else tuple(args[i] for i in chosen)
+        flat = tree.flatten(chosen_trees)
 
-        def of_leaves(leaves: Sequence[Tensor]) -> tuple[Tensor, Any]:
-            trees = inputs.rebuild(leaves)
+        def call(part: Gradients, trees: Any) -> tuple[Tensor, Any]:
             arguments = list(args)
             for index, argument in zip(chosen, (trees,) if single else trees, strict=True):
                 arguments[index] = argument
-            return _split_result(part, prepared(*arguments, **kwargs), has_aux)
+            return _split_result(part, part.prepare(fn)(*arguments, **kwargs), has_aux)
 
-        value, aux, grads = part.differentiate(of_leaves, inputs.grads)
+        first = _first_part(flat.leaves)
+        if first and (done := first.differentiate_model(partial(call, first), chosen_trees)):
+            return (done.value, done.aux) if has_aux else done.value, done.grads
+        part, inputs = _inputs(chosen_trees, flat)
+        value, aux, grads = part.differentiate(
+            lambda leaves: call(part, inputs.rebuild(leaves)), inputs.grads
+        )
         return (value, aux) if has_aux else value, inputs.rebuild(grads)
 
     return untraced(differentiated)

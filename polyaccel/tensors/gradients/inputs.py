@@ -31,6 +31,48 @@ def part_of(leaf: object) -> Gradients | None:
     return part
 
 
+def is_optimizer(value: object) -> bool:
+    """Whether it looks like a torch optimizer. Wrappers of one need not share its class."""
+    if type(value) in (dict, list, tuple) or hasattr(type(value), "shape"):
+        return False
+    return hasattr(value, "step") and hasattr(value, "param_groups")
+
+
+def optimizer_parameters(optimizer: Any) -> list[Tensor]:
+    """The parameters in `param_groups`."""
+    groups = [group["params"] for group in optimizer.param_groups]
+    # mmengine adds a group whose "params" is a bare tensor, to keep the base settings in.
+    return [each for group in groups if not hasattr(group, "shape") for each in group]
+
+
+def _parameters_in(leaf: object) -> tuple[Gradients, Sequence[Tensor]] | None:
+    """The parameters of a model, an optimizer or a wrapper of one, or a parameter alone."""
+    part = part_of(leaf)
+    parameters = None if part is None else part.parameters(leaf)
+    if part is None and is_optimizer(leaf) and (parameters := optimizer_parameters(leaf)):
+        part = part_of(parameters[0])
+    return None if part is None or parameters is None else (part, parameters)
+
+
+def _shares_no_norm(what: str) -> InvalidTypeError:
+    return InvalidTypeError(
+        f"{what} shards its gradients and clips them itself, so it cannot share a norm with "
+        "others. Pass it alone."
+    )
+
+
+def own_clip_of(
+    part: Gradients, model: object, optimizers: Sequence[object]
+) -> Callable[[float, float], Tensor] | None:
+    """The sharded clip of the model, or else of the one optimizer."""
+    for owner in optimizers if model is None else (model, *optimizers):
+        if clip := part.own_clip(owner):
+            if owner is not model and len(optimizers) > 1:
+                raise _shares_no_norm(f"This {type(owner).__name__}")
+            return clip
+    return None
+
+
 class GradSet:
     """The gradients found in a user's argument.
 
@@ -55,6 +97,9 @@ class GradSet:
         part = self.part
         return part is not None and any(part.is_traced(grad) for grad in self.grads)
 
+    def refresh(self) -> None:
+        """Read each `.grad` again."""
+
     def rebuild(self, grads: Sequence[Tensor]) -> Any:
         """The user's structure, with `grads` in place of `self.grads`."""
         raise NotImplementedError
@@ -68,7 +113,12 @@ class ParamGrads(GradSet):
     """The gradients of parameters."""
 
     def __init__(self, part: Gradients, given: Any, parameters: Sequence[Tensor]) -> None:
-        super().__init__(part, given, list({id(p): p for p in parameters}.values()))
+        if len(set(map(id, parameters))) < len(parameters):
+            parameters = list({id(p): p for p in parameters}.values())
+        super().__init__(part, given, parameters)
+        self.refresh()
+
+    def refresh(self) -> None:
         self._all = [parameter.grad for parameter in self.items]
         self.grads = [grad for grad in self._all if grad is not None]
         self.params = self.items
@@ -84,12 +134,11 @@ class ParamGrads(GradSet):
 
     def paths(self) -> list[str]:
         assert self.part is not None and self.params is not None
-        flat = tree.flatten(self.given)
+        flat = tree.flatten(self.given, is_optimizer)
         names: dict[int, str] = {}
         for path, leaf in zip(flat.paths(), flat.leaves, strict=True):
-            inside = zip(
-                self.part.parameters(leaf) or (), self.part.parameter_names(leaf), strict=False
-            )
+            _, parameters = _parameters_in(leaf) or (None, ())
+            inside = zip(parameters, self.part.parameter_names(leaf), strict=False)
             for parameter, name in inside:
                 names.setdefault(id(parameter), tree.format_path((*path, *name)))
         return [names[id(param)] for param in self.params]
@@ -138,10 +187,9 @@ def _read(given: Any) -> Any:
 
 def open_parameters(given: Any) -> ParamGrads | tuple[Any, tree.Flat]:
     """The parameters that `given` names; or, if it names none, it and its leaves."""
-    part = part_of(given)
-    if part is not None and (parameters := part.parameters(given)) is not None:
-        found = ParamGrads(part, given, parameters)
-        found.own_clip = part.own_clip(given)
+    if inside := _parameters_in(given):
+        found = ParamGrads(inside[0], given, inside[1])
+        found.own_clip = inside[0].own_clip(given)
         return found
     if type(given) is not list and type(given) is not dict:
         given = _read(given)
@@ -150,22 +198,17 @@ def open_parameters(given: Any) -> ParamGrads | tuple[Any, tree.Flat]:
         if part is not None and part.all_parameters(given):
             return ParamGrads(part, given, given)
 
-    flat = tree.flatten(given)
+    flat = tree.flatten(given, is_optimizer)
     params: list[Tensor] = []
     owner, owning, plain = None, None, None
     for position, leaf in enumerate(flat.leaves):
-        part = part_of(leaf)
-        parameters = None if part is None else part.parameters(leaf)
-        if part is not None and parameters is not None:
-            owner, owning = part, position
-            params.extend(parameters)
-            if part.own_clip(leaf):
+        if inside := _parameters_in(leaf):
+            owner, owning = inside[0], position
+            params.extend(inside[1])
+            if owner.own_clip(leaf):
                 if len(flat.leaves) == 1:
                     return open_parameters(leaf)
-                raise InvalidTypeError(
-                    f"{describe(flat, position)} shards its gradients and clips them itself, so "
-                    "it cannot share a norm with others. Pass it alone."
-                )
+                raise _shares_no_norm(describe(flat, position))
         elif leaf is not None:
             plain = position
     if owner is None or owning is None:

@@ -7,10 +7,13 @@ product, so that it can be used even where it does not fit its dtype.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from polyaccel.plugin.gradients import ORDINARY_SQUARES, Axes, Gradients, Tensor
+
+# Divided by one of these, a norm outside the ordinary range has a square inside it.
+_SMALL_UNIT, _LARGE_UNIT = 2.0**-93, 2.0**90
 
 
 class Norm(NamedTuple):
@@ -71,17 +74,47 @@ def combine(part: Gradients, each: Powers, p: float) -> Norm:
     return Powers(unit, part.reduce(each.total * (each.unit / unit) ** p, "sum")).norm(p)
 
 
+def _in_one_pass(part: Gradients, sizes: Sequence[Tensor]) -> Norm:
+    """The float32 2-norm, from sums of squares at three fixed scales, of which one always fits.
+
+    This is the idea of Blue (1978). No scale depends on the data, so the data is read once.
+    """
+
+    def total(scaled: Callable[[Tensor], Tensor]) -> Tensor:
+        return part.reduce(part.stack([part.reduce(scaled(x) ** 2, "sum") for x in sizes]), "sum")
+
+    def raised(x: Tensor) -> Tensor:  # Capped, since an infinity would spoil a derivative.
+        return part.where(x < 1, x, part.convert(1.0, x)) / _SMALL_UNIT
+
+    plain, large, small = total(lambda x: x), total(lambda x: x / _LARGE_UNIT), total(raised)
+    low, high = ORDINARY_SQUARES
+
+    def choose(if_small: Tensor, if_plain: Tensor, if_large: Tensor) -> Tensor:
+        return part.where(plain <= low, if_small, part.where(plain < high, if_plain, if_large))
+
+    root = choose(small, plain, large) ** 0.5
+    scale = choose(*(part.convert(each, root) for each in (_SMALL_UNIT, 1.0, _LARGE_UNIT)))
+    value = root * scale
+    unit = _unit(part, value)
+    return Norm(value, unit, root * (scale / unit))
+
+
 def global_norm(part: Gradients, grads: Sequence[Tensor], p: float) -> Norm:
     """The norm of canonical gradients, as of one long vector."""
     values = [part.values(grad) for grad in grads]
 
     def safe() -> Norm:
+        if p == 2 and part.fuses_reductions:
+            sizes = [part.magnitude(x) for x in values]
+            if not any(map(part.is_double, sizes)):
+                return _in_one_pass(part, sizes)
         return combine(part, powers_of_each(part, grads, p), p)
 
     def quick() -> tuple[Tensor, Norm]:
         total = part.reduce(part.stack([part.sum_squares(x) for x in values]), "sum")
         low, high = ORDINARY_SQUARES
         value = total**0.5
-        return (total > low) & (total < high), Norm(value, value, part.convert(1.0, value))
+        # A constant 1 would have another type than the ratio of `safe`, in a `shard_map`.
+        return (total > low) & (total < high), Norm(value, value, value / value)
 
     return part.shortcut(values, quick, safe) if p == 2 else safe()

@@ -1,6 +1,7 @@
 """Mixed precision: the region that computes in 16 bits, and the loss scale that fp16 needs."""
 
 from polyaccel.training.precision.regions import autocast, compute_dtype
-from polyaccel.training.precision.scaler import LossScaler, Step, Unscaled
+from polyaccel.training.precision.scaler import LossScaler
+from polyaccel.training.precision.stepping import Step, Unscaled
 
 __all__ = ["LossScaler", "Step", "Unscaled", "autocast", "compute_dtype"]

@@ -1,80 +1,41 @@
-"""Dynamic loss scaling, and the training step around it."""
+"""`LossScaler`: dynamic loss scaling, and the training step around it."""
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager
+from typing import Any
 
+from polyaccel.base.arguments import check_integer
 from polyaccel.base.tracing import untraced
 from polyaccel.devices.selection import get_backend
-from polyaccel.distributed.collectives import all_reduce
-from polyaccel.errors import InvalidTypeError, InvalidValueError
-from polyaccel.job.group import get_world_size
+from polyaccel.errors import InvalidValueError
 from polyaccel.plugin.gradients import Tensor
-from polyaccel.plugin.precision import Cell, Precision, Scaling
-from polyaccel.tensors.gradients import rules
-from polyaccel.tensors.gradients.clipping import Mode, check_options, clip_found, measure_found
+from polyaccel.plugin.precision import Cell
+from polyaccel.tensors.gradients.clipping import Mode, check_options
 from polyaccel.tensors.gradients.inputs import (
-    GradSet,
     ParamGrads,
-    TreeGrads,
     matching_params,
     open_gradients,
+    optimizer_parameters,
+    own_clip_of,
     part_of,
 )
-from polyaccel.training.precision.accumulation import Accumulation
-from polyaccel.training.precision.regions import resolve, warn_if_precision_unused
-
-# A scale that reached 0 or infinity could never come back.
-MIN_SCALE, MAX_SCALE = 2.0**-24, 2.0**64
-# Steps are counted in float32.
-_MAX_INTERVAL = 2**24
-
-
-class Step(NamedTuple):
-    """What `LossScaler.step` returns.
-
-    Attributes:
-        norm: The norm of the unscaled gradients before clipping, as a native scalar.
-        stepped: Whether the optimizer stepped. It is the same on every rank.
-    """
-
-    norm: Tensor
-    stepped: bool
+from polyaccel.training.precision import stepping
+from polyaccel.training.precision.backward import Passes, check_loss, scale_loss
+from polyaccel.training.precision.optimizers import KNOWN, check_step
+from polyaccel.training.precision.regions import resolve
+from polyaccel.training.precision.scale import Scale, Settings, check_growth, check_scale
+from polyaccel.training.precision.stepping import Clipping, Step, Unscaled
+from polyaccel.training.precision.tracking import by_id, check_all_reached
+from polyaccel.training.precision.unscaling import Unscaler
 
 
-class Unscaled(NamedTuple):
-    """What `LossScaler.unscale` returns.
-
-    Attributes:
-        grads: The true gradients, clipped.
-        norm: Their norm before clipping, as a native scalar.
-        finite: Whether to apply them, as a native scalar.
-    """
-
-    grads: Any
-    norm: Tensor
-    finite: Tensor
-
-
-class _Settings(NamedTuple):
-    part: Precision
-    vendor: Scaling | None
-    enabled: bool
-    growth_interval: int
-    growth_factor: float
-    backoff_factor: float
-
-
-def _require(holds: bool, name: str, value: object, expected: str) -> None:
-    if not holds:
-        raise InvalidValueError(f"LossScaler's {name} must be {expected}, but is {value!r}.")
-
-
-def _check_scale(name: str, scale: float) -> float:
-    _require(MIN_SCALE <= scale <= MAX_SCALE, name, scale, "from 2**-24 to 2**64")
-    return float(scale)
+def _clipping(clip: Any, mode: str, norm_type: float) -> Clipping:
+    limit, p = check_options(math.inf if clip is None else clip, mode, norm_type)
+    return Clipping(None if clip is None else limit, mode, p)
 
 
 class LossScaler:
@@ -101,26 +62,25 @@ class LossScaler:
         growth_factor: float = 2.0,
         backoff_factor: float = 0.5,
     ) -> None:
-        scale = _check_scale("initial_scale", initial_scale)
-        in_range = 1 <= growth_interval <= _MAX_INTERVAL
-        _require(in_range, "growth_interval", growth_interval, "from 1 to 2**24")
-        _require(1 <= growth_factor < math.inf, "growth_factor", growth_factor, "1 or more")
-        _require(0 < backoff_factor <= 1, "backoff_factor", backoff_factor, "above 0, up to 1")
+        scale = check_scale("initial_scale", initial_scale)
+        growth = check_growth(growth_interval, growth_factor, backoff_factor)
         backend = get_backend()
         part = backend.impl.precision
         enabled = resolve(backend, precision) == "fp16"
         vendor = part.scaling(backend.row) if enabled else None
-        settings = _Settings(part, vendor, enabled, growth_interval, growth_factor, backoff_factor)
+        settings = Settings(part, backend.row, vendor, enabled, growth)
         self._start(settings, (part.cell(scale), part.cell(0.0)))
         part.register(type(self), LossScaler._split, type(self)._join)
 
-    def _start(self, settings: _Settings, cells: Sequence[Cell]) -> None:
+    def _start(self, settings: Settings, cells: Sequence[Cell]) -> None:
         self._settings = settings
-        self._scale, self._good_steps = cells
-        self._pending = Accumulation()
+        self._state = Scale(settings, cells)
+        self._passes = Passes(settings, self._state)
+        self._unscaler = Unscaler(settings, self._state, self._passes)
 
     def _split(self) -> tuple[Sequence[Cell], object]:
-        return (self._scale, self._good_steps), self._settings
+        self._unscaler.close()  # A compiled function may scale a loss with the copy.
+        return self._state.cells, self._settings
 
     @classmethod
     def _join(cls, settings: Any, cells: Sequence[Cell]) -> LossScaler:
@@ -136,25 +96,20 @@ class LossScaler:
     @property
     def loss_scale(self) -> float:
         """The current scale; 1 when scaling is off."""
-        return float(self._scale.read()) if self.enabled else 1.0
+        return float(self._state.cells[0].read()) if self.enabled else 1.0
 
     @untraced
     def scale(self, loss: Tensor) -> Tensor:
         """The loss to differentiate."""
+        check_loss(loss)
+        self._unscaler.open()
         part = part_of(loss)
-        if part is None or part.kind(loss) != "real":
-            raise InvalidTypeError(
-                f"The loss must be a floating tensor, not this {type(loss).__name__}."
-            )
-        warn_if_precision_unused()
+        if part is not None and not part.is_traced(loss):
+            self._passes.tracker.drop_leftovers(by_id(KNOWN.parameters()))
+            self._passes.tracker.by_hand = True
         if not self.enabled:
             return loss
-        scale = self._scale.read()
-        # The product of an fp16 loss would overflow at once.
-        wide = part.magnitude(loss)
-        loss = part.convert(loss, wide)
-        vendor = self._settings.vendor
-        return vendor.scale(loss, scale) if vendor else loss * part.convert(scale, wide)
+        return scale_loss(self._settings, loss, self._passes.scale_in_use())
 
     @untraced
     def unscale(
@@ -168,27 +123,14 @@ class LossScaler:
     ) -> Unscaled:
         """Unscale and clip the gradients of a scaled loss, and update the scale.
 
-        Call it once for each step, and apply the gradients only if they are `finite`. The
-        arguments are those of `clip_grad`, with `clip` as the threshold. Micro-batches that were
-        given to `backward` are averaged.
+        Call it once for each step and optimizer, and apply the gradients only if they are
+        `finite`. The arguments are those of `clip_grad`, with `clip` as the threshold.
+        Micro-batches that were given to `backward` are averaged.
         """
-        limit, p = check_options(math.inf if clip is None else clip, mode, norm_type)
+        clipping = _clipping(clip, mode, norm_type)
         found = open_gradients(grads)
-        held = found.params is not None
-        weights = matching_params(found, params) if mode == "agc" and not held else ()
-        accepted = self._divide(found, self._pending.finish() or 1.0)
-        options = rules.Options(mode, p, False, held)
-        clipped, norm = _clip_or_measure(found, None if clip is None else limit, options, weights)
-        finite = norm < math.inf
-        if self.enabled:
-            finite = finite if accepted else finite & False
-            part = found.part
-            agreed = self._settings.part.traced_steps_agree and found.is_traced()
-            if get_world_size() > 1 and not agreed:
-                flag = finite if part is None else _as_number(part, finite, norm)
-                finite = all_reduce(flag, "min") > 0
-            self._update(finite)
-        return Unscaled(found.rebuild(clipped), norm, finite)
+        weights = matching_params(found, params) if mode == "agc" and found.params is None else ()
+        return self._unscaler.unscale(found, clipping, weights)
 
     def backward(self, loss: Tensor, *, weight: float | None = None) -> None:
         """Add a micro-batch's gradient to the parameters (torch). Give the last one to `step`.
@@ -198,7 +140,23 @@ class LossScaler:
             weight: How many samples or tokens that mean covers. Micro-batches and ranks then
                 weigh as in one large batch. With None they all weigh the same.
         """
-        self._backward(loss, weight, last=False)
+        self._passes.backward(loss, weight)
+        self._unscaler.open()
+
+    def accumulate(
+        self, model: Any, every: int, *, last: bool = False
+    ) -> AbstractContextManager[None]:
+        """A region for one micro-batch's forward pass and `step`, of which every `every`th steps.
+
+        In the others `step` only adds to the gradients, which the ranks do not average yet, and
+        returns a NaN norm and `stepped=False`.
+
+        Args:
+            model: The model that is trained, as for `no_sync`.
+            every: The number of micro-batches in a step.
+            last: Step now, with those that there are, as at the end of an epoch.
+        """
+        return self._passes.accumulate(model, check_integer("every", every, 1), bool(last))
 
     def step(
         self,
@@ -213,112 +171,64 @@ class LossScaler:
     ) -> Step:
         """Scale, run backward, unscale, clip, step, update the scale and clear the gradients.
 
-        This is for torch. With scaling off it never waits for the device to look for an overflow.
+        This is for torch. With scaling off it never waits for the device to look for an overflow,
+        and with a fused optimizer it never does.
 
         Args:
             loss: As for `backward`.
-            optimizer: An optimizer, or a list of them, which are clipped and skipped together.
+            optimizer: An optimizer or a wrapper of one; or a list, clipped and skipped together.
             clip: The threshold for `clip_grad`; None clips nothing.
             weight: As for `backward`.
             mode: As for `clip_grad`.
             norm_type: As for `clip_grad`.
             model: Needed only if it clips its own sharded gradients, as the first FSDP does.
         """
-        limit, p = check_options(math.inf if clip is None else clip, mode, norm_type)
-        optimizers = optimizer if isinstance(optimizer, (list, tuple)) else (optimizer,)
-        if not optimizers or not all(hasattr(each, "step") for each in optimizers):
-            raise InvalidTypeError(
-                f"step needs a torch optimizer or a list of them, not {type(optimizer).__name__}. "
-                "In other frameworks, differentiate scaler.scale(loss) and call scaler.unscale."
-            )
-        self._backward(loss, weight, last=True)
-        total = self._pending.finish()
-        found = open_gradients(optimizer)
-        if total and not found.grads:
+        clipping = _clipping(clip, mode, norm_type)
+        optimizers = check_step(loss, optimizer)
+        settings, passes = self._settings, self._passes
+        own = by_id([each for one in optimizers for each in optimizer_parameters(one)])
+        batches = passes.backward_for(optimizers, own, loss, weight)
+        self._unscaler.close()
+        if batches is None:
+            return Step(settings.part.scalar(math.nan, loss), False)
+        total = batches.total(batches.start(own), lambda each: settings.part.scalar(each, loss))
+        check_all_reached(batches, own)
+
+        part = part_of(loss)
+        assert part is not None
+        found = ParamGrads(part, optimizer, list(own.values()))
+        if not found.grads and total:
             raise InvalidValueError(
                 "The loss gave none of the optimizer's parameters a gradient. Make the optimizer "
                 "from the model's parameters after moving or sharding it, before the forward pass."
             )
-        if model is not None and found.part is not None:
-            found.own_clip = found.part.own_clip(model) or found.own_clip
+        if model is None and passes.region is not None:
+            model = passes.region.model
+        found.own_clip = own_clip_of(part, model, optimizers)
 
-        accepted = self._divide(found, total or 1.0)
-        options = rules.Options(mode, p, False, True)
-        _, norm = _clip_or_measure(found, None if clip is None else limit, options, ())
-        stepped = total > 0
-        if self.enabled and stepped:
-            stepped = accepted and bool(norm < math.inf)
-            if get_world_size() > 1:
-                stepped = bool(all_reduce(int(stepped), "min"))
-            self._update(stepped)
+        passes.defers = stepping.can_fuse(settings, found, optimizers, clipping, total)
+        take = stepping.fused_step if passes.defers else stepping.plain_step
+        result = take(settings, self._state, found, optimizers, batches.scale, total, clipping)
         for each in optimizers:
-            if stepped:
-                each.step()
-            self._settings.part.zero_grad(each)
-        return Step(norm, stepped)
-
-    def _backward(self, loss: Tensor, weight: float | None, last: bool) -> None:
-        scaled = self.scale(loss)
-        share = self._pending.add(weight, last)
-        try:
-            if share:
-                self._settings.part.backward(scaled if share == 1 else scaled * share)
-            else:
-                self._settings.part.backward_nothing(scaled)
-        except BaseException:  # A caller who goes on, as after running out of memory.
-            self._pending.undo()
-            raise
-
-    def _divide(self, found: GradSet, total: float) -> bool:
-        """Divide the gradients by the scale and by `total`. False if the vendor saw an overflow."""
-        settings = self._settings
-        accepted = True
-        divisor = self._scale.read() if settings.enabled else 1.0
-        if isinstance(found, ParamGrads):
-            if settings.vendor:
-                accepted, divisor = settings.vendor.unscale(found.items, divisor), 1.0
-                # It may have replaced a sparse gradient.
-                found.grads = [param.grad for param in found.params or ()]
-            if divisor * total != 1:
-                settings.part.multiply_grads(found.items, 1 / (divisor * total))
-        elif isinstance(found, TreeGrads) and found.part and (settings.enabled or total != 1):
-            grads = [found.part.canonical(grad) for grad in found.grads]
-            found.grads = found.part.run(rules.multiply, None, grads, 1 / (divisor * total))
-        return accepted
-
-    def _update(self, finite: Any) -> None:
-        settings = self._settings
-        choose = settings.part.choose
-        scale = self._scale.read()
-        good = choose(finite, self._good_steps.read() + 1, 0.0)
-        grow = good >= settings.growth_interval
-        scale = choose(grow, scale * settings.growth_factor, scale)
-        scale = choose(finite, scale, scale * settings.backoff_factor)
-        scale = choose(scale > MAX_SCALE, MAX_SCALE, choose(scale < MIN_SCALE, MIN_SCALE, scale))
-        self._scale.write(scale)
-        self._good_steps.write(choose(grow, 0.0, good))
+            settings.part.zero_grad(each)
+        return result
 
     def state_dict(self) -> dict[str, float]:
         """The state, as plain numbers. The keys are the same with scaling on and off."""
-        return {"scale": float(self._scale.read()), "good_steps": int(self._good_steps.read())}
+        self._passes.abandon()
+        if count := self._passes.count():
+            logging.getLogger("polyaccel").warning(
+                "The gradients of %d micro-batch(es) wait for a step, and no checkpoint holds "
+                "them. Save and load just after a step: `stepped` says when.",
+                count,
+            )
+        return self._state.state()
 
     def load_state_dict(self, state: Mapping[str, float]) -> None:
-        """Restore what `state_dict` returned, on any framework."""
-        expected = {"scale", "good_steps"}
-        _require(set(state) == expected, "state", state, "a dict of 'scale' and 'good_steps'")
-        scale, good_steps = _check_scale("scale", state["scale"]), float(state["good_steps"])
-        _require(good_steps >= 0, "good_steps", good_steps, "0 or more")
-        self._scale.write(scale)
-        self._good_steps.write(good_steps)
+        """Restore what `state_dict` returned, on any framework; or a torch `GradScaler`'s state."""
+        self._state.load(state)
+        self._unscaler.close()
 
-
-def _as_number(part: Any, flag: Tensor, like: Tensor) -> Tensor:
-    return part.where(flag, part.convert(1.0, like), part.convert(0.0, like))
-
-
-def _clip_or_measure(
-    found: GradSet, limit: Tensor | None, options: rules.Options, params: Sequence[Tensor]
-) -> tuple[Sequence[Tensor], Tensor]:
-    if limit is None:
-        return found.grads, measure_found(found, options.norm_type)
-    return clip_found(found, limit, options, params)
+    def _convert_saved_state(self, saved: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Called by `load_checkpoint`, before it compares the keys."""
+        return self._state.convert(saved)

@@ -1,9 +1,12 @@
 """Run on two ranks. Each check compares with a one-process answer, and is reported by name."""
 
 import copy
+import dataclasses
+import itertools
 import math
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch.distributed.device_mesh import init_device_mesh
@@ -12,6 +15,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.testing import assert_close
 
 import polyaccel as pa
+from polyaccel.devices import selection
 
 pa.set_backend("torch", "cpu")
 rank = pa.init_distributed(timeout=120).rank
@@ -33,12 +37,12 @@ def sgd(model):
     return torch.optim.SGD(model.parameters(), 0.1)
 
 
-def large_batch_step(model, x, y):
+def large_batch_step(model, x, y, optimizer=None):
     model.zero_grad()
     mse(model, x, y).backward()
     norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
     assert norm > 0.5
-    sgd(model).step()
+    (optimizer or sgd(model)).step()
     return norm
 
 
@@ -57,6 +61,59 @@ def accumulation():
             assert stepped
             assert_close(norm, large_batch_step(reference, x, y))
             assert_close([*model.parameters()], [*reference.parameters()])
+
+
+def accumulate_in_layouts():
+    """Fused steps that never read, as on an accelerator, with a weight that one rank has read."""
+    backend = pa.get_backend()
+    device = dataclasses.replace(backend, row=dataclasses.replace(backend.row, is_host=False))
+    wraps = {
+        "ddp": pa.data_parallel,
+        "fsdp2": lambda model: fully_shard(model, mesh=mesh),
+        "fsdp1": lambda model: FullyShardedDataParallel(model, device_id=torch.device("cpu")),
+    }
+    for (name, wrap), way in itertools.product(wraps.items(), ("region", "no_sync", "sync")):
+        model, reference, x, y = problem()
+        model = wrap(model)
+        with mock.patch.object(selection, "_current", device):
+            scaler = pa.LossScaler("fp16", initial_scale=64)
+        # With this eps, the size of the gradients shows in the step.
+        optimizer = torch.optim.AdamW(model.parameters(), 0.1, eps=1, fused=True)
+        theirs = torch.optim.AdamW(reference.parameters(), 0.1, eps=1)
+        for factor in (1, math.inf if rank else 1, 1):
+            parts = torch.arange(8).split([3, 0, 5]) if rank else torch.arange(8, 20).split(4)
+            for rows in parts:
+                weight = torch.tensor(len(rows)) if rank else len(rows)
+                last = rows is parts[-1]
+                region = pa.no_sync(model, way == "no_sync" and not last)
+                with scaler.accumulate(model, 3) if way == "region" else region:
+                    loss = mse(model, x[rows], y[rows]) * factor
+                    if way == "region" or last:
+                        result = scaler.step(loss, optimizer, clip=0.5, weight=weight, model=model)
+                    else:
+                        scaler.backward(loss, weight=weight)
+            assert result.stepped == pa.all_reduce(factor == 1, "min"), (name, way)
+            if result.stepped:
+                assert_close(result.norm, large_batch_step(reference, x, y, theirs))
+        assert scaler.loss_scale == 32
+        assert_close(model(x), reference(x))
+
+
+def sharded_gan():
+    (g, their_g, x, _), (d, their_d, _, _) = problem(), problem()
+    scaler, optimizers = pa.LossScaler(), [sgd(fully_shard(net, mesh=mesh)) for net in (d, g)]
+    for _ in range(2):
+        for turn, theirs in enumerate((their_d, their_g)):
+
+            def loss(g, d, turn=turn):
+                fake = g(x).expand(-1, 4)
+                return d(fake).mean() if turn else d(fake.detach() + x).square().mean()
+
+            scaler.step(loss(g, d), optimizers[turn])
+            theirs.zero_grad()
+            loss(their_g, their_d).backward()
+            sgd(theirs).step()
+    assert_close([g(x), d(x)], [their_g(x), their_d(x)])
 
 
 def overflow():
@@ -131,6 +188,6 @@ def own_clip():
     assert_close(pa.grad_norm(model), torch.tensor(0.5))
 
 
-for check in (accumulation, overflow, fsdp2, dtensor, own_clip):
+for check in (accumulation, overflow, fsdp2, dtensor, own_clip, accumulate_in_layouts, sharded_gan):
     check()
     Path(sys.argv[1], f"{check.__name__}.{rank}").touch()

@@ -15,7 +15,18 @@ def passed(tmp_path_factory):
     return {path.name for path in folder.iterdir()}, result.stderr
 
 
-@pytest.mark.parametrize("check", ["accumulation", "overflow", "fsdp2", "dtensor", "own_clip"])
+@pytest.mark.parametrize(
+    "check",
+    [
+        "accumulation",
+        "overflow",
+        "fsdp2",
+        "dtensor",
+        "own_clip",
+        "accumulate_in_layouts",
+        "sharded_gan",
+    ],
+)
 def test_two_torch_ranks_match_one_process(passed, check):
     names, log = passed
     assert {f"{check}.0", f"{check}.1"} <= names, log

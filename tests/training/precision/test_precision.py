@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import dataclasses
 import math
@@ -296,3 +297,54 @@ def test_a_backward_pass_that_fails_is_not_counted():
     with pytest.raises(RuntimeError, match="scalar"):
         scaler.backward(w * torch.ones(2))
     assert scaler.step(w * 4, optimizer).norm == 3
+
+
+def test_gradscalers_state_loads(tmp_path, caplog):
+    w, optimizer, scaler = one_weight("fp16")
+    theirs = torch.amp.GradScaler("cpu", init_scale=512.0, growth_interval=100)
+    theirs.scale(w * 1).backward()
+    theirs.step(optimizer)
+    theirs.update()
+    for saved in (theirs, torch.amp.GradScaler("cpu", enabled=False)):
+        torch.save({"scaler": saved.state_dict()}, tmp_path / "old.pt")
+        pa.load_checkpoint(tmp_path / "old.pt", into={"scaler": scaler})
+        assert scaler.state_dict() == {"scale": 512, "good_steps": 1}
+    assert "growth_interval=100" in caplog.text and "growth_factor" not in caplog.text
+    scaler.load_state_dict({**theirs.state_dict(), "scale": 0.0})
+    assert scaler.loss_scale == 2**-24
+
+
+def test_the_vendors_scaler_is_made_once_and_asked_on_a_rank_without_gradients(monkeypatch):
+    model, x, y = problem()
+    select_row(monkeypatch, scaler=f"{__name__}.VendorScaler")
+    asked = []
+    monkeypatch.setattr(VendorScaler, "flagged", property(lambda self: asked.append(self)))
+    scaler, optimizer = pa.LossScaler("fp16", growth_interval=1), sgd(model)
+    for _ in range(2):
+        assert scaler.step(mse(model, x, y), optimizer).stepped
+    assert scaler.unscale(optimizer).finite
+    assert len(asked) == 3 and len(set(map(id, asked))) == 1
+
+
+@pytest.mark.parametrize("in_scope", [True, False])
+@pytest.mark.parametrize("traced", [True, False])
+def test_an_overflow_on_one_mirrored_replica_is_skipped_by_all(traced, in_scope):
+    import tensorflow as tf
+
+    pa.set_backend("tensorflow", "cpu")
+    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    with strategy.scope() if in_scope else contextlib.nullcontext():
+        scaler = pa.LossScaler("fp16", initial_scale=8, growth_interval=2)
+
+    def replica(values):
+        value = values[tf.distribute.get_replica_context().replica_id_in_sync_group]
+        return scaler.unscale([scaler.scale(value)])
+
+    def step(values):
+        return strategy.experimental_local_results(strategy.run(replica, (values,)))
+
+    step = tf.function(step, autograph=False) if traced else step
+    for second, scale in ((math.inf, 4), (2.0, 4), (2.0, 8)):
+        results = step(tf.constant([3.0, second]))
+        assert [bool(each.finite) for each in results] == [second == 2] * 2
+        assert [float(each.norm) for each in results] == [3, second] and scaler.loss_scale == scale

@@ -1,0 +1,279 @@
+"""Which backward passes each `.grad` holds, so that a step takes its own and no others.
+
+A backward pass writes to every parameter that its loss reaches, whichever optimizer has it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from polyaccel.errors import InvalidValueError
+from polyaccel.plugin.gradients import Tensor
+from polyaccel.plugin.precision import Precision, Reach
+from polyaccel.training.precision import notes
+from polyaccel.training.precision.accumulation import Accumulation
+from polyaccel.training.precision.notes import LEFTOVERS, PENDING, UNSCALED, UNUSED, Note
+from polyaccel.training.precision.optimizers import KNOWN
+
+ById = dict[int, Tensor]
+
+_TOGETHER = "To step several optimizers on one loss, pass them in one call, as a list."
+_INTERLEAVED = (
+    "To accumulate for two optimizers in turn, give every loss to step, inside scaler.accumulate."
+)
+_REFUSALS = {
+    PENDING: f"micro-batches of another optimizer or scaler. {_INTERLEAVED}",
+    UNSCALED: "gradients that were unscaled already. Unscale them once for each step.",
+    UNUSED: f"gradients from before the last step or unscale, which did not use them. {_TOGETHER}",
+    **dict.fromkeys(LEFTOVERS, f"gradients from another optimizer's step. {_TOGETHER}"),
+}
+
+
+def refuse(kind: str) -> NoReturn:
+    raise InvalidValueError(
+        f"These parameters hold {_REFUSALS[kind]} If they are not wanted, call "
+        "optimizer.zero_grad() before the backward pass."
+    )
+
+
+def by_id(parameters: Sequence[Tensor]) -> ById:
+    return dict(zip(map(id, parameters), parameters, strict=True))
+
+
+class Batches(Accumulation):
+    """An accumulation, and the gradients that hold it.
+
+    Attributes:
+        holders: The parameters that have them.
+        mixed: The notes of those which had a gradient before.
+        reached: For each micro-batch of `backward`, the parameters that it reached, if known.
+        cleared: Where the user cleared some: the next micro-batch, their ids, the others' ids.
+        leaves: The ids of the graphs' leaves, which under FSDP hide the gradients.
+        model: What `accumulate` was given.
+        optimizers: What the steps inside it were given.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.holders: ById = {}
+        self.mixed: dict[int, Note] = {}
+        self.reached: list[ById] = []
+        self.cleared: list[tuple[int, set[int], set[int]]] = []
+        self.leaves: set[int] = set()
+        self.model: Any = None
+        self.optimizers: Sequence[Any] = ()
+
+    def start(self, own: ById) -> int:
+        """The first micro-batch that the gradients of `own` still hold."""
+        for index, gone, kept in reversed(self.cleared):
+            if not gone.isdisjoint(own) and kept.isdisjoint(own):
+                return index
+        return 0
+
+
+class Tracker:
+    """Runs one scaler's backward passes, and notes what they leave in `.grad`.
+
+    Attributes:
+        by_hand: Since the last step, `scale` gave a loss whose backward pass the user runs.
+    """
+
+    def __init__(self, part: Precision, scaling: bool) -> None:
+        self._part = part
+        self._scaling = scaling
+        self._served: set[int] = set()
+        self._saw_all = True
+        self.by_hand = False
+
+    def all_cleared(self, batches: Batches) -> bool:
+        """Take account of `zero_grad`. True if it left nothing of the micro-batches."""
+        gone = notes.cleared(self._part, batches.holders) if batches.holders else None
+        if not gone:
+            return False
+        for key in gone:
+            del batches.holders[key]
+            batches.mixed.pop(key, None)
+        batches.cleared.append((len(batches.shares), gone, set(batches.holders)))
+        return not batches.holders
+
+    def drop_leftovers(self, parameters: ById) -> dict[int, Note]:
+        """Clear what other optimizers' steps left, and give the remaining notes."""
+        found = notes.read(self._part, parameters.values())
+        for key in [key for key, note in found.items() if note.kind in LEFTOVERS]:
+            notes.drop(self._part, parameters[key], found.pop(key))
+        return found
+
+    def _unexplained(self, parameters: ById, found: dict[int, Note]) -> set[int]:
+        """New parameters with a gradient that an earlier step may have left, unseen."""
+        if self._saw_all or self.by_hand:
+            return set()
+        new = parameters.keys() - self._served - found.keys()
+        held = {key: parameters[key] for key in new if parameters[key].grad is not None}
+        return held.keys() - notes.zeros(self._part, held)
+
+    def before_step(self, batches: Batches, optimizers: Sequence[Any], own: ById) -> None:
+        """Leave in `own` only what this step should add to, or raise."""
+        found = self.drop_leftovers(own)
+        if KNOWN.add(optimizers):
+            if not batches.shares and self._unexplained(own, found):
+                KNOWN.remove(optimizers)
+                refuse(UNUSED)
+            self._served.update(own)
+        for note in self._foreign(batches, own, found):
+            if not (note.kind == UNSCALED and note.summable and not batches.shares):
+                refuse(note.kind)
+
+    def before_unscale(self, batches: Batches, optimizers: Sequence[Any], own: ById) -> None:
+        """Raise unless one divisor is right for all that the gradients of `own` hold."""
+        KNOWN.add(optimizers)
+        if batches.shares or self.by_hand:
+            found = self.drop_leftovers(own)
+        else:
+            found = notes.read(self._part, own.values())
+        for note in self._foreign(batches, own, found):
+            if not note.summable or len(batches.shares) > 1:
+                refuse(note.kind)
+
+    def _foreign(self, batches: Batches, own: ById, found: dict[int, Note]) -> list[Note]:
+        earlier = [note for key, note in batches.mixed.items() if key in own]
+        return earlier + [note for note in found.values() if note.serial != batches.serial]
+
+    def after_unscale(self, batches: Batches, own: ById) -> None:
+        part = self._part
+        others = by_id(KNOWN.parameters())
+        noted = notes.read(part, others.values())
+        unused = {key: each for key, each in others.items() if key not in noted} | batches.holders
+        note = Note(UNUSED, batches.serial, len(batches.shares) < 2)
+        notes.write(part, (each for key, each in unused.items() if key not in own), note)
+        for key in batches.mixed.keys() & unused.keys() - own.keys():
+            summable = note.summable and batches.mixed[key].summable
+            notes.write(part, [unused[key]], Note(UNUSED, 0, summable))
+        notes.write(part, own.values(), Note(UNSCALED, batches.serial, not self._scaling))
+        batches.holders = {}
+        self._served.update(own)
+        self._saw_all &= not self.by_hand
+        self.by_hand = False
+
+    def _stamps(self, parameters: ById) -> dict[int, tuple[Tensor, int]]:
+        grads = ((key, parameter.grad) for key, parameter in parameters.items())
+        return {key: (grad, self._part.version(grad)) for key, grad in grads if grad is not None}
+
+    def _changed(self, parameters: ById, before: dict[int, tuple[Tensor, int]]) -> ById:
+        return {
+            key: parameters[key]
+            for key, (grad, version) in self._stamps(parameters).items()
+            if key not in before or before[key][0] is not grad or before[key][1] != version
+        }
+
+    def run_for_any(self, batches: Batches, loss: Tensor, backward: Callable[[], None]) -> None:
+        """Run a micro-batch whose optimizer is not known yet."""
+        reach = self._part.reach(loss)
+        leaves = by_id(reach.leaves)
+        watched = by_id(KNOWN.parameters()) | batches.holders | leaves
+        # An input's gradient is the user's to clear.
+        inputs = {id(each) for each in reach.leaves} - by_id(reach.parameters).keys()
+        found = self.drop_leftovers({k: each for k, each in watched.items() if k not in inputs})
+        found = {key: note for key, note in found.items() if note.serial != batches.serial}
+        if any(found[key].kind == PENDING for key in found.keys() & leaves.keys()):
+            refuse(PENDING)
+        new = {key: each for key, each in leaves.items() if key not in batches.holders}
+        found.update(dict.fromkeys(self._unexplained(new, found), Note(UNUSED)))
+        before = self._stamps(watched)
+        backward()
+        reached = self._changed(watched, before)
+        batches.mixed.update({key: found[key] for key in found.keys() & reached.keys()})
+        holders = batches.holders | reached
+        batches.holders = {key: each for key, each in holders.items() if each.grad is not None}
+        batches.reached.append(reached | by_id(reach.parameters) if reach.complete else {})
+        notes.write(self._part, batches.holders.values(), Note(PENDING, batches.serial))
+
+    def run_for(
+        self,
+        optimizers: Sequence[Any],
+        own: ById,
+        batches: Batches,
+        waiting: Sequence[Batches],
+        loss: Tensor,
+        backward: Callable[[], None],
+        last: bool,
+    ) -> None:
+        """Run a micro-batch of `optimizers`, while those `waiting` for others stay as they are."""
+        known = KNOWN.parameters(but=optimizers)
+        contained = KNOWN.contained.issuperset(map(id, optimizers))
+        if contained and not known and not batches.reached:
+            self._saw_all = False
+            backward()
+        else:
+            # Walking the graph costs the host about 2 microseconds for each operation.
+            reach = self._part.reach(loss)
+            self._run_among_others(own, batches, waiting, by_id(known), reach, backward, last)
+            held = {id(each) for each in reach.leaves if each.grad is not None}
+            if not held - own.keys() - set(map(id, known)):
+                KNOWN.contain(optimizers)
+        self.by_hand = False
+        if not last:
+            batches.holders = {key: each for key, each in own.items() if each.grad is not None}
+            notes.write(self._part, batches.holders.values(), Note(PENDING, batches.serial))
+
+    def _run_among_others(
+        self,
+        own: ById,
+        batches: Batches,
+        waiting: Sequence[Batches],
+        known: ById,
+        reach: Reach,
+        backward: Callable[[], None],
+        last: bool,
+    ) -> None:
+        part, leaves = self._part, by_id(reach.leaves)
+        if any(not other.holders and other.leaves & leaves.keys() for other in waiting):
+            raise InvalidValueError(
+                "This loss reaches a sharded model that is accumulating for another optimizer. "
+                "Freeze that model with requires_grad_(False) for this forward pass."
+            )
+        batches.leaves.update(map(id, reach.parameters))
+        others = {k: each for k, each in (known | batches.holders | leaves).items() if k not in own}
+        found = notes.read(part, others.values())
+        kept = {}
+        for key, note in found.items():
+            if note.kind == PENDING and note.serial != batches.serial:
+                # A copy, since DDP writes to the bucket of which a gradient may be a view.
+                grad = others[key].grad
+                kept[key], others[key].grad = part.copy(grad) if key in leaves else grad, None
+        before = self._stamps(others)
+        unnoted = before.keys() - found.keys()
+        buffers = notes.zeros(part, {key: others[key] for key in unnoted & leaves.keys()})
+        try:
+            backward()
+        finally:
+            for key, grad in kept.items():
+                others[key].grad = grad
+                notes.write(part, [others.pop(key)], found[key])
+        reached = self._changed(others, before)
+        lone = last and len(batches.shares) == 1 and not self._scaling
+        for key, parameter in reached.items():
+            earlier = found.get(key, Note(UNUSED if key in unnoted else notes.LEFTOVER, 0, True))
+            kind = {PENDING: notes.LEFTOVER, UNSCALED: UNUSED}.get(earlier.kind, earlier.kind)
+            kind = notes.LEFTOVER_IN_BUFFER if key in buffers else kind
+            notes.write(part, [parameter], Note(kind, 0, lone and earlier.summable))
+        # If the last loss is not of their kind, these were meant for another optimizer.
+        missed = [others[key] for key in batches.holders.keys() & others.keys() - reached.keys()]
+        notes.write(part, missed, Note(notes.LEFTOVER if reached else UNUSED))
+        self._saw_all &= reach.complete and all(
+            key in leaves for key, each in own.items() if each.grad is not None
+        )
+
+
+def check_all_reached(batches: Batches, own: ById) -> None:
+    """Raise if a micro-batch would count in the mean, though it was for other parameters."""
+    for reached in batches.reached[batches.start(own) :]:
+        # FSDP's leaves stand in for the optimizer's parameters, and hold no gradient in the end.
+        stand_in = any(parameter.grad is None for parameter in reached.values())
+        if reached and not stand_in and own.keys().isdisjoint(reached):
+            for parameter in own.values():
+                parameter.grad = None
+            raise InvalidValueError(
+                "A loss that was given to backward reached none of this optimizer's parameters, "
+                f"so the step was dropped. {_INTERLEAVED}"
+            )
