@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from polyaccel.checkpoint import load_checkpoint as load_checkpoint
     from polyaccel.checkpoint import resume as resume
     from polyaccel.checkpoint import save_checkpoint as save_checkpoint
+    from polyaccel.checkpoint.export import export_checkpoint as export_checkpoint
     from polyaccel.checkpoint.load.porting import pair_models as pair_models
     from polyaccel.devices.queries import device_info as device_info
     from polyaccel.devices.queries import empty_cache as empty_cache
@@ -77,6 +78,7 @@ if TYPE_CHECKING:
 
 _EXPORTS = {
     "checkpoint": "PerRank Trainable latest_step load_checkpoint resume save_checkpoint",
+    "checkpoint.export": "export_checkpoint",
     "checkpoint.load.porting": "pair_models",
     "devices.queries": "device_info empty_cache memory_stats synchronize timer",
     "devices.seeding": "get_rng_state next_key seed_worker set_rng_state set_seed",

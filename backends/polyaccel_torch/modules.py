@@ -54,7 +54,7 @@ def _move_tensors(
         if id(old) not in kept:
             new = store[name]
             if new is not old and isinstance(old, torch.nn.Parameter):
-                if _become(old, new):
+                if become(old, new):
                     new = old
                 else:
                     replaced.append(name)
@@ -63,7 +63,7 @@ def _move_tensors(
     return replaced
 
 
-def _become(parameter: torch.Tensor, new: torch.Tensor) -> bool:
+def become(parameter: torch.Tensor, new: torch.Tensor) -> bool:
     """Give `parameter` the contents of `new`, keeping its identity, class and attributes."""
     # An RNN keeps weak references to `new`, and torch refuses to swap a tensor that has any.
     twin = private.make_subclass(type(parameter), new.data, new.requires_grad)

@@ -22,6 +22,9 @@ foreach_norm = torch._foreach_norm
 make_subclass = torch.Tensor._make_subclass
 swap_contents = torch._C._swap_tensor_impl
 use_count = torch.Tensor._use_count
+sparse_indices = torch.Tensor._indices
+quantized = torch._make_per_tensor_quantized_tensor
+quantized_by_channel = torch._make_per_channel_quantized_tensor
 sparse_values = torch.Tensor._values
 current_backward_id = torch._C._current_graph_task_id
 after_backward = torch.autograd.Variable._execution_engine.queue_callback
@@ -34,6 +37,7 @@ COLLATE_FUNCTIONS = _collate.default_collate_fn_map
 WorkerInfo = _worker.WorkerInfo
 
 parameters_and_buffers = attrgetter("_parameters", "_buffers")
+children = attrgetter("_modules")
 load_hooks = attrgetter("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
 unsaved_buffers = attrgetter("_non_persistent_buffers_set")
 version = attrgetter("_version")
@@ -81,6 +85,15 @@ def has_step_pre_hooks(optimizer: Any) -> bool:
 def block_names(module: torch.nn.Module) -> Any:
     """The names of the classes that transformers keeps on one device."""
     return getattr(module, "_no_split_modules", None) or ()
+
+
+def weight_initialiser(module: torch.nn.Module) -> Any:
+    """What a transformers model initialises one of its modules with."""
+    return getattr(module, "_init_weights", None)
+
+
+def set_by_transformers(tensor: torch.Tensor) -> bool:
+    return bool(getattr(tensor, "_is_hf_initialized", False))
 
 
 def written_arguments(op: Any, args: Any, kwargs: Any) -> list[Any]:

@@ -45,7 +45,10 @@ def torch_holders():
     modules += [sys.modules["torch.optim.optimizer"], torch.optim.SGD(layer.parameters())]
     modules.append(pkgutil.resolve_name("torch.distributed.tensor.DTensor"))
     # transformers declares the first, and is too slow to import here.
-    modules += [SimpleNamespace(_no_split_modules=None), torch.nn.parallel.DistributedDataParallel]
+    modules += [
+        SimpleNamespace(_no_split_modules=None, _init_weights=None, _is_hf_initialized=None),
+        torch.nn.parallel.DistributedDataParallel,
+    ]
     modules += [torch.ops.aten.add.Tensor]
     return [*modules, layer, layer.state_dict(), compiled, checkpoint_wrapper(layer)]
 
