@@ -1,8 +1,8 @@
-"""Batches, worker processes, the side stream and DistributedDataParallel."""
+"""Batches, the side stream and DistributedDataParallel."""
 
 from __future__ import annotations
 
-import random
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn.parallel import DataParallel, DistributedDataParallel
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import IterableDataset
 
 from polyaccel.plugin import Array, DeviceSpec, errors
-from polyaccel.plugin.parallel import Indexer, Job, Parallel, SideStream
-from polyaccel_torch import private
+from polyaccel.plugin.parallel import HostGenerator, Indexer, LoaderSettings, Parallel, SideStream
+from polyaccel_torch import loaders, private, upload
+from polyaccel_torch.attachments import find_sync
 from polyaccel_torch.averaging import AVERAGERS, HostAverager
 
 # The dtypes that torch can view and that to_device leaves as they are.
@@ -22,6 +23,9 @@ _VIEWABLE = frozenset(
     np.dtype(name)
     for name in ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32")
 )
+# Each step that the host is ahead of the device keeps a batch in the device's memory.
+_MAX_STEPS_AHEAD = 3
+_streams: dict[tuple[int, torch.device], tuple[Any, Any]] = {}
 
 
 def _view_on(array: Any, device: torch.device) -> torch.Tensor | None:
@@ -39,29 +43,30 @@ def _view_on(array: Any, device: torch.device) -> torch.Tensor | None:
     return None
 
 
-class _Jobs(Dataset[Any]):
-    """A dataset whose keys are jobs and whose items are whole batches."""
-
-    def __init__(self, read: Callable[[Array], Any]) -> None:
-        self.read = read
-
-    def __getitem__(self, job: Job) -> Any:
-        random.seed(job.seed)
-        np.random.seed(divmod(job.seed, 2**32))
-        torch.default_generator.manual_seed(job.seed)
-        return self.read(job.indices)
+def _take_pinned(source: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    if source.nbytes // len(source) * len(rows) <= upload.SMALL_BYTES:
+        return source.index_select(0, rows)  # Small tensors are packed into one buffer later.
+    shape = (len(rows), *source.shape[1:])
+    pinned = torch.empty(shape, dtype=source.dtype, device="cpu", pin_memory=True)
+    return torch.index_select(source, 0, rows, out=pinned)
 
 
-def _unchanged(batch: Any) -> Any:
-    return batch
+def _stream_of(module: Any, device: torch.device) -> Any:
+    """One for each device, since the allocator caches memory separately for every stream."""
+    key = id(module), device
+    if key not in _streams:
+        _streams[key] = module, module.Stream(device)
+    return _streams[key][1]
 
 
 class TorchSideStream(SideStream):
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._module = torch.get_device_module(device.type)
-        self._stream = self._module.Stream(device)
+        self._stream = _stream_of(self._module, device)
         self._has_opaque_leaves = False
+        self._copied: Any = None
+        self._steps: deque[Any] = deque()
 
     def send(self, place: Callable[[], list[Any]]) -> Callable[[], None]:
         if self._has_opaque_leaves:
@@ -70,7 +75,7 @@ class TorchSideStream(SideStream):
             self._stream.wait_stream(self._module.current_stream(self._device))
         with self._module.stream(self._stream):
             leaves = place()
-        copied = self._stream.record_event()
+        copied = self._copied = self._stream.record_event()
         tensors = []
         for leaf in leaves:
             if isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided:
@@ -88,6 +93,13 @@ class TorchSideStream(SideStream):
                 tensor.record_stream(consumer)
 
         return receive
+
+    def settle(self) -> None:
+        if self._copied is not None:
+            self._copied.synchronize()
+        self._steps.append(self._module.current_stream(self._device).record_event())
+        if len(self._steps) > _MAX_STEPS_AHEAD:
+            self._steps.popleft().synchronize()
 
 
 def _inner(model: Any) -> Any | None:
@@ -114,7 +126,7 @@ def _fsdp_no_sync(model: Any) -> Iterator[None]:
 
 
 class TorchParallel(Parallel):
-    collate = staticmethod(default_collate)
+    collate = staticmethod(loaders.collate)
 
     def take(self, tensor: Any, indices: Array) -> Any:
         return tensor.index_select(0, torch.from_numpy(indices).to(tensor.device))
@@ -135,21 +147,28 @@ class TorchParallel(Parallel):
 
         return index
 
-    def run_workers(
-        self, read: Callable[[Array], Any], jobs: Sequence[Job], *, workers: int, pin: bool
-    ) -> Iterator[Any]:
-        loader = DataLoader(
-            _Jobs(read),
-            batch_size=None,
-            sampler=jobs,
-            num_workers=workers,
-            collate_fn=_unchanged,
-            pin_memory=pin,
-            # Or each epoch would draw from the global generator, and a run that resumes in
-            # mid-epoch would draw once more than an unbroken one.
-            generator=torch.Generator(),
-        )
-        return iter(loader)
+    def pinned_indexer(self, arrays: Sequence[Any]) -> Indexer | None:
+        host = torch.device("cpu")
+        sources = [tensor for array in arrays if (tensor := _view_on(array, host)) is not None]
+        if len(sources) < len(arrays) or any(t.requires_grad or t.is_quantized for t in sources):
+            return None
+        return lambda indices: [_take_pinned(t, torch.from_numpy(indices)) for t in sources]
+
+    def open_loader(self, data: Any, shard: bool) -> LoaderSettings | None:
+        return loaders.open_loader(data, shard)
+
+    def is_stream(self, data: Any) -> bool:
+        return isinstance(data, IterableDataset)
+
+    def host_generator(self, value: Any = None) -> HostGenerator | None:
+        value = torch.default_generator if value is None else value
+        return loaders.TorchGenerator(value) if isinstance(value, torch.Generator) else None
+
+    def enter_worker(self, index: int, count: int, seed: int, data: Any) -> Callable[[], bool]:
+        return loaders.enter_worker(index, count, seed, data)
+
+    def reduce_tensor(self, tensor: Any) -> tuple[Callable[..., Any], tuple[Any, ...]] | None:
+        return loaders.reduce_tensor(tensor)
 
     def side_stream(self, device: Any) -> SideStream | None:
         return TorchSideStream(device)
@@ -170,7 +189,7 @@ class TorchParallel(Parallel):
                 'tensors, apply all_reduce(grads, "mean") in the training step.'
             )
         for layer in _layers(model):
-            if isinstance(layer, DistributedDataParallel) or layer in AVERAGERS:
+            if isinstance(layer, DistributedDataParallel) or layer in AVERAGERS or find_sync(layer):
                 raise errors.InvalidValueError(
                     "This model averages its gradients already. Call data_parallel once."
                 )
@@ -197,6 +216,9 @@ class TorchParallel(Parallel):
         if not isinstance(model, torch.nn.Module):
             return nullcontext()
         for layer in _layers(model):
+            if sync := find_sync(layer):
+                deferred: AbstractContextManager[object] = sync.no_sync()
+                return deferred
             if layer in AVERAGERS:
                 return AVERAGERS[layer].no_sync()
             if hasattr(type(layer), "no_sync"):

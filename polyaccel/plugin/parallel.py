@@ -7,8 +7,9 @@ indexed with a NumPy array and whose users average gradients with `all_reduce`.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from polyaccel.errors import UnsupportedError
@@ -24,6 +25,51 @@ class Job(NamedTuple):
 
     indices: Array
     seed: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoaderSettings:
+    """What a `Loader` reads, and how. The fields that are not described are `Loader`'s arguments.
+
+    Attributes:
+        interleaved: Rank r gets rows r, r + ranks, ... of each batch, rather than a run of rows.
+        on_epoch: Called in each epoch, between `iter(sampler)` and the first index.
+        worker_init: Called once in each worker, with its number.
+        worker_context: The `multiprocessing` context that starts the workers.
+        worker_depth: How many batches each worker reads ahead.
+        worker_timeout: Seconds to wait for a worker's batch. None is no limit.
+    """
+
+    data: Any
+    batch_size: int | None = None
+    shuffle: bool = False
+    drop_last: bool = False
+    sampler: Iterable[Any] | None = None
+    batch_sampler: Iterable[Iterable[Any]] | None = None
+    collate_fn: Collate | None = None
+    workers: int = 0
+    interleaved: bool = False
+    on_epoch: Callable[[], object] | None = None
+    worker_init: Callable[[int], object] | None = None
+    worker_context: Any = None
+    worker_depth: int = 2
+    worker_timeout: float | None = None
+
+
+class HostGenerator(ABC):
+    """One of a framework's random generators on the host, as datasets and samplers use."""
+
+    @abstractmethod
+    def seed(self, seed: int) -> None:
+        """Seed it, and no device's generator. `seed` is below 2**64."""
+
+    @abstractmethod
+    def get_state(self) -> Any:
+        """Its state, as a value that a checkpoint can hold."""
+
+    @abstractmethod
+    def set_state(self, state: Any) -> None:
+        """Restore what `get_state` returned."""
 
 
 class LocalValues(NamedTuple):
@@ -48,6 +94,9 @@ class SideStream(ABC):
         Returns:
             A call after which the caller's stream may use those leaves, and may free them.
         """
+
+    def settle(self) -> None:
+        """Wait until the last copy is done, and until the device is at most a few steps behind."""
 
 
 class GlobalArrays(ABC):
@@ -96,18 +145,46 @@ class Parallel:
         """A faster way to what `take` and `to_device` give for each of `arrays`, or None."""
         return None
 
+    def pinned_indexer(self, arrays: Sequence[Any]) -> Indexer | None:
+        """A way to `take` from each of these host arrays straight into pinned memory, or None."""
+        return None
+
+    def open_loader(self, data: Any, shard: bool) -> LoaderSettings | None:
+        """The parts of `data`, if it is the framework's own loader and can be taken apart.
+
+        With `shard`, a sampler that splits the data by rank is replaced by one over all of it.
+        """
+        return None
+
+    def is_stream(self, data: Any) -> bool:
+        """Whether a dataset is read by iterating, even if it seems to have an index."""
+        return False
+
+    def host_generator(self, value: Any = None) -> HostGenerator | None:
+        """The default generator; or, given a `value`, that value if it is a generator."""
+        return None
+
+    def enter_worker(self, index: int, count: int, seed: int, data: Any) -> Callable[[], bool]:
+        """Tell the framework that this process is a worker. Called in it before each epoch.
+
+        Returns:
+            A function that says whether any code has since asked which worker this is.
+        """
+        return lambda: False
+
+    def reduce_tensor(self, tensor: Any) -> tuple[Callable[..., Any], tuple[Any, ...]] | None:
+        """A `__reduce__` result that holds NumPy arrays, which leave a worker without pickling."""
+        return None
+
     def run_workers(
         self, read: Callable[[Array], Any], jobs: Sequence[Job], *, workers: int, pin: bool
     ) -> Iterator[Any]:
         """`read` of each job's indices, in order, computed ahead in other processes.
 
-        It must draw nothing from this process's generators. `pin` asks for page-locked memory.
+        Override it only to replace polyaccel's own workers. It must draw nothing from this
+        process's generators. `pin` asks for page-locked memory.
         """
-        raise UnsupportedError(
-            "Loader(workers=...) runs on the worker processes of the dataset's framework, and "
-            "this one has none. Make the dataset a subclass of torch.utils.data.Dataset, which "
-            "works with any backend, or pass workers=0."
-        )
+        raise UnsupportedError("This framework has no workers of its own: Loader uses polyaccel's.")
 
     def side_stream(self, device: Any) -> SideStream | None:
         """A new stream on a device whose row supports "streams"; None if there is no such API."""

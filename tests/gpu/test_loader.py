@@ -17,13 +17,29 @@ def torch():
     return pytest.importorskip("torch")
 
 
-def wrong_batches(torch, *, slow):
+def make_loader(torch, data, kind):
+    if kind == "reused buffer":
+        buffer = data[:1].pin_memory()
+        return pa.Loader(list(data), 1, collate_fn=lambda rows: buffer.copy_(rows[0]))
+    if kind == "workers":
+        return pa.Loader(list(data), 1, workers=2)
+    if kind == "stream":
+        return pa.Loader(iter(data.split(1)))
+    return pa.Loader(data, 1, prefetch=2 if kind == "prefetch" else None)
+
+
+each_kind = pytest.mark.parametrize(
+    "kind", ["prefetch", "arrays", "reused buffer", "workers", "stream"]
+)
+
+
+def wrong_batches(torch, *, slow, kind="prefetch", width=2**20):
     """How many batches the step read with other values than the data's."""
     first = int(np.random.default_rng().integers(1, 2**20))  # Unlike what memory held before.
     values = np.arange(first, first + STEPS, dtype=np.int32)
-    data = torch.from_numpy(values)[:, None].repeat(1, 2**20)
+    data = torch.from_numpy(values)[:, None].repeat(1, width)
     ranges = []
-    for batch in pa.Loader(data, 1, prefetch=2):
+    for batch in make_loader(torch, data, kind):
         assert batch.is_cuda
         if slow == "step":
             torch.cuda._sleep(SLEEP_CYCLES)
@@ -43,12 +59,21 @@ def slow_copies(torch, monkeypatch):
     monkeypatch.setattr(TorchSideStream, "send", late)
 
 
-def test_the_step_waits_for_a_slow_copy(torch, slow_copies):
-    assert wrong_batches(torch, slow="copy") == 0
+@each_kind
+def test_the_step_waits_for_a_slow_copy(torch, slow_copies, kind):
+    assert wrong_batches(torch, slow="copy", kind=kind) == 0
 
 
-def test_a_batch_outlives_a_slow_step(torch):
-    assert wrong_batches(torch, slow="step") == 0
+@each_kind
+def test_a_batch_outlives_a_slow_step(torch, kind):
+    assert wrong_batches(torch, slow="step", kind=kind) == 0
+
+
+def test_an_epoch_of_64_mib_batches_is_right_and_holds_only_a_few(torch):
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    assert wrong_batches(torch, slow="step", kind="arrays", width=2**24) == 0
+    assert torch.cuda.memory_reserved() - before < 9 * 2**26
 
 
 def test_without_the_event_the_race_shows(torch, slow_copies, monkeypatch):

@@ -2,67 +2,89 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict, replace
-from functools import cached_property
-from itertools import islice, tee
-from typing import Any, TypedDict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NotRequired, TypedDict, cast
 
 import numpy as np
 
 from polyaccel.base.arguments import check_integer
-from polyaccel.devices.selection import Backend, get_backend
-from polyaccel.errors import CheckpointMismatchError, InvalidValueError
-from polyaccel.job.batch_check import Batch
-from polyaccel.job.group import announce, get_topology
-from polyaccel.plugin.parallel import Collate, Job
+from polyaccel.devices.selection import get_backend
+from polyaccel.errors import CheckpointMismatchError, InvalidTypeError, InvalidValueError
+from polyaccel.job.group import announce, get_topology, get_world
+from polyaccel.plugin.parallel import Collate, LoaderSettings
 from polyaccel.tensors.placement import to_device
-from polyaccel.training.data.datasets import Arrays, open_data
-from polyaccel.training.data.fingerprint import fingerprint
-from polyaccel.training.data.prefetch import prefetched
-from polyaccel.training.data.schedule import Part, Schedule
+from polyaccel.training.data import gathering
+from polyaccel.training.data import presharded as lockstep
+from polyaccel.training.data.generators import GlobalGenerators
+from polyaccel.training.data.prefetch import placed
+from polyaccel.training.data.schedule import Share
+from polyaccel.training.data.sources import open_source
+from polyaccel.training.data.sources.base import Loop
+from polyaccel.training.precision.regions import warn_if_precision_unused
+
+_STATE_KEYS = frozenset({"epoch", "position", "step", "size", "shuffle", "seed"})
 
 
 class LoaderState(TypedDict):
-    """A `Loader`'s position. It is the same on every rank, and at any world size."""
+    """A `Loader`'s position. It is the same on every rank.
+
+    Attributes:
+        position: The samples consumed in this epoch; for a stream or presharded data, the batches.
+        size: The samples of data that has an index.
+        shuffle: False, True, or "computed" for the order that needs no table.
+        source: What a sampler, a stream or presharded data needs besides.
+    """
 
     epoch: int
     position: int
     step: int
     size: int
-    shuffle: bool
+    shuffle: bool | str
     seed: int
+    source: NotRequired[dict[str, Any]]
 
 
 class Loader:
     """Iterates over one epoch of batches, each split over the ranks and placed on the device.
 
     The global batches are the same at any world size, and every rank takes the same number of
-    steps. No sample is repeated: where a batch does not divide evenly, some ranks get one sample
+    steps. No sample counts twice: where a batch does not divide evenly, some ranks get one sample
     fewer, which in a short last batch may be none. Each loop runs one epoch; a loop that is left
     early forfeits the rest of its epoch. Every rank must run each loop, with the same data and
     arguments: the job ends if they are found to differ.
 
     Args:
-        data: An array of any framework; a tuple, dict or other tree of arrays with a row for
-            each sample; or a list or dataset of samples, with `__len__` and `__getitem__`.
-        batch_size: The samples in a step, over all ranks together.
+        data: An array of any framework, or a tuple or dict of arrays; a list or dataset of
+            samples; a torch `DataLoader`, whose sampler, collation and workers are kept; or a
+            stream: any iterable, or a function that returns one for each epoch.
+        batch_size: The samples in a step, over all ranks together. Without it, the items of
+            `data` are batches already.
         shuffle: Take a new order in each epoch.
-        seed: Decides the order, and the random numbers of workers. The same on every rank.
+        seed: Decides the order, and what samplers, streams and workers draw from the global
+            generators. The same on every rank.
         drop_last: Leave out a last batch that is short.
         pad: Give every batch on every rank the same number of rows, by repeating a sample, and
             yield `(batch, mask)`, where `mask` is true for the real rows.
         shard: Split each batch over the ranks. False gives this rank whole batches, for a loop
-            that it runs alone or over data of its own.
-        collate_fn: Makes a batch of a list of a dataset's samples. The default stacks them.
-        workers: The processes in each rank that read a dataset ahead.
-        prefetch: How many batches are copied to the device ahead, on a side stream if it has one.
+            that it runs alone.
+        collate_fn: Makes a batch of a list of samples. The default stacks them.
+        workers: The processes in each rank that read ahead. They live across epochs.
+        prefetch: How many batches are copied to the device ahead. By default copies overlap with
+            the step wherever that changes no result; 0 waits for each copy.
+        sampler: An iterable of indices, which gives each epoch's order.
+        batch_sampler: An iterable of lists of indices, which gives each epoch's global batches.
+        fill: A rank with no sample gets a real one as a filler, with `count` and `weight` 0.
+            False gives it an empty part. The default is True, but for arrays and datasets that
+            are read in `Loader`'s own order.
+        presharded: Each rank has data of its own, and `batch_size` is that rank's. A rank whose
+            data ends early gets fillers. Each step, and `state_dict`, is then a collective.
 
     Attributes:
         epoch: The epoch under way, or about to start, from 0.
         step: The batches yielded so far, in all epochs.
-        count: The real samples in this rank's part of the batch last yielded.
+        index: The number in its epoch of the batch last yielded, from 0, also after a resume.
+        is_last: Whether that batch is the last of its epoch.
+        count: The real samples in this rank's part of that batch.
         weight: That part's size over the average part's. A rank's mean loss times `weight`,
             averaged over the ranks, is the mean loss of the global batch.
     """
@@ -70,7 +92,7 @@ class Loader:
     def __init__(
         self,
         data: Any,
-        batch_size: int,
+        batch_size: int | None = None,
         *,
         shuffle: bool = False,
         seed: int = 0,
@@ -79,113 +101,123 @@ class Loader:
         shard: bool = True,
         collate_fn: Collate | None = None,
         workers: int = 0,
-        prefetch: int = 0,
+        prefetch: int | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Iterable[Any]] | None = None,
+        fill: bool | None = None,
+        presharded: bool = False,
     ) -> None:
-        batch_size = check_integer("Loader's batch_size", batch_size, least=1)
-        self._workers = check_integer("Loader's workers", workers)
-        self._prefetch = check_integer("Loader's prefetch", prefetch)
-        self._shard = shard
-        self._data = open_data(data, collate_fn)
-        if isinstance(self._data, Arrays) and (workers or collate_fn is not None):
-            raise InvalidValueError(
-                "workers and collate_fn are for a dataset of samples. Arrays are read a whole "
-                "batch at a time, and need neither."
-            )
-        size = self._data.size
-        if size == 0:
-            raise InvalidValueError("Loader was given no samples.")
-        if drop_last and size < batch_size:
-            raise InvalidValueError(
-                f"With drop_last=True, {size} samples make no batch of {batch_size}."
-            )
-        self._schedule = Schedule(
-            size,
-            batch_size,
-            bool(shuffle),
-            check_integer("Loader's seed", seed),
-            bool(drop_last),
-            bool(pad),
+        if batch_size is not None:
+            batch_size = check_integer("Loader's batch_size", batch_size, least=1)
+        settings = LoaderSettings(
+            data=data,
+            batch_size=batch_size,
+            shuffle=bool(shuffle),
+            drop_last=bool(drop_last),
+            sampler=sampler,
+            batch_sampler=batch_sampler,
+            collate_fn=collate_fn,
+            workers=check_integer("Loader's workers", workers),
         )
+        self._prefetch = None if prefetch is None else check_integer("Loader's prefetch", prefetch)
+        self._pad, self._shard = bool(pad), bool(shard)
+        if fill is None and (presharded or pad):
+            fill = True
+        seed = check_integer("Loader's seed", seed)
+        opened = open_source(settings, seed, self._shard, fill, presharded)
+        self._source, self._fill, self._interleaved, self._is_split = opened
+        self._presharded = (
+            self._shard and not opened.interleaved and (presharded or opened.is_split)
+        )
+        # Ranks that shuffle alike and then take a slice each must go on shuffling alike.
+        is_many = self._presharded and get_topology().data_size > 1
+        self._offsets = GlobalGenerators().offsets() if is_many else {}
         self.epoch = 0
         self.step = 0
+        self.index = 0
+        self.is_last = False
         self.count = 0
         self.weight = 1.0
-        self._position = 0
+        self._rows = 0
+        self._steps_taken = 0
         # Identifies the loop that may move the position; None when no loop has begun this epoch.
         self._loop: object | None = None
 
+    @property
+    def pad(self) -> bool:
+        """Whether the items are `(batch, mask)`."""
+        return self._pad
+
     def __len__(self) -> int:
-        """The steps in a whole epoch, on every rank."""
-        return len(self._schedule.starts())
+        """The steps in a whole epoch, on every rank. `TypeError` if the data does not tell."""
+        if self._presharded and not self._is_split and get_topology().data_size > 1:
+            raise InvalidTypeError(
+                "A presharded Loader has no length, since it runs until the longest rank's data "
+                'ends. That is all_reduce(own_steps, "max").'
+            )
+        return len(self._source)
+
+    def __bool__(self) -> bool:
+        return True
 
     def __iter__(self) -> Iterator[Any]:
-        backend = get_backend()
-        topology = get_topology()
+        backend, topology, source, pad = get_backend(), get_topology(), self._source, self._pad
         if self._loop is not None:
             self._begin(self.epoch + 1)
-        self._loop = loop = object()
-        rank, ranks = (topology.data_rank, topology.data_size) if self._shard else (0, 1)
-        pad = self._schedule.pad
-        parts: Iterator[Part]
-        parts, ahead = tee(self._schedule.parts(self.epoch, self._position, rank, ranks))
-        if ranks > 1:
-            parts = self._compared(parts, self.epoch)
-        masks: dict[int, Any] = {}
-        for (indices, count, start, end), batch in zip(
-            parts, self._batches(ahead, backend, topology.data_rank), strict=True
-        ):
-            self.count = count
-            self.weight = count * ranks / (end - start)
-            if self._loop is loop:
-                self._position = end
+        self._loop = token = object()
+        has_peers = self._shard and (topology.data_size > 1 or get_world().size > 1)
+        ranks = topology.data_size if self._shard else 1
+        is_common = has_peers and not self._presharded
+        part = (topology.data_rank, ranks) if is_common else (0, 1)
+        share = Share(*part, self._fill, pad, topology.pieces, self._interleaved)
+        loop = Loop(self.epoch, share, backend, topology.data_rank, is_common, self._offsets)
+        steps = placed(source.read(loop), backend, self._prefetch)
+        if self._presharded and has_peers:
+            steps = lockstep.in_step(steps, loop, self._steps_taken)
+        masks: dict[tuple[int, int], Any] = {}
+        unchecked = 2 if is_common else 0  # Two, because `next(iter(loader))` reads one.
+        for step, batch in steps:
+            if unchecked and step.check:
+                announce(step.check())
+                unchecked -= 1
+            self.count, self._rows = count, rows = step.count, step.rows
+            self.weight = count * ranks / step.total
+            self.index, self.is_last = step.index, step.is_last
+            if self._loop is token:
+                if step.position is not None:  # A presharded rank's filler has none.
+                    source.advance(step)
+                self._steps_taken = step.index + 1
                 self.step += 1
             if pad:
-                if count not in masks:
-                    masks[count] = to_device(np.arange(len(indices)) < count)
+                if (count, rows) not in masks:
+                    masks[count, rows] = to_device(np.arange(rows) < count)
                 # A copy, since the step may change or donate what it is given.
-                yield batch, backend.impl.parallel.snapshot(masks[count])
+                yield batch, backend.impl.parallel.snapshot(masks[count, rows])
             else:
                 yield batch
-        if self._loop is loop:
+        if self._loop is token:
             self._begin(self.epoch + 1)
+            warn_if_precision_unused()
 
-    def _compared(self, parts: Iterator[Part], epoch: int) -> Iterator[Part]:
-        """Yield `parts`, sending two to the other ranks to compare: `next(iter())` reads one."""
-        for part in islice(parts, 2):
-            settings = asdict(self._schedule) | {"epoch": epoch, "position": part[2]}
-            announce(Batch(settings, self._fingerprint))
-            yield part
-        yield from parts
+    def gather(self, tree: Any, *, pad_value: float | None = None) -> Any:
+        """Join the ranks' results for the batch last yielded, without fillers or padding.
 
-    @cached_property
-    def _fingerprint(self) -> list[float]:
-        return fingerprint(self._data)
+        All ranks call, and each gets all of the real rows, in the order of the global batch.
 
-    def _batches(self, parts: Iterator[Part], backend: Backend, rank: int) -> Iterator[Any]:
-        """The placed batch for each part."""
-        data = self._data
-        indices = map(operator.itemgetter(0), parts)
-        batches: Iterator[Any]
-        if isinstance(data, Arrays):
-            read = data.placed_reader(backend)
-            if read is not None:
-                return map(read, indices)
-            batches = map(data.read, indices)
-        elif self._workers:
-            seed = self._schedule.worker_seed
-            jobs = [Job(rows, seed(self.epoch, start, rank)) for rows, _, start, _ in parts]
-            pin = not backend.row.is_host and backend.supports("pinned_memory")
-            batches = data.engine(backend).run_workers(
-                data.reader(backend), jobs, workers=self._workers, pin=pin
+        Args:
+            tree: Arrays, and lists of strings or other objects, with a row for each sample.
+            pad_value: Lets the arrays' other axes differ between the ranks, by padding their ends.
+        """
+        if not (self._rows or self.step):
+            raise InvalidValueError(
+                "Loader.gather joins the results of a batch: call it in a loop."
             )
-        else:
-            batches = map(data.reader(backend), indices)
-        if self._prefetch:
-            return prefetched(batches, backend, self._prefetch)
-        return map(to_device, batches)
+        part = gathering.Part(self.count, self._rows, self._shard, self._interleaved)
+        return gathering.gather(tree, part, pad_value)
 
-    def _begin(self, epoch: int, position: int = 0) -> None:
-        self.epoch, self._position, self._loop = epoch, position, None
+    def _begin(self, epoch: int) -> None:
+        self._source.rewind()
+        self.epoch, self._steps_taken, self._loop = epoch, 0, None
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next loop's epoch. A position just loaded for that epoch is kept.
@@ -198,36 +230,31 @@ class Loader:
 
     def state_dict(self) -> LoaderState:
         """The position after the batch last yielded, whatever was read ahead."""
-        schedule = self._schedule
-        return LoaderState(
-            epoch=self.epoch,
-            position=self._position,
-            step=self.step,
-            size=schedule.size,
-            shuffle=schedule.shuffle,
-            seed=schedule.seed,
-        )
+        if self._presharded:
+            state = lockstep.save(self._source, self._steps_taken, self._offsets)
+        else:
+            state = self._source.state()
+        return cast(LoaderState, {"epoch": self.epoch, "step": self.step, **state})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next loop go on from a saved position, in the saved seed's order.
 
-        The world size and the batch size may differ from those of the run that saved it.
+        The world size may differ from that of the run that saved it, unless the data is
+        presharded. So may the batch size, if the data has an index.
         """
-        missing = sorted(LoaderState.__required_keys__ - state.keys())
-        if missing:
+        if missing := sorted(_STATE_KEYS - state.keys()):
             raise CheckpointMismatchError(f"This is no Loader's state: it lacks {missing}.")
-        epoch, position, step, seed = (
-            check_integer(f"Loader's {key}", state[key])
+        numbers = {
+            key: check_integer(f"Loader's {key}", state[key])
             for key in ("epoch", "position", "step", "seed")
-        )
-        schedule = self._schedule
-        if position and (state["size"], state["shuffle"]) != (schedule.size, schedule.shuffle):
-            raise CheckpointMismatchError(
-                f"The Loader was saved {position} samples into an epoch of {state['size']} with "
-                f"shuffle={state['shuffle']}, and this one has {schedule.size} with "
-                f"shuffle={schedule.shuffle}. Resume on the same data, or leave the loader out "
-                "of what is loaded."
-            )
-        self._schedule = replace(schedule, seed=seed)
-        self.step = step
-        self._begin(epoch, position)
+        }
+        own: Mapping[str, Any] | None = {**state, **numbers}
+        if self._presharded:
+            own = lockstep.own_state(state)
+        if own is None:
+            self._source.rewind()
+        else:
+            self._source.load(own)
+            self._offsets = dict(own.get("offsets", {}))
+        self.epoch, self.step, self._loop = numbers["epoch"], numbers["step"], None
+        self._steps_taken = numbers["position"] if self._presharded else 0

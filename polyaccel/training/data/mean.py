@@ -9,11 +9,12 @@ from typing import Any, TypedDict
 import numpy as np
 
 from polyaccel.base.dtypes import is_complex
-from polyaccel.distributed.collectives import all_reduce
+from polyaccel.distributed.collectives import all_gather, all_reduce
 from polyaccel.errors import InvalidTypeError, InvalidValueError, UnsupportedError
-from polyaccel.job.group import get_topology
+from polyaccel.job.group import get_topology, get_world
 from polyaccel.plugin.parallel import LocalValues
 from polyaccel.registry.dispatch import framework_of, row_of
+from polyaccel.training.data.gathering import one_per_part
 
 # Updates on an accelerator are read in groups, so that the host waits once for this many steps.
 MAX_PENDING = 64
@@ -83,7 +84,11 @@ class Mean:
         """The sums over all ranks, so that a run can resume at any world size."""
         self._drain()
         total, weight = self._total, self._weight
-        if get_topology().data_size > 1:
+        topology, ranks = get_topology(), get_world().size
+        if topology.data_size < ranks:  # Ranks that got the same samples count once.
+            data_ranks, *sums = all_gather((topology.data_rank, total, weight))
+            total, weight = (sum(one[rank] for rank in one_per_part(data_ranks)) for one in sums)
+        elif ranks > 1:
             total, weight = all_reduce((total, weight))
         return MeanState(total=total, weight=weight)
 

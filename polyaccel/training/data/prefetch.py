@@ -1,4 +1,4 @@
-"""Placing batches on the device before they are asked for."""
+"""Placing batches on the device, beside the training step where the device can."""
 
 from __future__ import annotations
 
@@ -9,39 +9,70 @@ from typing import Any
 from polyaccel.devices.selection import Backend
 from polyaccel.plugin.parallel import SideStream
 from polyaccel.tensors.placement import to_device
+from polyaccel.training.data.sources.base import Step, Steps
 from polyaccel.tree import flatten
 
+Placed = Iterator[tuple[Step, Any]]
 
-def prefetched(batches: Iterator[Any], backend: Backend, depth: int) -> Iterator[Any]:
-    """Each batch on the device, with the copies of the next `depth` already under way."""
+
+def placed(reading: Steps, backend: Backend, prefetch: int | None) -> Placed:
+    """Each step, with its batch on the device. `prefetch` is `Loader`'s."""
+    steps = reading.steps
+    if reading.are_placed:
+        return ((step, step.batch) for step in steps)
     stream = None
-    if backend.supports("streams"):
+    if prefetch != 0 and backend.supports("streams"):
         stream = backend.impl.parallel.side_stream(backend.device)
-    queue: deque[Callable[[], Any]] = deque()
+    if prefetch:
+        return _ahead(steps, stream, prefetch)
+    if stream is not None:
+        return _overlapped(steps, stream, reading.may_read_ahead)
+    return ((step, to_device(step.batch)) for step in steps)
+
+
+def _ahead(steps: Iterator[Step], stream: SideStream | None, depth: int) -> Placed:
+    """Start the copies of the next `depth` batches before yielding one."""
+    queue: deque[Callable[[], tuple[Step, Any]]] = deque()
     # Batches are read outside the side stream, so that a dataset which itself computes on the
     # device stays in order with the training step.
-    for batch in batches:
-        queue.append(_send(batch, stream))
+    for step in steps:
+        queue.append(_send(step, stream))
         if len(queue) > depth:
             yield queue.popleft()()
     while queue:
         yield queue.popleft()()
 
 
-def _send(batch: Any, stream: SideStream | None) -> Callable[[], Any]:
+def _overlapped(steps: Iterator[Step], stream: SideStream, may_read_ahead: bool) -> Placed:
+    """Copy beside the steps that are queued on the device, and one batch ahead if that is safe."""
+
+    def settled() -> Iterator[Step]:
+        for step in steps:
+            yield step
+            stream.settle()  # A collate_fn may fill the same pinned buffer again.
+
+    remaining = settled()
+    for step in remaining:  # The first batch does not wait for the second.
+        yield _send(step, stream)()
+        break
+    yield from _ahead(remaining, stream, int(may_read_ahead))
+
+
+def _send(step: Step, stream: SideStream | None) -> Callable[[], tuple[Step, Any]]:
     """Start the copy, and return the call that hands over its result."""
+    batch = None
 
     def place() -> list[Any]:
         nonlocal batch
-        batch = to_device(batch, non_blocking=True)
+        batch = to_device(step.batch, non_blocking=True)
         return flatten(batch).leaves
 
-    def receive() -> Any:
+    def receive() -> tuple[Step, Any]:
         wait()
-        return batch
+        return step, batch
 
     if stream is None:
-        batch = to_device(batch, non_blocking=True)
-        return lambda: batch
+        batch = to_device(step.batch, non_blocking=True)
+        return lambda: (step, batch)
     wait = stream.send(place)
     return receive

@@ -1,30 +1,68 @@
-"""Which samples each rank gets at each step. Pure functions of the settings and the epoch."""
+"""Which samples make up each global batch, and which of them each rank gets."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from polyaccel.plugin.tensors import Array
 
-# One rank's part of one global batch: the indices to read, how many of them are real (the rest
-# is padding), and the global batch's start and end in the epoch. A record would take longer to
-# build than the rest of a step's bookkeeping.
-Part = tuple[Array, int, int, int]
+# A larger shuffle would need a table of over 1 GiB on every rank.
+MAX_TABLE = 2**27
+_BLOCK = 2**16
+_ROUNDS = 6
+
+
+@dataclass(frozen=True)
+class Share:
+    """How one rank takes its part of a batch.
+
+    Attributes:
+        pieces: A padded part's rows are a multiple of this, so that its devices get as many each.
+        interleaved: The rank gets every `ranks`-th row, rather than a run of rows.
+    """
+
+    rank: int = 0
+    ranks: int = 1
+    fill: bool = False
+    pad: bool = False
+    pieces: int = 1
+    interleaved: bool = False
+
+    def choose(self, items: Any, batch_size: int) -> tuple[Any, int]:
+        """The rank's part of a list or an array, and how many of its items are real."""
+        rank, ranks = self.rank, self.ranks
+        count, extra = divmod(len(items), ranks)
+        first = rank * count + min(rank, extra)
+        count += rank < extra
+        own = items[rank::ranks] if self.interleaved else items[first : first + count]
+        rows = -(-batch_size // (ranks * self.pieces)) * self.pieces if self.pad else self.fill
+        if count >= rows:
+            return own, count
+        # A real sample, because zeros are not valid input for every model.
+        if isinstance(items, list):
+            return own + items[:1] * (rows - count), count
+        return np.append(own, np.full(rows - count, items[0])), count
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """The global batches of every epoch. `size` is the number of samples."""
+    """The global batches of every epoch, as pure functions of these settings.
+
+    Attributes:
+        size: The number of samples.
+        computed: Shuffle by a permutation that needs no table. Its order is not the table's.
+    """
 
     size: int
     batch_size: int
     shuffle: bool
     seed: int
     drop_last: bool
-    pad: bool
+    computed: bool = False
 
     def starts(self, position: int = 0) -> range:
         """Where each global batch starts, in an epoch of which `position` samples are consumed."""
@@ -32,32 +70,41 @@ class Schedule:
         return range(position, stop, self.batch_size)
 
     def order(self, epoch: int) -> Array:
-        """The epoch's samples, in the order in which they are used."""
+        """The table of an epoch's shuffled samples."""
         order = np.arange(self.size, dtype=np.int64)
-        if self.shuffle:
-            # Generator's streams may change between NumPy releases, and a resumed run would then
-            # repeat some samples and skip others. RandomState's and PCG64's are frozen.
-            bits = np.random.PCG64(np.random.SeedSequence(self.seed, spawn_key=(epoch,)))
-            np.random.RandomState(bits).shuffle(order)
+        # Generator's streams may change between NumPy releases, and a resumed run would then
+        # repeat some samples and skip others. RandomState's and PCG64's are frozen.
+        bits = np.random.PCG64(np.random.SeedSequence(self.seed, spawn_key=(epoch,)))
+        np.random.RandomState(bits).shuffle(order)
         return order
 
-    def parts(self, epoch: int, position: int, rank: int, ranks: int) -> Iterator[Part]:
-        """The rank's part of each remaining batch: runs that, joined by rank, give the batch."""
-        order = self.order(epoch)
-        size, batch_size = self.size, self.batch_size
-        rows = -(-batch_size // ranks) if self.pad else 0
-        for start in self.starts(position):
-            end = min(start + batch_size, size)
-            count, extra = divmod(end - start, ranks)
-            first = start + rank * count + min(rank, extra)
-            count += rank < extra
-            indices = order[first : first + count]
-            if count < rows:
-                # A real sample, because zeros are not valid input for every model.
-                indices = np.append(indices, np.full(rows - count, order[start]))
-            yield indices, count, start, end
+    def batches(self, epoch: int, position: int) -> Iterator[tuple[Array, int, int, bool]]:
+        """Each remaining batch's indices, position and number, and whether it is the last."""
+        batch_size, starts = self.batch_size, self.starts(position)
+        block, first = np.empty(0, np.int64), 0
+        if starts and self.shuffle and not self.computed:
+            block = self.order(epoch)
+        for index, start in enumerate(starts, -(-position // batch_size)):
+            if start >= first + len(block):
+                span = max(_BLOCK // batch_size, 1) * batch_size
+                block, first = np.arange(start, min(start + span, self.size), dtype=np.int64), start
+                if self.shuffle:
+                    block = self._permuted(block, epoch)
+            indices = block[start - first : start - first + batch_size]
+            yield indices, start, index, start + batch_size >= starts.stop
 
-    def worker_seed(self, epoch: int, start: int, rank: int) -> int:
-        """The seed for reading one part, the same for whichever worker reads it."""
-        mixed = np.random.SeedSequence(self.seed, spawn_key=(epoch, start, rank))
-        return int(mixed.generate_state(1, np.uint64)[0])
+    def _permuted(self, positions: Array, epoch: int) -> Array:
+        """A Feistel network, which is applied again to each result that is past the last sample."""
+        keys = np.random.SeedSequence(self.seed, spawn_key=(epoch,)).generate_state(_ROUNDS, "u8")
+        bits = max(((self.size - 1).bit_length() + 1) // 2, 1)
+        half, mask, top = np.uint64(bits), np.uint64(2**bits - 1), np.uint64(64 - bits)
+        values, todo = positions.astype(np.uint64), np.arange(len(positions))
+        while len(todo):
+            left, right = values[todo] >> half, values[todo] & mask
+            for key in keys:
+                mixed = (right + key) * np.uint64(0x9E3779B97F4A7C15)
+                mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xBF58476D1CE4E5B9)
+                left, right = right, left ^ (mixed >> top)
+            values[todo] = (left << half) | right
+            todo = todo[values[todo] >= np.uint64(self.size)]
+        return values.astype(np.int64)

@@ -108,7 +108,7 @@ def on_torch(world):
             "no arrays that span": refusal(lambda: pa.global_batch(X)),
             "on meta": refusal(lambda: pa.data_parallel(torch.nn.Linear(1, 1, device="meta"))),
         },
-        "time_major": refusal(lambda: list(time_major)),
+        "time_major": list(next(iter(time_major)).shape),
     }
 
 
@@ -218,6 +218,32 @@ def evaluate():
     return {"means": means, "gathered": gathered, "names": names}
 
 
+def stream(world):
+    """41 rows, of which rank 0 has the most, and the same rows from one stream."""
+    rows = [{"x": np.float32(i), "name": str(i)} for i in range(41)]
+    own = [
+        row
+        for i, row in enumerate(rows)
+        if (i < 20 and not world.rank) or (i >= 20 and i % world.size == world.rank)
+    ]
+    report = []
+    for pad in (False, True):
+        for loader in (
+            pa.Loader(iter(own), 4, presharded=True, pad=pad),
+            pa.Loader(iter(rows), 5, pad=pad),
+        ):
+            values, names = [], []
+            for batch in loader:
+                batch = batch[0] if pad else batch
+                if pad and pa.get_backend().framework == "jax":
+                    batch = batch | pa.global_batch({"x": batch["x"]})
+                whole = loader.gather(batch)
+                values += pa.to_numpy(whole["x"]).tolist()
+                names += whole["name"]
+            report.append([values, names])
+    return {"streams": report}
+
+
 def resume():
     loader = pa.Loader(np.arange(19), 7, shuffle=True)
     loader.load_state_dict(SAVED)
@@ -229,5 +255,5 @@ if __name__ == "__main__":
     framework, folder = sys.argv[1:]
     pa.set_backend(framework, "cpu")
     world = pa.init_distributed(timeout=200)
-    report = globals()[f"on_{framework}"](world) | evaluate() | resume()
+    report = globals()[f"on_{framework}"](world) | evaluate() | stream(world) | resume()
     Path(folder, f"{world.rank}.json").write_text(json.dumps(report))

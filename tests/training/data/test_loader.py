@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import polyaccel as pa
 from polyaccel import errors
 from polyaccel.registry.dispatch import framework_of
-from polyaccel.training.data.schedule import Schedule
+from polyaccel.training.data.schedule import Schedule, Share
 
 Pair = namedtuple("Pair", "x y")
 
@@ -35,24 +35,27 @@ def torch():
 def test_the_parts_of_all_ranks_make_up_the_global_batches(
     size, batch, ranks, shuffle, drop_last, pad
 ):
-    schedule = Schedule(size, batch, shuffle, 5, drop_last, pad)
-    order = schedule.order(3).tolist()
+    schedule = Schedule(size, batch, shuffle, 5, drop_last)
+    order = schedule.order(3).tolist() if shuffle else list(range(size))
     assert sorted(order) == list(range(size))
     expected = [order[start : start + batch] for start in range(0, size, batch)]
     if drop_last:
         expected = [rows for rows in expected if len(rows) == batch]
-    steps = list(zip(*(schedule.parts(3, 0, rank, ranks) for rank in range(ranks)), strict=True))
-    assert [[i for rows, n, _, _ in step for i in rows[:n]] for step in steps] == expected
+    steps = [
+        [Share(rank, ranks, pad=pad).choose(rows, batch) for rank in range(ranks)]
+        for rows, *_ in schedule.batches(3, 0)
+    ]
+    assert [[i for rows, n in step for i in rows[:n]] for step in steps] == expected
     for step in steps:
-        counts = [count for _, count, _, _ in step]
+        counts = [count for _, count in step]
         assert max(counts) - min(counts) <= 1
-        lengths = [len(rows) for rows, _, _, _ in step]
+        lengths = [len(rows) for rows, _ in step]
         assert lengths == ([math.ceil(batch / ranks)] * ranks if pad else counts)
 
 
 def test_the_shuffled_order_never_changes_between_releases():
     # A checkpoint holds the seed and not the order.
-    assert Schedule(8, 1, True, 0, False, False).order(1).tolist() == [6, 3, 4, 7, 2, 0, 1, 5]
+    assert Schedule(8, 1, True, 0, False).order(1).tolist() == [6, 3, 4, 7, 2, 0, 1, 5]
 
 
 @pytest.mark.parametrize("prefetch", [0, 2])
@@ -218,14 +221,23 @@ def test_workers_draw_fresh_numbers_that_a_resumed_run_repeats(torch):
     [
         ((np.ones(3), np.ones(4)), {}, ValueError, "has 3 and .* has 4"),
         ({"a": np.ones(3), "b": [1, 2, 3]}, {}, TypeError, "numpy.asarray"),
-        (iter([1]), {}, TypeError, "list_iterator"),
+        (object(), {}, TypeError, "is a object"),
+        (iter([]), {}, ValueError, "no samples"),
+        (iter([1]), {"shuffle": True}, ValueError, "Shuffle the stream itself"),
+        (iter([1]), {"workers": 1}, ValueError, "function that makes it"),
+        (iter([1]), {"batch_size": None}, ValueError, "pass batch_size"),
+        (np.ones(3), {"batch_size": None}, TypeError, "needs a batch_size"),
+        (np.ones(3), {"sampler": [0, 3]}, ValueError, "from 0 to 3"),
+        (np.ones(3), {"sampler": iter([0])}, TypeError, "second epoch"),
+        (np.ones(3), {"sampler": [0], "shuffle": True}, ValueError, "no shuffle"),
+        (np.ones(3), {"batch_sampler": [[0]]}, ValueError, "no batch_size"),
+        (np.ones(3), {"batch_sampler": [[]], "batch_size": None}, ValueError, "is empty"),
         ("data.csv", {}, TypeError, "is a str"),
         (np.float32(1), {}, ValueError, "scalar"),
         (np.ones(0), {}, ValueError, "no samples"),
         ([np.ones((5, 2)), np.ones(5)], {}, ValueError, "pass a tuple"),
         ([np.ones(2), np.ones(3)], {}, ValueError, "collate_fn that pads"),
         ([{"a": 1}, {"b": 1}], {}, ValueError, "keys"),
-        ([1, 2], {"workers": 1}, NotImplementedError, "torch.utils.data.Dataset"),
         (np.ones(3), {"workers": 1}, ValueError, "for a dataset"),
         (np.ones(1), {"drop_last": True}, ValueError, "no batch of 2"),
         (np.ones(3), {"batch_size": 0}, ValueError, "at least 1"),

@@ -24,14 +24,19 @@ def calls(monkeypatch):
         current.pop()
 
     def record_event():
-        log.append(f"event {(event := next(events))}")
-        return event
+        log.append(f"event {(number := next(events))}")
+        return SimpleNamespace(number=number, synchronize=lambda: log.append(f"finish {number}"))
 
-    def to_device(batch, non_blocking):
+    def record_step():
+        return SimpleNamespace(synchronize=lambda: log.append("catch up"))
+
+    def to_device(batch, non_blocking=False):
         log.append(f"copy on {current[-1]}")
         return pa.to_device(batch)
 
-    main = SimpleNamespace(wait_event=lambda event: log.append(f"wait {event}"))
+    main = SimpleNamespace(
+        wait_event=lambda event: log.append(f"wait {event.number}"), record_event=record_step
+    )
     side = SimpleNamespace(record_event=record_event, wait_stream=lambda _: log.append("join"))
     module = SimpleNamespace(Stream=lambda _: side, stream=on, current_stream=lambda _: main)
     pa.set_backend("torch", "cpu")
@@ -51,6 +56,59 @@ def test_a_row_with_streams_copies_ahead_and_hands_each_batch_over(calls, monkey
         *("copy on side", "event 0", "copy on side", "event 1"),
         *("wait 0", "keep 0 True", "step 0", "wait 1", "keep 1 True", "step 1"),
     ]
+
+
+def steps_and(calls, word, loader):
+    for batch in loader:
+        calls.append(f"step {batch.item():g}")
+    return [call for call in calls if call.startswith(("step", word))]
+
+
+def test_by_default_arrays_are_copied_a_batch_ahead_from_the_second_on(calls, monkeypatch):
+    monkeypatch.setattr(pa.Backend, "supports", lambda self, name: True)
+    copy = "copy on side"
+    assert steps_and(calls, "copy", pa.Loader(np.arange(4.0), 1)) == [
+        *(copy, "step 0", copy, copy, "step 1", copy, "step 2", "step 3")
+    ]
+    assert calls.count("catch up") == 1
+
+
+def test_by_default_a_dataset_is_read_in_step_and_once_the_last_copy_is_done(calls, monkeypatch):
+    def collate(rows):
+        calls.append("read")
+        return np.array(rows)
+
+    monkeypatch.setattr(pa.Backend, "supports", lambda self, name: True)
+    assert steps_and(calls, "read", pa.Loader([0, 1, 2], 1, collate_fn=collate)) == [
+        *("read", "step 0", "read", "step 1", "read", "step 2")
+    ]
+    assert calls.count("copy on side") == 3
+    assert calls[calls.index("step 0") + 1 :][:2] == ["finish 0", "read"]
+
+
+def test_prefetch_0_leaves_the_side_stream_alone(calls, monkeypatch):
+    monkeypatch.setattr(pa.Backend, "supports", lambda self, name: True)
+    list(pa.Loader(np.arange(2.0), 1, prefetch=0))
+    assert calls == ["copy on main"] * 2
+
+
+def test_large_rows_are_gathered_straight_into_pinned_memory(monkeypatch):
+    import torch
+
+    from polyaccel_torch.parallel import PARALLEL
+
+    empty, pinned = torch.empty, []
+
+    def pinned_empty(*shape, pin_memory, **options):
+        pinned.append(empty(*shape, **options))
+        return pinned[-1]
+
+    monkeypatch.setattr(torch, "empty", pinned_empty)
+    x, y = np.random.rand(4, 2**14).astype(np.float32), np.arange(4)
+    large, small = PARALLEL.pinned_indexer([x, y])(np.array([3, 1]))
+    assert [buffer.data_ptr() for buffer in pinned] == [large.data_ptr()]
+    assert (large.tolist(), small.tolist()) == (x[[3, 1]].tolist(), [3, 1])
+    assert PARALLEL.pinned_indexer([x.astype(np.float64)]) is None
 
 
 def test_tensors_hidden_in_an_object_make_the_side_stream_wait(calls, monkeypatch):

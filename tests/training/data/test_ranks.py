@@ -69,6 +69,13 @@ def test_ten_samples_count_ten(ranks):
     assert sorted(name for report in ranks for name in report["names"]) == list("0123456789")
 
 
+def test_streams_of_any_lengths_are_gathered_without_fillers_or_padding(ranks):
+    for report in ranks:
+        for values, names in report["streams"]:
+            assert sorted(values) == list(range(41))
+            assert list(map(int, names)) == values
+
+
 def test_a_position_resumes_alike_at_any_world_size(ranks):
     pa.set_backend("numpy")
     alone = pa.Loader(np.arange(19), 7, shuffle=True)
@@ -112,10 +119,8 @@ def test_workers_read_each_ranks_part_even_an_empty_one(launched):
     assert joined(parts) == [list(range(19))[start : start + 6] for start in range(0, 19, 6)]
 
 
-def test_a_batch_that_cannot_be_made_empty_says_to_pad(launched):
-    first, second = (report["time_major"] for report in launched("torch", 2))
-    assert first is None
-    assert "pad=True" in second
+def test_an_empty_part_keeps_its_batch_axis(launched):
+    assert [report["time_major"] for report in launched("torch", 3)] == [[5, 1], [5, 0], [5, 0]]
 
 
 def test_jax_arrays_that_span_the_ranks_count_once_in_a_mean(launched, one_process):

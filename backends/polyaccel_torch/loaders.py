@@ -1,0 +1,153 @@
+"""torch's `DataLoader`, samplers and worker conventions, as `Loader` needs them."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    default_collate,
+    get_worker_info,
+)
+
+from polyaccel.plugin import errors
+from polyaccel.plugin.parallel import HostGenerator, LoaderSettings
+from polyaccel_torch import private
+from polyaccel_torch.tensors import TENSORS, as_tensor, numpy_dtype
+
+
+class TorchGenerator(HostGenerator):
+    def __init__(self, generator: torch.Generator) -> None:
+        self._generator = generator
+
+    def seed(self, seed: int) -> None:
+        self._generator.manual_seed(seed)
+
+    def get_state(self) -> bytes:
+        return self._generator.get_state().numpy().tobytes()
+
+    def set_state(self, state: bytes) -> None:
+        self._generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+
+class _Undistributed:
+    """The order that a `DistributedSampler` deals out, without the samples that it repeats."""
+
+    def __init__(self, sampler: DistributedSampler[Any]) -> None:
+        self.sampler = sampler  # By this name, `Loader` finds its `set_epoch`.
+
+    def __len__(self) -> int:
+        dataset: Any = self.sampler.dataset
+        return min(len(dataset), self.sampler.total_size)
+
+    def __iter__(self) -> Iterator[Any]:
+        whole = copy.copy(self.sampler)
+        whole.rank, whole.num_replicas = 0, 1
+        whole.num_samples = whole.total_size = len(self)
+        return DistributedSampler.__iter__(whole)
+
+
+def _iterates_like(value: Any, cls: type[Any]) -> bool:
+    """Whether `value` has the `__iter__` of `cls`, or torchdata's, which only adds a position."""
+    if not isinstance(value, cls):
+        return False
+    method = type(value).__iter__
+    return method is cls.__iter__ or method.__module__.startswith("torchdata.")
+
+
+def _draw_base_seed(generator: torch.Generator) -> None:
+    """Draw as a `DataLoader` does, so that a sampler on the same generator gives the same order."""
+    torch.empty((), dtype=torch.int64, device=generator.device).random_(generator=generator)
+
+
+def open_loader(loader: Any, shard: bool) -> LoaderSettings | None:
+    if not _iterates_like(loader, DataLoader):
+        return None
+    if getattr(loader, "next_iter_state", None):
+        raise errors.InvalidValueError(
+            "This StatefulDataLoader has loaded a position, which Loader cannot go on from. Save "
+            "and load the Loader instead: its state includes the dataset's own."
+        )
+    data, sampler, batch_sampler = loader.dataset, loader.sampler, loader.batch_sampler
+    batch_size, drop_last, shuffle, interleaved = None, False, False, False
+    if _iterates_like(batch_sampler, BatchSampler):
+        batch_size, drop_last = batch_sampler.batch_size, batch_sampler.drop_last
+        sampler, batch_sampler = batch_sampler.sampler, None
+    if batch_sampler is not None or isinstance(data, IterableDataset):
+        sampler = None
+    elif _is_plain(sampler, data):
+        shuffle = type(sampler) is RandomSampler
+        sampler = None
+    elif shard and batch_size and _iterates_like(sampler, DistributedSampler):
+        batch_size *= sampler.num_replicas
+        sampler, interleaved = _Undistributed(sampler), True
+    generator = loader.generator
+    return LoaderSettings(
+        data=data,
+        batch_size=batch_size,
+        shuffle=shuffle,
+        drop_last=drop_last,
+        sampler=sampler,
+        batch_sampler=batch_sampler,
+        collate_fn=collate if loader.collate_fn is default_collate else loader.collate_fn,
+        workers=loader.num_workers,
+        interleaved=interleaved,
+        on_epoch=None if generator is None else partial(_draw_base_seed, generator),
+        worker_init=loader.worker_init_fn,
+        worker_context=loader.multiprocessing_context,
+        worker_depth=loader.prefetch_factor or 2,
+        worker_timeout=loader.timeout or None,
+    )
+
+
+def _is_plain(sampler: Any, data: Any) -> bool:
+    """Whether `sampler` visits each sample once, in turn or in an order of no particular seed."""
+    if type(sampler) is RandomSampler:
+        is_seeded = sampler.generator is not None
+        size = len(sampler.data_source)
+        return not (is_seeded or sampler.replacement) and len(sampler) == size == len(data)
+    return type(sampler) is SequentialSampler and len(sampler) == len(data)
+
+
+def _stack(tensors: list[torch.Tensor], **_: Any) -> torch.Tensor:
+    return torch.stack(tensors)
+
+
+def collate(samples: list[Any]) -> Any:
+    """`default_collate`, without the shared memory that it allocates in a worker."""
+    if get_worker_info() is None:
+        return default_collate(samples)
+    functions = {**private.COLLATE_FUNCTIONS, torch.Tensor: _stack}
+    return private.collate(samples, collate_fn_map=functions)
+
+
+def enter_worker(index: int, count: int, seed: int, data: Any) -> Callable[[], bool]:
+    asked = False
+
+    class Info(private.WorkerInfo):
+        def __getattribute__(self, name: str) -> Any:
+            nonlocal asked
+            asked = asked or name in ("id", "seed", "dataset")
+            return super().__getattribute__(name)
+
+    torch.set_num_threads(1)  # The threads of the parent's pool do not exist after a fork.
+    private.set_worker_info(Info(id=index, num_workers=count, seed=seed, dataset=data))
+    return lambda: asked
+
+
+def reduce_tensor(tensor: Any) -> tuple[Callable[..., Any], tuple[Any, ...]] | None:
+    if type(tensor) is not torch.Tensor or tensor.requires_grad or tensor.is_nested:
+        return None
+    array = None if numpy_dtype(tensor.dtype) is None else TENSORS.view(tensor)
+    if array is None or vars(tensor):
+        return None
+    return as_tensor, (array,)

@@ -1,0 +1,113 @@
+"""The random generators that samplers, streams and workers draw from."""
+
+from __future__ import annotations
+
+import random
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from polyaccel.plugin.parallel import HostGenerator
+from polyaccel.registry.table import imported_frameworks
+from polyaccel.tree import map_leaves
+
+_np_random: Any = np.random  # Its stubs lack the functions that swap the bit generator.
+
+
+def mix(seed: int, *stream: int) -> int:
+    """A 64-bit seed for one purpose, unrelated to that of any other."""
+    return int(np.random.SeedSequence(seed, spawn_key=stream).generate_state(1, np.uint64)[0])
+
+
+class _Python(HostGenerator):
+    def __init__(self, generator: Any) -> None:
+        self._generator = generator
+
+    def seed(self, seed: int) -> None:
+        self._generator.seed(seed)
+
+    def get_state(self) -> Any:
+        return self._generator.getstate()
+
+    def set_state(self, state: Any) -> None:
+        self._generator.setstate(state)
+
+
+class _NumPy(HostGenerator):
+    def __init__(self, generator: Any) -> None:
+        self._generator = generator
+
+    def seed(self, seed: int) -> None:
+        self._generator.seed(divmod(seed, 2**32))
+
+    def get_state(self) -> Any:
+        if isinstance(self._generator, np.random.Generator):
+            state = self._generator.bit_generator.state
+        else:
+            state = self._generator.get_state(legacy=False)
+        return map_leaves(lambda x: x.tolist() if isinstance(x, np.ndarray) else x, state)
+
+    def set_state(self, state: Any) -> None:
+        if isinstance(self._generator, np.random.Generator):
+            self._generator.bit_generator.state = state
+        else:
+            self._generator.set_state(state)
+
+
+def as_generator(value: Any) -> HostGenerator | None:
+    """`value`, if it is a random generator with a state."""
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return _Python(value)
+    if isinstance(value, np.random.Generator | np.random.RandomState):
+        return _NumPy(value)
+    if value is None:
+        return None
+    return next(
+        filter(None, (f.parallel.host_generator(value) for f in imported_frameworks())), None
+    )
+
+
+class GlobalGenerators:
+    """The default generators of Python, NumPy and the imported frameworks.
+
+    Args:
+        offsets: What is added to each generator's seeds, by its name.
+    """
+
+    def __init__(self, offsets: Mapping[str, int] | None = None) -> None:
+        self._offsets = offsets or {}
+        self._numpy = _NumPy(np.random)
+        self._others: dict[str, HostGenerator] = {"python": _Python(random)}
+        for framework in imported_frameworks():
+            if generator := framework.parallel.host_generator():
+                self._others[framework.name] = generator
+        self._spare = np.random.MT19937(0)
+
+    def offsets(self) -> dict[str, int]:
+        """Offsets that are equal on two ranks for just those generators that are in step."""
+        named = {"numpy": self._numpy, **self._others}
+        return {name: zlib.crc32(repr(one.get_state()).encode()) for name, one in named.items()}
+
+    def seed(self, seed: int) -> None:
+        self._numpy.seed((seed + self._offsets.get("numpy", 0)) % 2**64)
+        for name, generator in self._others.items():
+            generator.seed((seed + self._offsets.get(name, 0)) % 2**64)
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """A region whose draws and seeds leave the script's random numbers as they were."""
+        states = [generator.get_state() for generator in self._others.values()]
+        whole = np.random.get_state(legacy=False)
+        bits = _np_random.get_bit_generator()
+        _np_random.set_bit_generator(self._spare)  # Much faster than restoring its state.
+        try:
+            yield
+        finally:
+            _np_random.set_bit_generator(bits)
+            if whole["has_gauss"]:  # The swap has dropped a normal variate that was in store.
+                np.random.set_state(whole)
+            for generator, state in zip(self._others.values(), states, strict=True):
+                generator.set_state(state)

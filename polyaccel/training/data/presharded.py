@@ -1,0 +1,84 @@
+"""Keeps ranks in step when each has data of its own, which may end before the others'."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from polyaccel.distributed.collectives import all_gather, all_gather_object, broadcast_object
+from polyaccel.job.group import get_topology
+from polyaccel.registry import table
+from polyaccel.tensors.placement import to_device
+from polyaccel.training.data.gathering import one_per_part
+from polyaccel.training.data.prefetch import Placed
+from polyaccel.training.data.rows import Rows
+from polyaccel.training.data.sources.base import BatchSource, Loop, Step, details, mismatch
+
+_KIND = "presharded data"
+
+
+def in_step(own: Placed, loop: Loop, index: int) -> Placed:
+    """This rank's steps and then fillers, until every rank has run out. `index` is the first's.
+
+    The ranks exchange a few integers on the host, so no step waits for the device.
+    """
+    while True:
+        step, batch = next(own, (None, None))
+        mine = (step.count, step.rows, not step.is_last) if step else (0, 0, False)
+        everyone = all_gather(np.array([[*mine, loop.data_rank]], np.int64))
+        counts, rows, has_more, data_ranks = everyone.T.tolist()
+        if not any(counts):
+            return
+        # Always from this step's batch, so that a resumed run gets the same filler.
+        lent = None
+        if not all(counts):
+            lender = next(rank for rank, count in enumerate(counts) if count)
+            lent = broadcast_object(_sample(step, loop) if step else None, lender)
+        least = max(rows) if loop.share.pad else int(loop.share.fill)
+        if step is None:
+            step, filler = Step(None, 0, least, 0, 0, True, None), Rows(lent)
+            batch = to_device(lent if least == 1 else filler.take(np.zeros(least, np.int64)))
+        elif step.rows < least:
+            indices = np.arange(least)
+            batch = to_device(Rows(step.batch).take(np.where(indices < step.rows, indices, 0)))
+            step.rows = least
+        step.total = sum(counts[rank] for rank in one_per_part(data_ranks))
+        step.index, step.is_last = index, not any(has_more)
+        yield step, batch
+        if step.is_last:
+            next(own, None)  # Lets the source finish its epoch.
+            return
+        index += 1
+
+
+def _sample(step: Step, loop: Loop) -> Any:
+    """A batch's first sample on the host, or all of the batch if it cannot be taken apart."""
+    rows = Rows(step.batch)
+    is_whole = not rows.is_regular or rows.count != step.rows
+    host = next(row.kind for row in table.rows(loop.backend.impl) if row.is_host)
+    return to_device(step.batch if is_whole else rows.take(np.zeros(1, np.int64)), f"{host}:0")
+
+
+def save(source: BatchSource, steps: int, offsets: Mapping[str, int]) -> dict[str, Any]:
+    """Every rank's position. All ranks call."""
+    own = source.state() | {"offsets": dict(offsets)}
+    data_ranks, states = zip(*all_gather_object((get_topology().data_rank, own)), strict=True)
+    ranks = [states[rank] for rank in one_per_part(data_ranks)]
+    first = {name: ranks[0][name] for name in ("size", "shuffle", "seed")}
+    return {"position": steps, **first, "source": {"kind": _KIND, "ranks": ranks}}
+
+
+def own_state(state: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    """This rank's share of what `save` returned; None if an epoch is to start afresh."""
+    saved, topology = details(state, _KIND), get_topology()
+    if saved is not None and len(saved["ranks"]) == topology.data_size:
+        own: Mapping[str, Any] = saved["ranks"][topology.data_rank]
+        return own
+    if saved is not None and state["position"]:
+        raise mismatch(
+            f"its data was presharded for a world size of {len(saved['ranks'])}, and there are "
+            f"now {topology.data_size} ranks that read data"
+        )
+    return None

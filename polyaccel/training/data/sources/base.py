@@ -1,0 +1,156 @@
+"""What every source of batches gives the `Loader`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from polyaccel.devices.selection import Backend
+from polyaccel.errors import CheckpointMismatchError
+from polyaccel.job.batch_check import Batch
+from polyaccel.plugin.parallel import LoaderSettings, Parallel
+from polyaccel.registry.table import frameworks, imported_frameworks
+from polyaccel.training.data.schedule import Share
+
+
+@dataclass(slots=True)
+class Step:
+    """One rank's part of one batch.
+
+    Attributes:
+        count: Its real samples.
+        rows: Those, and any filler or padding.
+        total: The real samples of all ranks.
+        index: The batch's number in the epoch.
+        position: What `advance` needs in order to go on after this batch.
+        check: For an epoch's first two steps, what the ranks compare.
+    """
+
+    batch: Any
+    count: int
+    rows: int
+    total: int
+    index: int
+    is_last: bool
+    position: Any
+    check: Callable[[], Batch] | None = None
+
+
+class Loop(NamedTuple):
+    """The circumstances of one loop over the data.
+
+    Attributes:
+        data_rank: The rank's own, even where `share` gives it whole batches.
+        is_common: Other ranks run this loop over the same data.
+        offsets: For `GlobalGenerators`.
+    """
+
+    epoch: int
+    share: Share
+    backend: Backend
+    data_rank: int
+    is_common: bool
+    offsets: Mapping[str, int]
+
+
+class Steps(NamedTuple):
+    """The steps of a loop.
+
+    Attributes:
+        are_placed: The batches are on the device already.
+        may_read_ahead: Reading a batch before the last one's step has run changes no result.
+    """
+
+    steps: Iterator[Step]
+    are_placed: bool = False
+    may_read_ahead: bool = False
+
+
+class BatchSource(Protocol):
+    """Makes this rank's part of each batch, and knows a position among them."""
+
+    def __len__(self) -> int:
+        """The steps in an epoch. `TypeError` if that is unknown."""
+
+    def read(self, loop: Loop) -> Steps:
+        """The rest of the epoch. Reading does not move the position."""
+
+    def advance(self, step: Step) -> None:
+        """Move the position past a step."""
+
+    def rewind(self) -> None:
+        """Move the position to the start of a new epoch."""
+
+    def state(self) -> dict[str, Any]:
+        """The position, as the keys of a `LoaderState` other than the epoch and the step."""
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        """Restore a position, or raise and change nothing."""
+
+
+def parallel_of(data: Any) -> Parallel | None:
+    """The `parallel` part of the framework from which the class of `data` derives."""
+    roots = {base.__module__.partition(".")[0] for base in type(data).__mro__}
+    return next((one.parallel for one in frameworks() if one.name in roots), None)
+
+
+def enter_worker(settings: LoaderSettings, index: int, seed: int) -> Callable[[], bool]:
+    """Tell the frameworks which worker this is. The result says if any code has asked them."""
+    asked = [
+        framework.parallel.enter_worker(index, settings.workers, seed, settings.data)
+        for framework in imported_frameworks()
+    ]
+    return lambda: any(was_asked() for was_asked in asked)
+
+
+def details(state: Mapping[str, Any], kind: str | None) -> Any:
+    """What a state holds for this kind of source. None if another kind saved it between epochs."""
+    source = state.get("source") or {}
+    if source.get("kind") == kind:
+        return source
+    if state["position"]:
+        saved, own = (name or "data with an index" for name in (source.get("kind"), kind))
+        raise mismatch(f"it read {saved}, and this one reads {own}")
+    return None
+
+
+def mismatch(reason: str) -> CheckpointMismatchError:
+    return CheckpointMismatchError(
+        f"The Loader was saved inside an epoch, and cannot go on from there: {reason}. Resume as "
+        "it was saved, or leave the loader out of what is loaded."
+    )
+
+
+def other_order(what: str) -> CheckpointMismatchError:
+    return CheckpointMismatchError(
+        f"The Loader cannot resume its epoch: the {what} now gives other samples than when it was "
+        "saved. Use the same data, and give its shuffle a fixed seed; or skip the rest of this "
+        "epoch with loader.set_epoch(loader.epoch + 1)."
+    )
+
+
+class EpochSetter:
+    """Calls the `set_epoch` of a sampler or a stream, with the script's number if it gives one."""
+
+    def __init__(self, target: Any) -> None:
+        while not hasattr(target, "set_epoch") and target is not None:
+            target = getattr(target, "sampler", None)
+        self._target = target
+        self.note()
+
+    def note(self) -> None:
+        """Take the target's present epoch as not the script's choice."""
+        epoch = getattr(self._target, "epoch", None)
+        self._seen = epoch if isinstance(epoch, int) else None
+
+    def choose(self, epoch: int) -> int:
+        """The number for a loop that is about to start."""
+        seen = self._seen
+        self.note()
+        return epoch if self._seen is None or self._seen == seen else self._seen
+
+    def set(self, epoch: int) -> None:
+        if self._target is not None:
+            self._target.set_epoch(epoch)
+            self.note()

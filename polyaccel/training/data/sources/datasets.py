@@ -1,0 +1,112 @@
+"""Data that has an index: arrays with a row for each sample, or a dataset of samples."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from polyaccel.errors import InvalidTypeError, InvalidValueError
+from polyaccel.plugin.parallel import Collate, Indexer
+from polyaccel.plugin.tensors import Array
+from polyaccel.registry.dispatch import framework_of
+from polyaccel.training.data.collation import empty_batch
+from polyaccel.tree import flatten, format_path
+
+Read = Callable[[Any], Any]
+
+
+class Arrays:
+    """An array, or a tree of arrays that are as long as each other."""
+
+    def __init__(self, data: Any) -> None:
+        self._flat = flatten(data)
+        self._takes: list[Callable[[Any, Array], Any]] = []
+        lengths: dict[int, str] = {}
+        for path, leaf in zip(self._flat.paths(), self._flat.leaves, strict=True):
+            name = f"the data at {format_path(path)}" if path else "the data"
+            framework = framework_of(leaf)
+            if framework is None:
+                raise InvalidTypeError(
+                    "Loader takes an array, a tuple or dict of arrays, a dataset or an iterable, "
+                    f"but {name} is a {type(leaf).__name__}. Convert lists with numpy.asarray."
+                )
+            if not len(leaf.shape):
+                raise InvalidValueError(f"Loader needs a row for each sample; {name} is a scalar.")
+            lengths.setdefault(int(leaf.shape[0]), name)
+            self._takes.append(framework.parallel.take)
+        if len(lengths) > 1:
+            found = " and ".join(f"{name} has {length}" for length, name in lengths.items())
+            raise InvalidValueError(f"Loader needs as many rows in each array, but {found}.")
+        self.size = next(iter(lengths), 0)
+        self._rebuild: Callable[[list[Any]], Any] = self._flat.rebuild
+        if type(data) is tuple and all(framework_of(item) for item in data):
+            self._rebuild = tuple
+
+    def read(self, indices: Array) -> Any:
+        """The batch, wherever its arrays are."""
+        pairs = zip(self._takes, self._flat.leaves, strict=True)
+        return self._rebuild([take(leaf, indices) for take, leaf in pairs])
+
+    def peek(self, index: int) -> Any:
+        """One sample."""
+        return self.read(np.array([index], np.int64))
+
+    def reader(self, make: Callable[[list[Any]], Indexer | None]) -> Read | None:
+        """A `read` through one of a framework's indexers, if `make` has one for these arrays."""
+        index, rebuild = make(self._flat.leaves), self._rebuild
+        return None if index is None else lambda indices: rebuild(index(indices))
+
+
+class Samples:
+    """A dataset that gives one sample for each key."""
+
+    def __init__(self, dataset: Any, is_stacked: bool) -> None:
+        if is_stacked and isinstance(dataset, list):
+            _refuse_columns(dataset)
+        self.dataset = dataset
+        self.size = len(dataset) if hasattr(dataset, "__len__") else 0
+
+    def peek(self, index: int) -> Any:
+        """A sample or its index, or None: a dataset's own code may be slow or random."""
+        if type(self.dataset) is list:
+            return self.dataset[index]
+        # The subset that a random split makes lists the samples that it drew.
+        drawn = getattr(self.dataset, "indices", None)
+        return drawn[index] if isinstance(drawn, list) and len(drawn) == self.size else None
+
+
+class SampleReader:
+    """A function from keys to a batch on the host. It can be sent to a worker.
+
+    Args:
+        holds_batches: Each item of the dataset is a batch, so there is one key at a time.
+    """
+
+    def __init__(self, dataset: Any, collate: Collate | None, holds_batches: bool) -> None:
+        self.dataset = dataset
+        self.collate = collate
+        self._holds_batches = holds_batches
+
+    def __call__(self, keys: Any) -> Any:
+        keys = keys if isinstance(keys, list) else keys.tolist()
+        if self._holds_batches:
+            batch = self.dataset[keys[0]]
+            return batch if self.collate is None else self.collate(batch)
+        if not keys:  # Only samples can tell the shapes and dtypes of an empty batch.
+            return empty_batch(self([0]), self([0, 0]))
+        assert self.collate is not None
+        if read_many := getattr(self.dataset, "__getitems__", None):
+            return self.collate(read_many(keys))
+        return self.collate([self.dataset[key] for key in keys])
+
+
+def _refuse_columns(items: list[Any]) -> None:
+    shapes = [tuple(item.shape) for item in items[:2] if framework_of(item)]
+    if len(shapes) == 2 and shapes[0] != shapes[1] and shapes[0][:1] == shapes[1][:1]:
+        raise InvalidValueError(
+            f"Loader reads a list as samples, and samples of shapes {shapes[0]} and {shapes[1]} "
+            "cannot be stacked. If these are whole arrays, pass a tuple: Loader((x, y), ...). "
+            "If they are samples, pass a collate_fn that pads them."
+        )
