@@ -13,6 +13,7 @@ import numpy as np
 from polyaccel.plugin import errors
 from polyaccel.plugin.seeding import Seeding
 from polyaccel_jax import private
+from polyaccel_jax.meshes import without_mesh
 
 _DETERMINISTIC = "--xla_gpu_deterministic_ops=true"
 
@@ -26,10 +27,11 @@ class JaxSeeding(Seeding):
         return jax.random.key(secrets.randbits(32)) if self._key is None else self._key
 
     def seed(self, seed: int) -> None:
-        self._key = jax.random.key(seed)
+        with without_mesh():  # A key that is tied to no device serves under any mesh.
+            self._key = jax.random.key(seed)
 
     def next_key(self) -> Any:
-        with self._lock:
+        with self._lock, without_mesh():
             root, key = jax.random.split(self._root())
             if isinstance(key, jax.core.Tracer):
                 raise errors.UnsupportedError(
@@ -40,15 +42,15 @@ class JaxSeeding(Seeding):
         return key
 
     def get_state(self) -> Any:
-        self._key = self._root()
-        return {
-            "data": np.array(jax.random.key_data(self._key)),
-            "impl": str(jax.random.key_impl(self._key)),
-        }
+        with without_mesh():
+            self._key = self._root()
+            data = np.array(jax.random.key_data(self._key))
+        return {"data": data, "impl": str(jax.random.key_impl(self._key))}
 
     def set_state(self, state: Any) -> None:
         data: Any = np.array(state["data"])
-        self._key = jax.random.wrap_key_data(data, impl=state["impl"])
+        with without_mesh():
+            self._key = jax.random.wrap_key_data(data, impl=state["impl"])
 
     def set_deterministic(self, enabled: bool) -> None:
         flags = os.environ.get("XLA_FLAGS", "").split()

@@ -6,6 +6,7 @@ its position and its own name, such as `0.kernel`.
 
 from __future__ import annotations
 
+import logging
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -13,8 +14,8 @@ from typing import Any
 import keras
 
 from polyaccel.plugin import errors
-from polyaccel.plugin.state import Context, Held, Stateful
-from polyaccel_keras import private
+from polyaccel.plugin.state import Context, Held, Loose, Stateful
+from polyaccel_keras import own_state, private
 
 _COUNTER = re.compile(r"_\d+$")
 
@@ -50,23 +51,65 @@ class VariablesState(Stateful):
 
 
 class LayerState(Stateful):
-    """A model's weights, and the seed state of its dropout."""
+    """A model's weights, the seed state of its dropout, and what its layers keep beside those."""
+
+    is_model = True
 
     def __init__(self, layer: Any) -> None:
         self._layer = layer
+        self._own: dict[str, Any] = {}
+        self._lacking: list[str] = []
 
-    def state(self) -> dict[str, Held]:
+    def _with_own_state(self) -> dict[str, Any]:
+        layers = own_state.layers_with_own_state(self._layer)
+        return {f"own_state_{index}": layer for index, layer in enumerate(layers)}
+
+    def before_save(self) -> None:
+        taken = {key: own_state.take(layer) for key, layer in self._with_own_state().items()}
+        self._own = {key: state for key, state in taken.items() if state}
+
+    def state(self) -> dict[str, Any]:
         weights = self._layer.weights
         known = set(map(id, weights))
         seeds = [variable for variable in self._layer.variables if id(variable) not in known]
-        return _by_position(weights) | {f"seeds.{i}": _held(v) for i, v in enumerate(seeds)}
+        held = _by_position(weights) | {f"seeds.{i}": _held(v) for i, v in enumerate(seeds)}
+        return held | self._own
 
-    def template(self, context: Context) -> dict[str, Held]:
-        if not self._layer.built and not self._layer.weights and "0" in _first_keys(context):
+    def frozen(self) -> list[str]:
+        trained = set(map(id, self._layer.trainable_weights))
+        for layer in private.all_layers(self._layer):
+            if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable:
+                trained |= set(map(id, layer.weights))
+        weights = zip(_by_position(self._layer.weights), self._layer.weights, strict=True)
+        return [key for key, weight in weights if id(weight) not in trained]
+
+    def template(self, context: Context) -> dict[str, Any]:
+        saved = _first_keys(context)
+        if not self._layer.built and not self._layer.weights and "0" in saved:
             raise errors.CheckpointMismatchError(
                 "it has no weights yet. Call its build, or run one batch through it, first"
             )
-        return self.state()
+        template = self.state()
+        for key, layer in self._with_own_state().items():
+            if key in saved:
+                own_state.check(context.tree.get(key, {}))
+                template[key] = Loose(None)
+            elif context.notes is None and own_state.has_any(layer):
+                self._lacking.append(layer.name)
+        return template
+
+    def notes(self) -> dict[str, bool] | None:
+        return {"own_state": True} if self._with_own_state() else None
+
+    def load(self, state: dict[str, Any]) -> None:
+        for key, layer in self._with_own_state().items():
+            own_state.restore(layer, state.get(key))
+        if self._lacking:
+            logging.getLogger("polyaccel").warning(
+                "The checkpoint lacks what these layers keep beside their variables, such as a "
+                "vocabulary, so they keep what they had: %s.",
+                ", ".join(self._lacking),
+            )
 
 
 def _first_keys(context: Context) -> set[str]:
@@ -91,6 +134,12 @@ class OptimizerState(Stateful):
         if wanted is not None and not self._optimizer.built:
             self._optimizer.build(self._find_variables(wanted, context.peers()))
         return self.state()
+
+    def rename(self, key: str) -> str:
+        """`fc.kernel.momentum` is the slot of that name, if exactly one slot's name ends so."""
+        tail = "_" + key.replace(".", "_")
+        fits = [i for i, v in enumerate(self._optimizer.variables) if f"_{v.name}".endswith(tail)]
+        return f"variables.{fits[0]}" if len(fits) == 1 else key
 
     def _find_variables(self, wanted: str, peers: Sequence[Any]) -> list[Any]:
         layers = [peer for peer in peers if isinstance(peer, keras.Layer)]

@@ -36,11 +36,21 @@ def _state_of(root: Any) -> dict[str, Any]:
 
 
 class _Cell(Stateful):
+    is_model = True
+
     def __init__(self, cell: Any) -> None:
         self._cell = cell
 
     def state(self) -> Any:
         return _state_of(self._cell)
+
+    def frozen(self) -> list[str]:
+        statistics = ("moving_mean", "moving_variance", "running_mean", "running_var")
+        return [
+            key
+            for key, value in self.state().items()
+            if not (getattr(value, "requires_grad", False) or key.endswith(statistics))
+        ]
 
     def load(self, state: Any) -> None:
         for name, cell in self._cell.cells_and_names():

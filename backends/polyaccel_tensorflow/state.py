@@ -17,6 +17,8 @@ from polyaccel_tensorflow.tensors import TENSORS
 class ModuleState(Stateful):
     """A `tf.Module`'s variables by attribute path, with any Keras objects that it holds."""
 
+    is_model = True
+
     def __init__(self, module: Any) -> None:
         self._module = module
 
@@ -26,6 +28,10 @@ class ModuleState(Stateful):
 
         found = private.flatten_module(self._module, predicate=wanted, with_path=True)
         return {".".join(map(str, path)): value for path, value in found}
+
+    def frozen(self) -> list[str]:
+        variables = {k: v for k, v in self.state().items() if isinstance(v, tf.Variable)}
+        return [key for key, variable in variables.items() if not variable.trainable]
 
 
 class GeneratorState(Stateful):

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache
 from itertools import count
 from types import SimpleNamespace
@@ -14,20 +13,16 @@ import torch
 from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
 from polyaccel.plugin import Array, DType, errors
-from polyaccel.plugin.state import Held, Read, Region, Shard, State, Stateful
+from polyaccel.plugin.state import Assembly, Held, Read, Region, Shard, State, Stateful
 from polyaccel_keras import keras_adapter
-from polyaccel_torch.stateful import ModuleState, OptimizerState
+from polyaccel_torch.stateful import parts
+from polyaccel_torch.stateful.models import ModuleState
+from polyaccel_torch.stateful.optimizers import OptimizerState, ZeroState
+from polyaccel_torch.stateful.parts import PLAIN, is_dtensor
 from polyaccel_torch.tensors import TENSORS, as_tensor, numpy_dtype
+from polyaccel_torch.upload import load_into
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _numbers = count(1)
-
-
-def _is_dtensor(tensor: Any) -> bool:
-    if type(tensor) in _PLAIN:
-        return False
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
 
 
 @cache
@@ -84,7 +79,8 @@ class TorchState(State):
         if issubclass(cls, torch.nn.Module):
             return ModuleState
         if issubclass(cls, torch.optim.Optimizer):
-            return OptimizerState
+            spread = any(base.__name__ == "ZeroRedundancyOptimizer" for base in cls.__mro__)
+            return ZeroState if spread else OptimizerState
         return GeneratorState if issubclass(cls, torch.Generator) else None
 
     def parser(self, cls: type) -> Callable[[str], Any] | None:
@@ -92,11 +88,19 @@ class TorchState(State):
             return torch.device
         return _parse_dtype if cls is torch.dtype else None
 
+    def parts(self, tensor: Any) -> dict[str, Any] | None:
+        return parts.parts(tensor)
+
+    def assembly(self, saved: Mapping[str, Any], like: Any, *, in_place: bool) -> Assembly:
+        return parts.assembly(saved, like, in_place=in_place)
+
     def describe(self, tensor: Any) -> tuple[DType, tuple[int, ...]]:
-        if type(tensor) not in _PLAIN:
+        if kind := parts.kind_of(tensor):
+            raise errors.InvalidTypeError(f"it is {kind} here, and was not saved as that")
+        if type(tensor) not in PLAIN:
             _check_subclass(tensor)
         if tensor.layout is not torch.strided or tensor.is_nested:
-            raise errors.InvalidTypeError("it is sparse or nested. Make a dense tensor of it")
+            raise errors.InvalidTypeError("it is nested, or in a private layout. Make it dense")
         dtype = numpy_dtype(tensor.dtype)
         if dtype is None:
             raise errors.InvalidTypeError(f"its dtype, {tensor.dtype}, has no portable form")
@@ -104,13 +108,11 @@ class TorchState(State):
 
     def check_has_values(self, tensor: Any) -> None:
         if tensor.is_meta:
-            raise errors.InvalidTypeError(
-                "it is on the meta device. Give it memory first, with the model's to_empty"
-            )
+            raise errors.InvalidTypeError("it is on the meta device, and has no values")
 
     def identity(self, tensor: Any) -> Hashable:
         # Tied entries of a state_dict are different objects, and empty tensors all have address 0.
-        if type(tensor) not in _PLAIN or not (tensor.is_cpu or tensor.is_cuda):
+        if type(tensor) not in PLAIN or not (tensor.is_cpu or tensor.is_cuda):
             return id(tensor)
         address: int = tensor.data_ptr()
         if not address or tensor.is_conj() or tensor.is_neg():
@@ -119,7 +121,7 @@ class TorchState(State):
         return layout << 64 | address  # Half the size of a pair, and there may be 100,000.
 
     def shards(self, tensor: Any) -> Sequence[Shard] | None:
-        if not _is_dtensor(tensor) or not tensor.numel():
+        if not is_dtensor(tensor) or not tensor.numel():
             return None
         region = _own_region(tensor)
         if region is None:
@@ -129,8 +131,14 @@ class TorchState(State):
             return []
         return [Shard(tuple(axis.start for axis in region), tensor.detach().to_local())]
 
+    def may_repeat(self, tensor: Any) -> bool:
+        return bool(tensor.device_mesh.size() < torch.distributed.get_world_size())
+
+    def sample(self, tensor: Any, step: int) -> Array:
+        return self.to_host(tensor.detach().flatten()[::step])
+
     def regions(self, tensor: Any) -> Sequence[Region] | None:
-        if not _is_dtensor(tensor):
+        if not is_dtensor(tensor):
             return None
         region = _own_region(tensor)
         return [] if region is None else [region]
@@ -155,18 +163,18 @@ class TorchState(State):
                     _wrap(array).copy_(tensor.resolve_conj().resolve_neg(), non_blocking=True)
 
     def restore(self, like: Any, read: Read) -> Any:
-        if not _is_dtensor(like):
+        if not is_dtensor(like):
             values = _wrap(read())
             device = "cpu" if like.is_meta else like.device
             layout = torch.contiguous_format if like.is_meta else torch.preserve_format
             new = torch.empty_like(like, dtype=values.dtype, device=device, memory_format=layout)
-            return new.copy_(values)
+            return load_into(new, values)
         region = _own_region(like)
         # An empty shard reads an empty region, to learn the dtype that the others get.
         values = _wrap(read(tuple(slice(0, 0) for _ in like.shape) if region is None else region))
         sharded: Any = torch.empty_like(like, dtype=values.dtype, requires_grad=False)
         if region is not None:
-            sharded.to_local().copy_(values)
+            load_into(sharded.to_local(), values)
         return sharded
 
     def is_variable(self, tensor: Any) -> bool:
@@ -179,15 +187,15 @@ class TorchState(State):
         if tensor.is_inference() and not torch.is_inference_mode_enabled():
             with torch.inference_mode():
                 return self.fill(tensor, read)
-        if not _is_dtensor(tensor):
+        if not is_dtensor(tensor):
             target = tensor.detach()
             if 0 in target.stride():  # An expanded buffer holds each value once.
                 index = tuple(slice(None if step else 1) for step in target.stride())
                 target[index].copy_(_wrap(read())[index])
             else:
-                target.copy_(_wrap(read()))
+                load_into(target, _wrap(read()))
         elif (region := _own_region(tensor)) is not None:
-            tensor.detach().to_local().copy_(_wrap(read(region)))
+            load_into(tensor.detach().to_local(), _wrap(read(region)))
         return None
 
     def write_file(self, file: BinaryIO, tree: object) -> None:
@@ -199,9 +207,13 @@ class TorchState(State):
 def _check_subclass(tensor: Any) -> None:
     if torch.nn.parameter.is_lazy(tensor):
         raise errors.InvalidTypeError("it belongs to a lazy module. Run one batch through it first")
-    if _is_dtensor(tensor):
+    if is_dtensor(tensor):
         if any(placement.is_partial() for placement in tensor.placements):
             raise errors.InvalidTypeError("it is a partial sum. Redistribute it first")
+        if parts.kind_of(local := tensor.detach().to_local()):
+            raise errors.InvalidTypeError(
+                f"its shards are {type(local).__name__}s, and only dense ones can be saved"
+            )
         if not _is_one_box(tensor):
             raise errors.InvalidTypeError(
                 f"with placements {tensor.placements}, a rank's shard is not one block of it. "

@@ -116,6 +116,10 @@ class Stateful(ABC):
         """The object's own name for a saved key, which may carry a wrapper's prefix."""
         return key
 
+    def before_save(self) -> None:
+        """Called on every rank before `state` is taken for a save. It may make collectives."""
+        return None
+
     def notes(self) -> Any:
         """Plain values that are saved beside the state, for a later load's `Context`."""
         return None

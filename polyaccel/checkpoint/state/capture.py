@@ -171,6 +171,7 @@ class Capture:
             if scope is self._own:
                 raise InvalidTypeError("it gathers its own state. Leave out PerRank")
             self._sampler.skip(path)
+        adapter.before_save()
         with self._object():
             encoded = self._encode(adapter.state(), path, scope)
         self._note(adapter.notes(), path, scope)
@@ -179,7 +180,9 @@ class Capture:
     def _trainable(self, value: Trainable[Any], path: str, scope: Scope) -> Json:
         frozen, kind = frozen_keys(value), kind_of(value.model)
         assert isinstance(kind, Adapted)
-        state = kind.adapt(value.model).state()
+        adapter = kind.adapt(value.model)
+        adapter.before_save()
+        state = adapter.state()
         with self._object():
             return self._encode({k: v for k, v in state.items() if k not in frozen}, path, scope)
 

@@ -90,6 +90,8 @@ class _OmegaConf(Config):
             for key, value in values.items():
                 if isinstance(value, dict) and isinstance(own.get(key), dict):
                     self._assign(config[key], value)
+                elif isinstance(value, str | int) and value != "???" and own.get(key) is None:
+                    config.merge_with({key: value})  # It converts to the declared type.
                 else:
                     config[key] = value
 
@@ -132,23 +134,26 @@ class _ConfigDict(Config):
     def values(self, config: Any) -> Any:
         return config.to_dict()
 
-    def _assign(self, config: Any, values: dict[str, Any]) -> None:
+    def _assign(self, config: Any, values: dict[str, Any], computed: bool) -> None:
+        fields = dict(config.items(preserve_field_references=True))
         for key in set(config) - values.keys():
             del config[key]
         for key, value in values.items():
             own = config.get(key)
             if isinstance(value, dict) and isinstance(own, type(config)):
-                self._assign(own, value)
+                self._assign(own, value, computed)
+            elif bool(getattr(fields.get(key), "_ops", None)) != computed:
+                continue
             elif key not in config or not isinstance(own, PLAIN_TYPES) or own != value:
                 config[key] = value  # Assigning an equal value would cut a lazy reference.
 
     def rebuild(self, template: Any, values: Any, notes: Any) -> Any:
         if hasattr(template, "as_configdict"):  # It is frozen.
-            return type(template)(values)
+            return type(template)(self.rebuild(template.as_configdict(), values, notes))
         config = copy.deepcopy(template)
         with config.unlocked(), config.ignore_type():
-            for _ in range(2):  # A later assignment may change a field that refers to it.
-                self._assign(config, values)
+            for computed in (False, True):  # Lazy fields follow the others, and so go last.
+                self._assign(config, values, computed)
         return config
 
 

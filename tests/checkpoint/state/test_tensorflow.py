@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import keras
 import numpy as np
 import pytest
@@ -88,3 +90,79 @@ def test_strings_and_ragged_tensors_are_refused(tmp_path):
     for value in (tf.constant("a"), tf.ragged.constant([[1], []])):
         with pytest.raises(InvalidTypeError, match="Cannot save bad"):
             save_checkpoint(tmp_path, {"bad": value})
+
+
+class Shifting(keras.layers.Layer):
+    """It keeps a number and a file beside a variable, and derives a value from them."""
+
+    def __init__(self, n):
+        super().__init__()
+        self.scale = self.add_weight((), keras.initializers.Constant(n))
+        self.shift, self.words = n, "word " * n
+        self.finalize_state()
+
+    def finalize_state(self):
+        self.total = self.shift + len(self.words) + float(self.scale.numpy())
+
+    def call(self, x):
+        return x * self.scale + self.total
+
+    def save_own_variables(self, store):
+        super().save_own_variables(store)
+        store["shift"] = self.shift
+
+    def load_own_variables(self, store):
+        self.scale.assign(store["0"])
+        self.shift = int(store["shift"][...])
+
+    def save_assets(self, folder):
+        Path(folder, "words.txt").write_text(self.words)
+
+    def load_assets(self, folder):
+        self.words = Path(folder, "words.txt").read_text()
+
+
+NUMBERS, TEXTS = np.array([[10.0], [20.0], [60.0]], "f4"), np.array([["a b"], ["b"], ["c c b"]])
+
+
+@pytest.mark.parametrize(
+    ("make", "data"),
+    [
+        (lambda _: keras.layers.Normalization(), NUMBERS),
+        (lambda _: keras.layers.Discretization(num_bins=3), NUMBERS),
+        (lambda _: keras.layers.IntegerLookup(), NUMBERS.astype("i8")),
+        (lambda _: keras.layers.StringLookup(), TEXTS),
+        (lambda _: keras.layers.TextVectorization(output_mode="tf_idf"), TEXTS),
+        (Shifting, NUMBERS),
+    ],
+)
+def test_what_a_keras_layer_keeps_beside_its_variables_returns(tmp_path, caplog, make, data):
+    trained, fresh = tf.Module(), tf.Module()
+    trained.layer, fresh.layer = make(3), make(1)
+    fresh.layer.build(data.shape)
+    save_checkpoint(tmp_path, fresh)  # Before `adapt`.
+    load_checkpoint(tmp_path, into=fresh)
+    if hasattr(trained.layer, "adapt"):
+        trained.layer.adapt(data)
+    expected = trained.layer(data)
+    save_checkpoint(tmp_path, trained)
+    np.testing.assert_array_equal(load_checkpoint(tmp_path, into=fresh).layer(data), expected)
+    assert not [record for record in caplog.records if record.name == "polyaccel"]
+
+
+def test_a_checkpoint_without_a_layers_own_state_loads_with_a_warning(tmp_path, caplog):
+    save_checkpoint(tmp_path, {"0.variable": np.float32(5)})
+    layer = load_checkpoint(tmp_path, into=Shifting(1))
+    assert layer.total == 1 + 5 + 5
+    assert "lacks what these layers keep" in caplog.text
+
+
+def test_only_what_keras_trains_is_saved(tmp_path):
+    trained, fresh = net(), net()
+    trained.layers[0].trainable = fresh.layers[0].trainable = False
+    kernel = fresh.layers[0].kernel.numpy()
+    step(trained, keras.optimizers.SGD(), keras.metrics.Mean())
+    save_checkpoint(tmp_path, polyaccel.Trainable(trained))
+    load_checkpoint(tmp_path, into=polyaccel.Trainable(fresh))
+    assert_identical(values(fresh.layers[1:]), values(trained.layers[1:]))
+    assert_identical(fresh.layers[0].kernel.numpy(), kernel)

@@ -274,15 +274,15 @@ def test_bare_parameters_load_in_place_and_options_keep_their_types(tmp_path):
 
 def test_tensors_without_plain_values_are_refused(tmp_path):
     for value, reason in [
-        (torch.eye(2).to_sparse(), "sparse"),
+        (torch.eye(2).to_mkldnn(), "private layout"),
         (nn.Linear(1, 1, device="meta"), "meta device"),
         (nn.LazyLinear(1), "lazy module"),
     ]:
         with pytest.raises(InvalidTypeError, match=f"Cannot save bad.*{reason}"):
             save_checkpoint(tmp_path, {"bad": value})
-    save_checkpoint(tmp_path, nn.Linear(1, 1))
-    with pytest.raises(CheckpointMismatchError, match="to_empty"):
-        load_checkpoint(tmp_path, into=nn.Linear(1, 1, device="meta"))
+    save_checkpoint(tmp_path, [torch.ones(1)])
+    with pytest.raises(CheckpointMismatchError, match="meta device"):
+        load_checkpoint(tmp_path, into=[nn.Parameter(torch.ones(1, device="meta"))])
 
 
 @pytest.mark.parametrize("blocking", [True, False])

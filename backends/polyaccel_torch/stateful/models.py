@@ -1,0 +1,185 @@
+"""The state of a module, under the keys that it would have without wrappers."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import nn
+
+from polyaccel.plugin import errors
+from polyaccel.plugin.state import Context, Loose, Stateful
+from polyaccel_torch import private
+from polyaccel_torch.attachments import finish_initialising
+from polyaccel_torch.stateful import hooks, uninitialised
+from polyaccel_torch.stateful.names import Names, prefixes, unwrapped, without_wrappers
+from polyaccel_torch.stateful.parts import is_dense
+
+logger = logging.getLogger("polyaccel")
+
+
+class ModuleState(Stateful):
+    """A module's `state_dict`.
+
+    Its tensors are filled in place. `load_state_dict` takes time that is quadratic in the number
+    of children, so it is called only on the submodules that do more than copy.
+    """
+
+    is_model = True
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = unwrapped(module)
+        self._to_call: dict[str, dict[str, Any]] = {}
+        self._given_memory: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._warnings: list[str] = []
+
+    @cached_property
+    def _names(self) -> Names:
+        return Names(self._module)
+
+    @cached_property
+    def _raw(self) -> dict[str, Any]:
+        try:
+            raw = self._module.state_dict(keep_vars=True)
+        except TypeError:  # An override that takes no options.
+            raw = self._module.state_dict()
+        self._metadata = getattr(raw, private.STATE_METADATA, None)
+        return dict(raw)  # Half the size of the OrderedDict.
+
+    @cached_property
+    def _state(self) -> dict[str, Any]:
+        if not self._names.has_wrappers:
+            return self._raw
+        return {self._names.plain(key): value for key, value in self._raw.items()}
+
+    def before_save(self) -> None:
+        finish_initialising(self._module)
+
+    def state(self) -> dict[str, Any]:
+        return self._state
+
+    def notes(self) -> dict[str, Any]:
+        return {
+            "versions": hooks.versions(self._names),
+            "buffers": uninitialised.sizes(self._names),
+        }
+
+    def frozen(self) -> list[str]:
+        """All but the parameters that need gradients, and the statistics of batch norms."""
+        norms = [m for m in self._module.modules() if getattr(m, "track_running_stats", False)]
+        changing = {id(buffer) for norm in norms for buffer in norm.buffers(recurse=False)}
+        changing |= {id(param) for param in self._module.parameters() if param.requires_grad}
+        return [key for key, value in self._state.items() if id(value) not in changing]
+
+    def rename(self, key: str) -> str:
+        bare = key if key in self._state else without_wrappers(key)
+        while bare not in self._state and bare.startswith("module."):
+            bare = bare.removeprefix("module.")
+        return bare if bare in self._state else key
+
+    def template(self, context: Context) -> Any:
+        notes = context.notes if isinstance(context.notes, dict) else {}
+        self._given_memory, self._warnings = uninitialised.mend(self._names, notes.get("buffers"))
+        template = self._with_memory(context)
+        live = self._live()
+        loose = {
+            key: Loose(value)
+            for key, value in self._state.items()
+            if id(value) not in live and (key.endswith("_extra_state") or not is_dense(value))
+        }
+        template = template | loose if loose else template
+        # Files from before batch norms counted their batches load in torch, which keeps the count.
+        counters = {key for key in template if key.rpartition(".")[2] == "num_batches_tracked"}
+        if counters and counters.isdisjoint(context.saved()):
+            template = {key: value for key, value in template.items() if key not in counters}
+        self._to_call = self._by_owner(live)
+        if self._to_call and (flexible := hooks.flexible(self._names)):
+            return self._delegate(template, flexible, context, notes.get("versions"))
+        return template
+
+    def _live(self) -> set[int]:
+        stores = chain.from_iterable(map(private.parameters_and_buffers, self._module.modules()))
+        return {id(tensor) for store in stores for tensor in store.values()}
+
+    def _with_memory(self, context: Context) -> dict[str, Any]:
+        """The state, with a real tensor for each one on the meta device that was saved."""
+        empty = {k: v for k, v in self._state.items() if torch.is_tensor(v) and v.is_meta}
+        if not empty:
+            return self._state
+        saved = {id(value): value for key, value in empty.items() if key in context.saved()}
+        device = uninitialised.home(self._module)
+        real = {key: torch.empty_like(value, device=device) for key, value in saved.items()}
+        self._given_memory += [(saved[key], real[key]) for key in saved]
+        if rest := [key for key, value in empty.items() if id(value) not in real]:
+            self._warnings.append(
+                f"{uninitialised.listed(rest)} stayed on the meta device, as nothing was saved "
+                "for them. Load or initialise them before the model is used."
+            )
+        return {key: real.get(id(value), value) for key, value in self._state.items()}
+
+    def _by_owner(self, live: set[int]) -> dict[str, dict[str, Any]]:
+        """The raw entries under each of the outermost submodules that do more than copy."""
+        owners: dict[str, dict[str, Any]] = {path: {} for path in hooks.outermost(self._names)}
+        for key, value in self._raw.items():
+            owner = next((p for p in prefixes(key) if p in owners), None) if owners else None
+            if owner is not None:
+                owners[owner][key] = value
+            elif id(value) not in live:
+                return {"": self._raw}
+        return owners
+
+    def _delegate(
+        self, template: dict[str, Any], flexible: set[str], context: Context, versions: Any
+    ) -> Any:
+        """Hand each part that does not fit to its own code, which may rename or reshape it."""
+        saved = context.saved()
+        tied = {id(value) for key, value in self._state.items() if key in saved}
+        differing = chain(
+            _differences(template, saved, lambda k: context.may_lack(k) or id(template[k]) in tied),
+            (f"{path}." for path in hooks.other_versions(self._names, versions)),
+        )
+        suspects = {p for key in differing for p in prefixes(key) if p in flexible}
+        around = {p for path in suspects for p in (path, *prefixes(path))}
+        filled = {p for key in saved for p in prefixes(key)}
+        for path, raw in list(self._to_call.items()):
+            name = self._names.plain(path)
+            if name not in around or name not in filled or uninitialised.any_meta(raw.values()):
+                continue
+            del self._to_call[path]
+            part = hooks.OwnLoad(self._names, path, raw, self._metadata, versions, tied)
+            if not path:
+                return part
+            template = {k: v for k, v in template.items() if not k.startswith(f"{name}.")}
+            template[name] = part
+        return template
+
+    def prepare(self) -> None:
+        for tensor, values in self._given_memory:
+            uninitialised.give(tensor, values)
+        for warning in self._warnings:
+            logger.warning(
+                "In the loaded %s: %s", type(self._module).__name__, errors.printable(warning)
+            )
+
+    def load(self, state: Any) -> None:
+        for path, raw in self._to_call.items():
+            values = {key: state.get(self._names.plain(key), old) for key, old in raw.items()}
+            filled = {k: raw[k] if type(v) is Loose else v for k, v in values.items()}
+            hooks.call_load(self._names, path, filled, self._metadata)
+
+
+def _differences(own: Mapping[str, Any], saved: Mapping[str, Any], may_lack: Any) -> Iterator[str]:
+    """The keys that only one side has, and those whose shapes differ."""
+    found = set()
+    for key, leaf in saved.items():
+        known = key if key in own else next((p for p in prefixes(key) if p in own), None)
+        found.add(known)
+        value: Any = own.get(key)
+        reshaped = is_dense(value) and getattr(leaf, "shape", None) != tuple(value.shape)
+        if known is None or reshaped or nn.parameter.is_lazy(value):
+            yield key
+    yield from (key for key in own if key not in found and not may_lack(key))

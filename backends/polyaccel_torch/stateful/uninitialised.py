@@ -1,0 +1,176 @@
+"""Tensors without values: on the meta device, or left by `to_empty` where no checkpoint reaches."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import nn
+
+from polyaccel.plugin import errors
+from polyaccel_torch import private
+from polyaccel_torch.attachments import find_sync
+from polyaccel_torch.modules import become
+from polyaccel_torch.stateful.names import Names, join, prefixes
+from polyaccel_torch.stateful.parts import is_dense, is_dtensor
+
+_MEASURED = 32  # How many of a model's non-persistent buffers a save measures.
+_SAMPLE = 1 << 16
+
+
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+
+
+def any_meta(values: Iterable[Any]) -> bool:
+    return any(torch.is_tensor(value) and value.is_meta for value in values)
+
+
+def home(model: nn.Module) -> torch.device:
+    """Where the model's meta tensors get memory: with its other parameters, or on the host."""
+    for param in model.parameters():
+        if is_dtensor(param):
+            return torch.device(param.device_mesh.device_type)  # type: ignore[attr-defined]
+        if not param.is_meta:
+            return param.device
+    return torch.device("cpu")
+
+
+def give(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    """Let `tensor` use the memory of `values`. Ties and optimizers go on referring to it."""
+    if not tensor.is_meta:
+        tensor.detach().copy_(values)
+    elif is_dtensor(tensor):
+        twin = nn.Parameter(values.detach(), tensor.requires_grad)
+        vars(twin).update(vars(tensor))
+        torch.utils.swap_tensors(tensor, twin)
+    elif not become(tensor, values.detach().requires_grad_(tensor.requires_grad)):
+        raise errors.CheckpointError(
+            "A view or a graph still uses a parameter on the meta device, so it cannot be given "
+            "memory. Load the checkpoint before the model is used."
+        )
+
+
+def _unsaved(names: Names) -> Iterator[tuple[str, str, torch.Tensor]]:
+    """Each non-persistent buffer, with its module's path and its name."""
+    for path, module in names.modules.items():
+        for name in sorted(private.unsaved_buffers(module)):
+            buffer = private.parameters_and_buffers(module)[1].get(name)
+            if is_dense(buffer) and not is_dtensor(buffer) and buffer.numel():
+                yield path, name, buffer
+
+
+def _size(buffer: torch.Tensor) -> float:
+    """A number that survives a cast or a move, and that uninitialised memory would not match."""
+    sample = buffer.detach().flatten()[:: buffer.numel() // _SAMPLE | 1].cpu()
+    sample = sample.abs() if sample.is_complex() else sample.double().abs()
+    return float(sample.nan_to_num(1.0, 1.0).sum())
+
+
+def sizes(names: Names) -> dict[str, float]:
+    """What a save notes of the non-persistent buffers."""
+    some = islice(_unsaved(names), _MEASURED)
+    return {names.plain(join(p, name)): _size(b) for p, name, b in some if not b.is_meta}
+
+
+def _was_written(tensor: torch.Tensor) -> bool:
+    return (
+        nn.parameter.is_lazy(tensor)
+        or tensor.is_inference()
+        or private.version(tensor) > 0
+        or private.set_by_transformers(tensor)
+    )
+
+
+def _may_be_empty(model: nn.Module) -> bool:
+    """`to_empty` leaves no mark, but initialising does: it writes to the parameters in place."""
+    return (
+        find_sync(model) is None
+        and next(model.parameters(), None) is not None
+        and not any(param.is_meta or _was_written(param) for param in model.parameters())
+    )
+
+
+def mend(names: Names, saved: Any) -> tuple[list[tuple[torch.Tensor, torch.Tensor]], list[str]]:
+    """The values to `give` to non-persistent buffers that have none, and warnings for the rest."""
+    buffers = {names.plain(join(p, n)): (p, n, b) for p, n, b in _unsaved(names)}
+    doubtful = {key: found for key, found in buffers.items() if found[2].is_meta}
+    if buffers and _may_be_empty(names.root):
+        unwritten = {key: found for key, found in buffers.items() if not _was_written(found[2])}
+        noted = {key: size for key, size in (saved or {}).items() if key in unwritten}
+        if not noted or not all(
+            not unwritten[key][2].is_meta
+            and math.isclose(_size(unwritten[key][2]), size, rel_tol=0.01)
+            for key, size in noted.items()
+        ):
+            doubtful |= unwritten
+    computed = {path: _recompute(names, path) for path in {p for p, _, _ in doubtful.values()}}
+    given, changed, unknown = [], [], []
+    for key, (path, name, buffer) in doubtful.items():
+        if (values := computed[path].get(name)) is None:
+            unknown.append(key)
+        elif buffer.is_meta:
+            given.append((buffer, values.to(home(names.root))))
+        elif not torch.allclose(buffer.cpu().double(), values.double()):
+            given.append((buffer, values))
+            changed.append(key)
+    if lost := [key for key in unknown if doubtful[key][2].is_meta]:
+        raise errors.CheckpointMismatchError(
+            f"no checkpoint holds its non-persistent buffers, and {listed(lost)} are on the meta "
+            "device. Build the model under polyaccel.empty_parameters(), which keeps buffers real"
+        )
+    warnings = [f"{listed(changed)} had no values after to_empty, and were computed again."] * bool(
+        changed
+    )
+    if unknown:
+        warnings.append(
+            f"no checkpoint holds its non-persistent buffers, such as {listed(unknown)}. If the "
+            "model went through to_empty, they are garbage: compute them again, or build it "
+            "under polyaccel.empty_parameters(), which keeps buffers real."
+        )
+    return given, warnings
+
+
+def _shell(module: nn.Module) -> nn.Module:
+    """A copy whose tensors are on the meta device, so that initialising it changes nothing."""
+    shell = object.__new__(type(module))
+    vars(shell).update(
+        {k: v.copy() if isinstance(v, dict | set) else v for k, v in vars(module).items()}
+    )
+    for store in private.parameters_and_buffers(shell):
+        for name, tensor in store.items():
+            if tensor is not None:
+                empty = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+                store[name] = (
+                    nn.Parameter(empty, False) if isinstance(tensor, nn.Parameter) else empty
+                )
+    children = private.children(shell)
+    children.update({name: _shell(child) for name, child in children.items() if child is not None})
+    return shell
+
+
+def _recompute(names: Names, path: str) -> dict[str, torch.Tensor]:
+    """The module's non-persistent buffers, by the code that transformers runs for the purpose."""
+    models = (names.modules[above] for above in (path, *prefixes(path)))
+    initialise = next(filter(None, map(private.weight_initialiser, models)), None)
+    if initialise is None or not hasattr(initialise.__self__, "save_pretrained"):
+        return {}
+    shell = _shell(names.modules[path])
+    buffers = private.parameters_and_buffers(shell)[1]
+    blank = {
+        name: torch.zeros_like(buffer, device="cpu")
+        for name, buffer in buffers.items()
+        if buffer is not None and name in private.unsaved_buffers(shell)
+    }
+    buffers.update(blank)
+    before = {name: private.version(buffer) for name, buffer in blank.items()}
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.no_grad():
+        initialise(shell)
+    return {
+        name: buffers[name]
+        for name, buffer in blank.items()
+        if buffers[name] is not buffer or private.version(buffer) > before[name]
+    }
