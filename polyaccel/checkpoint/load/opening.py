@@ -82,7 +82,9 @@ def locate(root: Storage, step: int | None, fallback: bool = False) -> list[Cand
     if _is_visible_file(manifest) if step is None else manifest.is_file():
         return [Candidate(step, None)]
     if steps:
-        known = sorted(candidate.step or 0 for candidate in steps)
+        if step in (older := _foreign_steps(root)):  # The job has moved here from another tool.
+            return []
+        known = sorted({*older, *(candidate.step or 0 for candidate in steps)})
         shown = ", ".join(map(str, known if len(known) <= 10 else ["...", *known[-10:]]))
         raise CheckpointNotFoundError(f"{root} has no step {step}. It has: {shown}.")
     if top.has_manifest:
@@ -105,18 +107,23 @@ def _pass_over(unreadable: Listing, latest: int | None, fallback: bool) -> None:
     warn_once(f"{problem}, so it is passed over.")
 
 
+def _foreign_steps(root: Storage) -> list[int]:
+    """The steps that another tool left in the folder. Its readers are imported only if needed."""
+    from polyaccel.checkpoint.foreign import foreign_steps
+
+    return foreign_steps(root)
+
+
 def open_other(root: Storage, step: int | None = None) -> Source | None:
     """A checkpoint that another library wrote, if there is one."""
     from polyaccel.checkpoint.foreign import open_foreign
 
-    if step is not None:
-        return None
     if _is_visible_file(root):
         if root.location.endswith(MANIFEST):
             raise InvalidValueError(f"{root} is a checkpoint's manifest. Pass its folder.")
         return open_foreign(root)
     # The data files of a save that was never committed are not another library's checkpoint.
-    source = None if list_folder(root, None).own_files else open_foreign(root)
+    source = None if list_folder(root, None).own_files else open_foreign(root, step)
     if source is None:
         root.child(MANIFEST).is_file()  # With nothing found, "forbidden" is an error after all.
     return source
@@ -128,6 +135,8 @@ def find_latest_step(root: Storage) -> int | None:
         if candidates := locate(root, None):
             return candidates[0].step
         if not _is_visible_file(root):
+            if steps := _foreign_steps(root):
+                return steps[-1]
             confirm_absent(root)
     return None
 

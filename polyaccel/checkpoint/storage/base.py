@@ -12,7 +12,6 @@ from typing import Any, TypeAlias, TypeVar
 T = TypeVar("T")
 Write: TypeAlias = Callable[[bytes | memoryview], object]
 
-_PIECE = 1 << 20
 
 loans: ContextVar[list[Callable[[], None]] | None] = ContextVar("loans", default=None)
 """Within `borrowing`, the calls that give back what this thread's views rely on."""
@@ -66,12 +65,6 @@ class Blob(ABC):
 
         Call it once, after the last download, unless checksums cover the bytes.
         """
-
-    def pieces(self, offset: int, length: int) -> Iterator[memoryview]:
-        """The range in short views, for a checksum."""
-        self.prefetch(offset, length)
-        for start in range(offset, offset + length, _PIECE):
-            yield self.view(start, min(_PIECE, offset + length - start))
 
     @abstractmethod
     def close(self) -> None:

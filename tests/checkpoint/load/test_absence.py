@@ -5,7 +5,9 @@ import os
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from polyaccel import latest_step, load_checkpoint, save_checkpoint, set_backend
 from polyaccel.errors import CheckpointError, InvalidValueError
@@ -55,6 +57,20 @@ def test_a_run_folder_one_level_down_gets_a_warning(tmp_path, caplog, look):
     save_checkpoint(tmp_path / "inner", 0, step=1)
     assert look(tmp_path) is None
     assert "inner/step-00000001" in caplog.text
+
+
+def test_a_job_goes_on_in_the_run_folder_of_another_tool(tmp_path, fresh_selection):
+    set_backend("numpy")
+    for step in (500, 1000):
+        (folder := tmp_path / f"checkpoint-{step}").mkdir()
+        save_file({"w": np.full(1, step)}, folder / "model.safetensors")
+    assert latest_step(tmp_path) == load_checkpoint(tmp_path, missing_ok=True)["w"] == 1000
+    for step in (1, 2):
+        save_checkpoint(tmp_path, {"w": step}, step=step, keep=1)
+    assert latest_step(tmp_path) == load_checkpoint(tmp_path)["w"] == 2
+    assert load_checkpoint(tmp_path, step=500)["w"] == 500
+    with pytest.raises(CheckpointError, match=r"no step 1\. It has: 2, 500, 1000"):
+        load_checkpoint(tmp_path, step=1)
 
 
 def test_a_run_folder_of_an_unknown_kind_is_an_error(tmp_path, look):

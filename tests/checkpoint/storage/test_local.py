@@ -50,7 +50,7 @@ def overwrite(file):
     file.write_bytes(bytes(file.stat().st_size))
 
 
-@pytest.mark.parametrize("write", [write_native, write_safetensors])
+@pytest.mark.parametrize("write", [write_native, write_safetensors, write_npz])
 @pytest.mark.parametrize("harm", [truncate, overwrite])
 def test_a_file_rewritten_after_it_was_verified_is_an_error(tmp_path, monkeypatch, write, harm):
     path, file = write(tmp_path)
