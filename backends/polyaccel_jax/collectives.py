@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Callable
 from functools import cached_property
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,9 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from polyaccel.plugin import Array, DeviceSpec, errors
-from polyaccel.plugin.collectives import Collectives, Rendezvous
+from polyaccel.plugin.collectives import MAX_TIMEOUT, Collectives, Rendezvous
+from polyaccel_jax import gpus
+from polyaccel_jax.meshes import computing_on, is_key, without_mesh
 
 
 class _Programs:
@@ -52,6 +55,13 @@ class JaxCollectives(Collectives):
         "Call it outside jax.jit. Inside, compute on a global_batch, over which jit sums and "
         "averages by itself, or use jax.lax.psum under shard_map."
     )
+    needs_all_addresses = False
+
+    _rank: int | None = None
+    _order: Array | None = None
+
+    def _own_rank(self) -> int:
+        return _cpu_process_index() if self._rank is None else self._rank
 
     @cached_property
     def _programs(self) -> _Programs:
@@ -60,13 +70,18 @@ class JaxCollectives(Collectives):
     def join(self, rendezvous: Rendezvous, row: DeviceSpec | None, index: int) -> None:
         # Its preemption service would swallow SIGTERM.
         jax.config.update("jax_enable_preemption_service", False)
+        if rendezvous.shares_device:
+            jax.config.update("jax_platforms", "cpu")
         seconds = math.ceil(rendezvous.timeout)
+        gpu = _own_gpu(rendezvous.local_rank, rendezvous.local_size)
         try:
             jax.distributed.initialize(
                 rendezvous.address(0),
                 rendezvous.size,
                 rendezvous.rank,
-                local_device_ids=_own_devices(rendezvous),
+                local_device_ids=None if gpu is None else [gpu],
+                # Its default would end a job that is suspended for 100 s. The watchdog sees deaths.
+                heartbeat_timeout_seconds=MAX_TIMEOUT,
                 cluster_detection_method="deactivate",  # It would ask a cloud's metadata service.
                 initialization_timeout=seconds,
                 shutdown_timeout_seconds=seconds,
@@ -80,21 +95,34 @@ class JaxCollectives(Collectives):
                 "polyaccel.set_backend or init_distributed before the first JAX computation."
             ) from error
         # gloo connects at the first collective, and waits only 30 s for a rank that comes later.
-        self.gather(np.zeros(8, np.uint8))
+        self._rank, self._order = rendezvous.rank, None
+        ranks = self.gather(np.array([self._rank], np.int64).view(np.uint8)).view(np.int64)[:, 0]
+        if (np.diff(ranks) < 0).any():  # Without the CPU's devices, rows come in a TPU's order.
+            self._order = np.argsort(ranks)
+
+    def identify_device(
+        self, row: DeviceSpec | None, index: int, local_rank: int, local_size: int
+    ) -> str | None:
+        gpu = _own_gpu(local_rank, local_size)
+        if gpu is None or not gpus.visible_gpus():
+            return None
+        return gpus.visible_gpus()[gpu]
 
     def leave(self) -> None:
         jax.distributed.shutdown()
+        self._rank = self._order = None
 
     def running(self) -> tuple[int, int] | None:
         if jax.distributed.is_initialized():
-            return jax.process_index(), jax.process_count()
+            return self._own_rank(), jax.process_count()
         return None
 
     def gather(self, buffer: Array) -> Array:
-        return self._programs.run(self._programs.gather, buffer)
+        rows = self._programs.run(self._programs.gather, buffer)
+        return rows if self._order is None else rows[self._order]
 
     def broadcast(self, buffer: Array, src: int) -> Array:
-        if jax.process_index() != src:
+        if self._own_rank() != src:
             buffer[:] = 0  # Adding zeros to integers keeps every bit.
         return self._programs.run(self._programs.sum, buffer.view(np.uint32)).view(np.uint8)
 
@@ -102,21 +130,33 @@ class JaxCollectives(Collectives):
         return self._programs.run(self._programs.sum, buffer)
 
     def copy(self, tensor: jax.Array) -> jax.Array:
-        return jnp.copy(tensor)  # The original's buffer may be donated later.
+        with computing_on(tensor):
+            return jnp.copy(tensor)  # The original's buffer may be donated later.
 
     def densify(self, value: jax.Array) -> jax.Array:
         if not (value.is_fully_addressable or value.is_fully_replicated):
             raise errors.InvalidTypeError(
                 "This array is sharded over the ranks, so it is global already. Reduce it with "
-                "jax.numpy, or fetch it with jax.experimental.multihost_utils.process_allgather."
+                "jax.numpy, or fetch it with polyaccel.full_state_dict."
             )
         return value
+
+    def open_key(self, value: Any, stacked: bool) -> tuple[Any, Callable[[Any], Any]] | None:
+        if not is_key(value):
+            return None
+
+        def wrap(data: Any) -> Any:
+            with computing_on(data):
+                return jax.random.wrap_key_data(data, dtype=value.dtype)
+
+        with computing_on(value):
+            return jax.random.key_data(value[None] if stacked and not value.ndim else value), wrap
 
     def like(self, array: Array, tensor: jax.Array) -> jax.Array:
         result: jax.Array
         if not tensor.committed:
             # Left uncommitted, it can still meet a global array inside jit.
-            with jax.default_device(next(iter(tensor.devices()))):
+            with without_mesh(), jax.default_device(next(iter(tensor.devices()))):
                 result = jax.device_put(array)
         elif tensor.is_fully_replicated or array.shape == tensor.shape:
             result = jax.make_array_from_callback(array.shape, tensor.sharding, array.__getitem__)
@@ -125,13 +165,21 @@ class JaxCollectives(Collectives):
         return result
 
 
-def _own_devices(rendezvous: Rendezvous) -> list[int] | None:
+def _own_gpu(local_rank: int, local_size: int) -> int | None:
     """One GPU each for ranks that share a host; a rank that has its host to itself takes all."""
-    shares_host = rendezvous.hosts.count(rendezvous.hosts[rendezvous.rank]) > 1
-    if not shares_host or os.environ.get("JAX_LOCAL_DEVICE_IDS"):
+    if local_size == 1 or os.environ.get("JAX_LOCAL_DEVICE_IDS"):
         return None
     visible = os.environ.get("CUDA_VISIBLE_DEVICES") or os.environ.get("HIP_VISIBLE_DEVICES")
-    return [0 if visible and "," not in visible else rendezvous.local_rank]
+    count = len(gpus.visible_gpus()) or (len(visible.split(",")) if visible else local_size)
+    return local_rank % count
+
+
+def _cpu_process_index() -> int:
+    """This process's rank. On a TPU, `jax.process_index()` is its place in the slice instead."""
+    try:
+        return jax.process_index("cpu")
+    except RuntimeError:  # JAX_PLATFORMS leaves the CPU out.
+        return jax.process_index()
 
 
 COLLECTIVES = JaxCollectives()

@@ -63,6 +63,7 @@ def _as_floats(buffer: Array) -> Any:
 class MindSporeCollectives(Collectives):
     summable = frozenset({np.dtype(np.float32)})
     joins_alone = True  # msrun's scheduler waits even for a lone worker.
+    needs_all_addresses = False
 
     def __init__(self) -> None:
         self._scheduler: subprocess.Popen[bytes] | None = None

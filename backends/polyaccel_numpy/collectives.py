@@ -14,6 +14,7 @@ from polyaccel.plugin import Array, DeviceSpec, errors
 from polyaccel.plugin.collectives import Collectives, Directory, Rendezvous
 
 _ADDRESS_BYTES = 512
+_SET_UP_MPI = ("mpi", "slurm", "polyaccel")
 _POLLED_BYTES = 4096
 _SPIN_SECONDS = 0.001
 
@@ -62,14 +63,6 @@ def _initialize(mpi: Any) -> None:
     mpi.COMM_WORLD.Set_errhandler(mpi.ERRORS_RETURN)
 
 
-def _wait(request: Any) -> None:
-    """MPI's own wait spins, and takes a core from the very rank that it waits for."""
-    start = time.monotonic()
-    while not request.Test():
-        waited = time.monotonic() - start
-        time.sleep(0 if waited < _SPIN_SECONDS else min(waited / 20, 0.01))
-
-
 class _Announcement:
     """Rank 0's address, by a broadcast."""
 
@@ -91,13 +84,16 @@ class _Announcement:
 
 class MpiCollectives(Collectives):
     summable = frozenset(map(np.dtype, (np.float32, np.float64, np.int64)))
+    needs_all_addresses = False
 
     _mpi: Any = None
     _world: Any = None
     _started_here = False
 
     def check_launcher(self, launcher: str) -> None:
-        if launcher not in ("mpi", "slurm", "polyaccel"):
+        # A plugin's launcher may set it up too. Under torchrun, these would be an outer one's.
+        has_pmi = launcher != "torchrun" and {"PMI_RANK", "PMIX_RANK"} & set(os.environ)
+        if launcher not in _SET_UP_MPI and not has_pmi:
             raise errors.UnsupportedError(
                 f"NumPy's ranks talk through MPI, which {launcher} does not set up. "
                 "Start them with mpiexec, srun --mpi=pmi2 or polyaccel run."
@@ -131,10 +127,19 @@ class MpiCollectives(Collectives):
     ) -> Directory:
         return _Announcement(self._start(rank, size))
 
+    def _wait(self, request: Any) -> None:
+        """MPI's own wait spins, and takes a core from the very rank that it waits for."""
+        self._pending = request  # It holds the buffers, which MPI may write even if we give up.
+        start = time.monotonic()
+        while not request.Test():
+            self.check_job()
+            waited = time.monotonic() - start
+            time.sleep(0 if waited < _SPIN_SECONDS else min(waited / 20, 0.01))
+
     def gather(self, buffer: Array) -> Array:
         rows = np.empty((self._world.size, buffer.size), np.uint8)
         if buffer.size <= _POLLED_BYTES:  # A call's first round, in which ranks wait for others.
-            _wait(self._world.Iallgather(buffer, rows))
+            self._wait(self._world.Iallgather(buffer, rows))
         else:
             self._world.Allgather(buffer, rows)
         return rows

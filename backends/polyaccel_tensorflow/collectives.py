@@ -14,6 +14,7 @@ from polyaccel.plugin import Array, DeviceSpec, errors
 from polyaccel.plugin.collectives import Collectives, Rendezvous
 from polyaccel_tensorflow import private
 from polyaccel_tensorflow.devices import grow_gpu_memory
+from polyaccel_tensorflow.replicas import refuse_in_replica
 
 # Far from the keys that a tf.distribute strategy counts up from 1.
 _FIRST_KEY = 2**30
@@ -56,6 +57,7 @@ class TensorFlowCollectives(Collectives):
 
     def __init__(self) -> None:
         self._rank, self._size, self._timeout = 0, 1, 0.0
+        self._is_guest = True
         self._keys: dict[tuple[object, ...], int] = {}
 
     def join(self, rendezvous: Rendezvous, row: DeviceSpec | None, index: int) -> None:
@@ -85,6 +87,7 @@ class TensorFlowCollectives(Collectives):
         )
         runtime.ensure_initialized()
         self.adopt(row, index, rendezvous.timeout)
+        self._is_guest = False
 
     def adopt(self, row: DeviceSpec | None, index: int, timeout: float) -> None:
         self._rank, self._size = self.running() or (0, 1)
@@ -92,6 +95,9 @@ class TensorFlowCollectives(Collectives):
 
     def set_timeout(self, timeout: float) -> None:
         self._timeout = timeout
+
+    def can_share(self, row: DeviceSpec) -> bool:
+        return True  # The collectives run on the CPU, and a GPU's memory is taken as needed.
 
     def leave(self) -> None:
         """The server cannot be stopped. It ends with the process."""
@@ -118,7 +124,8 @@ class TensorFlowCollectives(Collectives):
             "group_size": self._size,
             "group_key": _FIRST_KEY,
             "instance_key": key,
-            "timeout_seconds": self._timeout,
+            # Its clock runs on while the job is suspended, so polyaccel times what it can.
+            "timeout_seconds": self._timeout if self._is_guest or self.is_tracing() else 0,
         }
 
     def gather(self, buffer: Array) -> Array:
@@ -151,6 +158,11 @@ class TensorFlowCollectives(Collectives):
             return tf.stop_gradient(tensor)
 
     def densify(self, value: Any) -> Any:
+        refuse_in_replica(
+            "A polyaccel collective",
+            "Use tf.distribute.get_replica_context().all_reduce there, or call it outside "
+            "strategy.run.",
+        )
         if isinstance(value, tf.RaggedTensor):
             raise errors.InvalidTypeError("Pad a RaggedTensor with to_tensor() for a collective.")
         if isinstance(value, tf.SparseTensor):

@@ -7,6 +7,7 @@ keys never waits for the device.
 
 from __future__ import annotations
 
+import logging
 import os
 import socket
 from collections.abc import Sequence
@@ -19,10 +20,19 @@ import torch
 import torch.distributed as dist
 
 from polyaccel.plugin import Array, DeviceSpec, errors
-from polyaccel.plugin.collectives import Collectives, DeviceCollectives, Directory, Rendezvous
+from polyaccel.plugin.collectives import (
+    MAX_TIMEOUT,
+    Collectives,
+    DeviceCollectives,
+    Directory,
+    Rendezvous,
+)
 from polyaccel_torch.tensors import TENSORS
 
 _HOST_ENGINE = "gloo"
+_POLL = timedelta(seconds=0.25)
+# HCCL's own wait for a collective is 1836 s by default, and torch's must not be shorter.
+_LEAST_TIMEOUT = {"hccl": 1836.0}
 # What every vendor's engine takes. Other dtypes go through the host.
 _CARRIED = (torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64)
 
@@ -111,16 +121,22 @@ def _open_store(rendezvous: Rendezvous) -> Any:
     )
 
 
+def _timeout_of(engine: str, seconds: float) -> timedelta:
+    return timedelta(seconds=max(seconds, _LEAST_TIMEOUT.get(engine, 0)))
+
+
 class TorchCollectives(Collectives):
     summable = frozenset(map(np.dtype, (np.float32, np.float64, np.int64)))
     joins_alone = True  # FSDP and device meshes need a group, even of one.
     leaves_together = False
+    needs_all_addresses = False
     tracing_advice = (
         "Call it outside torch.compile, or in a function under torch.compiler.disable. "
         "data_parallel averages the gradients of a compiled model."
     )
 
     _host: Any = None
+    _default: Any = None
     _joined_for: tuple[str | None, str, int] | None = None
 
     def join(self, rendezvous: Rendezvous, row: DeviceSpec | None, index: int) -> None:
@@ -132,29 +148,64 @@ class TorchCollectives(Collectives):
         for interface, addresses in psutil.net_if_addrs().items():
             if any((entry.family, entry.address) == own for entry in addresses):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        engine = row.collectives or _HOST_ENGINE
+        if rendezvous.shares_device and not row.shareable:
+            engine = _HOST_ENGINE  # NCCL and its kin refuse two ranks on one device.
         dist.init_process_group(
-            row.collectives or _HOST_ENGINE,
+            engine,
             store=_open_store(rendezvous),
             rank=rendezvous.rank,
             world_size=rendezvous.size,
-            timeout=timedelta(seconds=rendezvous.timeout),
+            timeout=_timeout_of(engine, rendezvous.timeout),
         )
         self._joined_for = (row.collectives, row.kind, index)
         self.adopt(row, index, rendezvous.timeout)
+        # gloo's clock runs on while the job is suspended, so `check_job` does the timing.
+        self._host.set_timeout(timedelta(seconds=MAX_TIMEOUT))
 
     def adopt(self, row: DeviceSpec | None, index: int, timeout: float) -> None:
         self._host = dist.new_group(backend=_HOST_ENGINE, timeout=timedelta(seconds=timeout))
-        self.on_device = None
+        self._default, self.on_device = dist.group.WORLD, None
         if row is None or row.collectives in (None, _HOST_ENGINE):
             return
         if str(row.collectives) in str(dist.get_backend_config()):
             self.on_device = _OnDevice(row.native(index))
 
     def set_timeout(self, timeout: float) -> None:
-        self._host.set_timeout(timedelta(seconds=timeout))
+        if self._joined_for is None:  # The default group is not ours.
+            self._host.set_timeout(timedelta(seconds=timeout))
+            return
+        engine = str(dist.get_backend())
+        try:
+            self._default.set_timeout(_timeout_of(engine, timeout))
+        except RuntimeError as error:
+            logging.getLogger("polyaccel").warning(
+                "%s keeps the timeout that it joined with (%s). Set POLYACCEL_TIMEOUT.",
+                engine,
+                error,
+            )
+
+    def is_still_adopted(self) -> bool:
+        return self._default is not None and self._default is dist.group.WORLD
+
+    def can_share(self, row: DeviceSpec) -> bool:
+        return dist.is_available() and row.kind in dist.Backend.backend_capability[_HOST_ENGINE]
+
+    def identify_device(
+        self, row: DeviceSpec | None, index: int, local_rank: int, local_size: int
+    ) -> str | None:
+        try:
+            properties = getattr(torch, row.kind if row else "").get_device_properties(index)
+        except Exception:  # A vendor's module may lack it, or raise anything.
+            return None
+        # Some drivers give all their devices one UUID, so it is trusted only beside the slot.
+        names = ("uuid", "pci_domain_id", "pci_bus_id", "pci_device_id")
+        if not all(hasattr(properties, name) for name in names):
+            return None
+        return " ".join(str(getattr(properties, name)) for name in names)
 
     def leave(self) -> None:
-        self._host = self.on_device = self._joined_for = None
+        self._host = self._default = self.on_device = self._joined_for = None
         if dist.is_initialized():
             dist.destroy_process_group()
 
@@ -171,24 +222,35 @@ class TorchCollectives(Collectives):
     ) -> Directory:
         return _AgentStore(host, port, timeout)
 
+    def _wait(self, work: Any) -> None:
+        while True:
+            try:
+                work.wait(_POLL)
+                return
+            except RuntimeError:
+                if work.is_completed():
+                    break
+            self.check_job()
+        work.wait()  # Raises, if it failed.
+
     def gather(self, buffer: Array) -> Array:
         rows = np.empty((self._host.size(), buffer.size), np.uint8)
         parts = [torch.from_numpy(row) for row in rows]
-        self._host.allgather([parts], [torch.from_numpy(buffer)]).wait()
+        self._wait(self._host.allgather([parts], [torch.from_numpy(buffer)]))
         return rows
 
     def gather_to_main(self, buffer: Array) -> Array:
         rows = np.empty((0 if self._host.rank() else self._host.size(), buffer.size), np.uint8)
         parts = [torch.from_numpy(row) for row in rows]
-        dist.gather(torch.from_numpy(buffer), parts or None, 0, group=self._host)
+        self._wait(dist.gather(torch.from_numpy(buffer), parts or None, 0, self._host, True))
         return rows
 
     def broadcast(self, buffer: Array, src: int) -> Array:
-        dist.broadcast(torch.from_numpy(buffer), src, group=self._host)
+        self._wait(dist.broadcast(torch.from_numpy(buffer), src, self._host, async_op=True))
         return buffer
 
     def sum(self, buffer: Array) -> Array:
-        dist.all_reduce(torch.from_numpy(buffer), group=self._host)
+        self._wait(dist.all_reduce(torch.from_numpy(buffer), group=self._host, async_op=True))
         return buffer
 
     def copy(self, tensor: torch.Tensor) -> torch.Tensor:

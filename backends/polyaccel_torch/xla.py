@@ -7,11 +7,17 @@ from typing import Any
 
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from polyaccel.plugin import MemoryStats
+from polyaccel.plugin import MemoryStats, errors
 from polyaccel_torch.row import TorchDevice
 
 _RUNTIME = os.environ.get("PJRT_DEVICE") or "CPU"
 _ON_CPU = _RUNTIME == "CPU"
+_LOCAL_SIZES = (
+    *("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"),
+    *("PMI_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE"),
+)
+# torch_xla sets the first when it divides the chips itself.
+_DIVIDE_CHIPS = ("PJRT_LOCAL_PROCESS_RANK", "TPU_VISIBLE_CHIPS", "NEURON_RT_VISIBLE_CORES")
 
 
 def _xla() -> Any:
@@ -33,8 +39,23 @@ def _run_after_each_step(index: int) -> None:
     register_optimizer_step_post_hook(lambda *_: _run_pending(wait=False))
 
 
+def _check_chips_are_divided() -> None:
+    """Left alone, each process opens all of its host's chips, and the second finds them taken."""
+    has_neighbours = any(
+        os.environ.get(name, "1").strip() not in ("", "1") for name in _LOCAL_SIZES
+    )
+    if has_neighbours and not any(map(os.environ.get, _DIVIDE_CHIPS)):
+        raise errors.UnsupportedError(
+            f"Every rank of this host would open all of its {_RUNTIME} chips. Start one rank for "
+            "each host, give each rank its own TPU_VISIBLE_CHIPS, or start the ranks with "
+            "torch_xla.launch."
+        )
+
+
 class _Xla(TorchDevice):
     def load(self) -> None:
+        if not _ON_CPU:
+            _check_chips_are_divided()
         super().load()
         # Otherwise the CPU runtime's maximum skips a NaN, and a check for one finds nothing.
         flags = os.environ.get("XLA_FLAGS", "")

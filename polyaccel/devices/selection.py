@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from typing import Any
 
 from polyaccel.base.probing import probe
 from polyaccel.devices import seed_replay
+from polyaccel.devices.assignment import CrowdedError, choose_index
 from polyaccel.devices.request import (
     ARGUMENT,
     AUTO,
@@ -24,18 +24,20 @@ from polyaccel.devices.request import (
 from polyaccel.errors import (
     DeviceUnavailableError,
     FrameworkUnavailableError,
-    InvalidValueError,
     UnknownDeviceError,
 )
-from polyaccel.job import joining
+from polyaccel.job import joining, sharing
+from polyaccel.job.children import mark_as_rank
+from polyaccel.job.group import get_world
 from polyaccel.job.layout import CHOICE
-from polyaccel.launchers.detect import detect
-from polyaccel.launchers.record import Launch
+from polyaccel.job.state import JOB
 from polyaccel.plugin import DeviceSpec, Framework
 from polyaccel.plugin.device import check_capability
 from polyaccel.registry import table
 
 _log = logging.getLogger("polyaccel")
+# What the default parts cannot do, whatever a row claims.
+_PART_FOR = {"autocast": "precision", "collectives": "collectives"}
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,8 @@ class Backend:
     def supports(self, capability: str) -> bool:
         """Whether the device has the capability. An unknown name raises."""
         check_capability(capability)
+        if capability in _PART_FOR and not self.impl.has_part(_PART_FOR[capability]):
+            return False
         return self.row.supports(capability, self.index)
 
     def __str__(self) -> str:
@@ -106,7 +110,9 @@ def _select(framework: str | None, device: object) -> Backend:
         request = choose_device(impl, device)
         backend = _open(impl, request)
         backend.row.bind(backend.index)
+        mark_as_rank()
         _current, CHOICE.device = backend, (impl, backend.row)
+        impl.devices.after_selection()
         return backend
 
 
@@ -188,23 +194,26 @@ def explain() -> tuple[Backend, str, str]:
     """What `set_backend()` would select, and the settings that chose framework and device."""
     impl, source = choose_framework()
     request = choose_device(impl, None)
-    return _open(impl, request), source, request.source
+    return _open(impl, request, may_wait=False), source, request.source
 
 
-def _open(framework: Framework, request: DeviceRequest) -> Backend:
+def _open(framework: Framework, request: DeviceRequest, may_wait: bool = True) -> Backend:
     """Make the device that `request` means ready for use, or say why it is not there."""
     framework.load()
+    table.load_before_start(framework, request.kind)
     joining.join_before_start(framework)  # Probing a device starts the framework.
     if request.kind == AUTO:
-        row = _best_row(framework)
+        row, index = _best_device(framework, request, may_wait)
     else:
         try:
             row = table.get_row(framework, request.kind)
         except UnknownDeviceError as error:
             raise UnknownDeviceError(f"{error} (Set by {request.source}.)") from None
+        if framework in JOB.kept_on_host and not row.is_host:
+            raise sharing.refusal(framework, row.kind, JOB.kept_on_host[framework])
         if reason := row.why_unavailable():
             raise _unavailable(framework, request, reason)
-    index = _choose_index(framework, row, request, detect(os.environ))
+        index = choose_index(framework, row, request, may_wait)
     with _lock:
         if (row, index) not in _prepared:
             if row.setup:
@@ -219,15 +228,28 @@ def rows_in_use(framework: Framework) -> set[DeviceSpec]:
     return {row for row, _ in _prepared if row.framework == framework.name}
 
 
-def _best_row(framework: Framework) -> DeviceSpec:
+def _best_device(
+    framework: Framework, request: DeviceRequest, may_wait: bool
+) -> tuple[DeviceSpec, int]:
+    crowding = JOB.kept_on_host.get(framework)
     for row in table.rows(framework):
-        if row.priority is None:
+        if row.priority is None or (framework in JOB.kept_on_host and not row.is_host):
             continue
-        absence = probe(row)
-        if absence is None:
-            return row
-        if absence.broken:
-            _log.warning("%s cannot use %r: %s.", framework.name, row.kind, absence.reason)
+        if absence := probe(row):
+            if absence.broken:
+                _log.warning("%s cannot use %r: %s.", framework.name, row.kind, absence.reason)
+            continue
+        try:
+            index = choose_index(framework, row, request, may_wait)
+        except CrowdedError as error:
+            crowding = str(error)
+            continue
+        if crowding and get_world().local_rank == 0:
+            sharing.warn_once(
+                f"{crowding}, which {framework.name} cannot share, so the ranks run on "
+                f"{row.kind}. To use the accelerator, start one rank for each device."
+            )
+        return row, index
     raise DeviceUnavailableError(
         f"{framework.name} has no usable device. Run `polyaccel doctor` for each one's reason."
     )
@@ -256,41 +278,6 @@ def _unavailable(
     return DeviceUnavailableError(
         f"{framework.name} cannot use {str(request)!r}{source}: {reason.rstrip('.')}. {way_out}"
     )
-
-
-def _choose_index(
-    framework: Framework, row: DeviceSpec, request: DeviceRequest, launch: Launch
-) -> int:
-    count = row.count()
-    seen = f"this process sees {count} {row.kind} device{'s' * (count != 1)}"
-    listed = os.environ.get(row.visible_devices) if row.visible_devices else None
-    if listed is not None:
-        seen += f" ({row.visible_devices}={listed!r}, numbered from 0)"
-    if request.index is None:
-        # A launcher may show each rank its own device alone, whatever the local rank.
-        if row.is_host or count == 1:
-            return 0
-        # A rank table gives physical numbers, which hold only while no device is hidden.
-        if launch.device_index is not None and launch.device_index < count and listed is None:
-            return launch.device_index
-        if launch.local_rank < count:
-            return launch.local_rank
-        raise DeviceUnavailableError(
-            f"Local rank {launch.local_rank} has no device of its own: {seen}. "
-            f"Start at most {count} ranks on this host."
-        )
-    shared = launch.local_rank > 0 or (launch.local_size or 1) > 1
-    if request.source == DEVICE_VARIABLE and shared and not row.is_host:
-        raise InvalidValueError(
-            f"{DEVICE_VARIABLE}={request} would put every rank of this host on one device. "
-            f"Set {DEVICE_VARIABLE}={request.kind}, and each rank takes its own."
-        )
-    if request.index >= count:
-        raise DeviceUnavailableError(
-            f"{framework.name} cannot use {str(request)!r} (set by {request.source}): {seen}. "
-            f"Use an index below {count}, or none."
-        )
-    return request.index
 
 
 def get_device() -> Any:

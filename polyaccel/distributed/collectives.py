@@ -17,6 +17,7 @@ from polyaccel.base.tracing import untraced
 from polyaccel.distributed import reduction
 from polyaccel.distributed.agreement import INLINE_BYTES, Signature, exchange
 from polyaccel.distributed.join import active_group
+from polyaccel.distributed.keys import flatten_keys
 from polyaccel.distributed.packing import (
     Leaf,
     by_dtype,
@@ -40,7 +41,8 @@ def all_reduce(tree: _T, op: Literal["sum", "mean", "max", "min"] = "sum") -> _T
     """Combine each leaf with the same leaf of every other rank.
 
     Args:
-        tree: Tensors, Python numbers and None, in any containers. It is not changed.
+        tree: Tensors, Python numbers and None, in any containers. It is not changed. Random keys
+            stay as they are.
         op: "sum", "mean", "max" or "min".
 
     Returns:
@@ -53,7 +55,7 @@ def all_reduce(tree: _T, op: Literal["sum", "mean", "max", "min"] = "sum") -> _T
     call, group = f"all_reduce(op={op!r})", active_group()
     if op not in reduction.OPS:
         _refuse(group, call, f"Unknown op {op!r}. {suggest(str(op), reduction.OPS)}")
-    flat = trees.flatten(tree)
+    flat = flatten_keys(tree, "keep")
     if tracer := _tracer(group, flat.leaves):
         return _rebuilt(tree, flat, _reduce_traced(call, group, tracer, flat, op))
     results = list(flat.leaves)
@@ -98,7 +100,7 @@ def all_gather(tree: Any, *, pad_value: float | None = None) -> Any:
         pad_value: With it the other axes may differ too, as token sequences do. Each is padded
             at its end, to the longest.
     """
-    call, group, flat = "all_gather", active_group(), trees.flatten(tree)
+    call, group, flat = "all_gather", active_group(), flatten_keys(tree, "stack")
     if isinstance(pad_value, np.generic):
         pad_value = pad_value.item()
     if pad_value is not None:
@@ -146,7 +148,7 @@ def all_gather(tree: Any, *, pad_value: float | None = None) -> Any:
 @untraced
 def broadcast(tree: _T, src: int = 0) -> _T:
     """A like tree that holds the values of rank `src`. Keys, shapes and dtypes must match."""
-    group, flat = active_group(), trees.flatten(tree)
+    group, flat = active_group(), flatten_keys(tree, "send")
     src = _check_source("broadcast", src, group)
     call = f"broadcast(src={src})"
     if tracer := _tracer(group, flat.leaves):

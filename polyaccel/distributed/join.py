@@ -8,11 +8,12 @@ from polyaccel.devices import selection
 from polyaccel.devices.request import choose_device, choose_framework
 from polyaccel.errors import DistributedError, InvalidValueError
 from polyaccel.job import joining
-from polyaccel.job.group import find_running, get_world, is_child_of_rank, live_group
+from polyaccel.job.children import is_child_of_rank
+from polyaccel.job.group import find_running, get_world, live_group
 from polyaccel.job.layout import CHOICE, VARIABLE, find_layout, parse_argument
 from polyaccel.job.state import JOB, Group
 from polyaccel.job.topology import World, laid_out
-from polyaccel.launchers.detect import detect
+from polyaccel.launchers.detect import ALONE, detect
 from polyaccel.registry import table
 
 
@@ -79,7 +80,8 @@ def join_alone() -> None:
     if get_world().size == 1 and live_group() is None:
         backend = selection.get_backend()
         timeout = joining.read_timeout(None)
-        joining.join(detect(os.environ), backend.impl, backend.row, backend.index, timeout)
+        launch = ALONE if is_child_of_rank() else detect(os.environ)
+        joining.join(launch, backend.impl, backend.row, backend.index, timeout)
 
 
 def active_group() -> Group | None:

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 _TOLERANCE = 0.01
 _ADVICE = (
     "Every rank must run each loop, even next(iter(loader)), with the same data and arguments. "
-    "For a loop on one rank alone, or over a rank's own data, pass shard=False."
+    "For data that is split by rank already, pass presharded=True. For a loop on one rank alone, "
+    "pass shard=False."
 )
 
 
@@ -45,9 +46,9 @@ class Matcher:
                 f"or called shutdown(), without reading its own. {_ADVICE}"
             )
         differences = [
-            f"{name} is {value} on rank {low}, but {theirs.settings[name]} on rank {high}"
+            f"{name} is {value} on rank {low}, but {theirs.settings.get(name)} on rank {high}"
             for name, value in ours.settings.items()
-            if value != theirs.settings[name]
+            if value != theirs.settings.get(name)
         ]
         if differences:
             return f"The ranks' Loaders disagree: {'; '.join(differences)}. {_ADVICE}"
@@ -56,6 +57,6 @@ class Matcher:
         if any(abs(a - b) > slack for a, b in zip(mine, other, strict=True)):
             return (
                 f"The Loaders of ranks {low} and {high} hold different samples, or hold them in "
-                f"different orders. Give a random split the same seed on every rank. {_ADVICE}"
+                f"different orders. Seed a random split or shuffle alike on all ranks. {_ADVICE}"
             )
         return None

@@ -2,7 +2,8 @@
 
 In order: a background save is waited for, and its failure makes the exit code 1. A rank whose
 script failed tells the others, which ends them. A rank that is done leaves the group, and may have
-to wait for the others. If the job has failed, the process ends with the job's exit code.
+to wait for the others. If the job has failed, the process ends with the job's exit code. A
+forked child of a rank skips the engines' handlers. As a guest, polyaccel has only the save's hook.
 """
 
 from __future__ import annotations
@@ -10,13 +11,14 @@ from __future__ import annotations
 import atexit
 import functools
 import logging
+import opcode
 import os
 import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any, NoReturn
 
 
@@ -26,6 +28,7 @@ class _Hooks:
     report_failure: Callable[[BaseException, int], None] | None = None
     leave_group: Callable[[], int] | None = None
     finalizer_pid: int | None = None
+    child_exit_code: Callable[[], int] | None = None  # Set in a forked child.
 
 
 _hooks = _Hooks()
@@ -46,6 +49,8 @@ def watch_group(report: Callable[[BaseException, int], None], leave: Callable[[]
     if _hooks.report_failure is None:
         _watch_exceptions()
         _watch_sys_exit()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=_watch_forked_child)
     _hooks.report_failure, _hooks.leave_group = report, leave
     run_first()
 
@@ -79,6 +84,35 @@ def _at_exit() -> None:
         _report(_uncaught())  # The script may have replaced the excepthook.
         if code := _hooks.leave_group():
             exit_now(code)
+    if _hooks.child_exit_code:
+        # The engines would hang on threads that were not forked, or leave in the parent's name.
+        exit_now(_hooks.child_exit_code())
+
+
+def _watch_forked_child() -> None:
+    """Follow the outermost frame of a child, to learn the code that it is to exit with."""
+    frame = sys._getframe()
+    forker = frame.f_back.f_globals.get("__name__", "") if frame.f_back else "subprocess"
+    if forker.partition(".")[0] in ("multiprocessing", "subprocess"):
+        _hooks.child_exit_code = None  # Their children never reach the exit handlers.
+        return
+    while frame.f_back:
+        frame = frame.f_back
+    codes = [0]
+
+    def trace(_: FrameType, event: str, details: Any) -> Any:
+        if event == "exception":
+            codes[0] = _code_of(details[1])
+        return trace
+
+    def exit_code() -> int:
+        has_returned = opcode.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
+        return 0 if has_returned else codes[0]
+
+    frame.f_trace, frame.f_trace_lines = trace, False
+    if sys.gettrace() is None:
+        sys.settrace(lambda *_: None)  # No frame is traced without a global function.
+    _hooks.child_exit_code = exit_code
 
 
 def _at_child_exit() -> None:

@@ -5,24 +5,22 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 
-from polyaccel.base.arguments import read_variable
 from polyaccel.errors import DistributedError, UnsupportedError
 from polyaccel.job.batch_check import Batch
+from polyaccel.job.children import is_separate_script, mark_as_rank
 from polyaccel.job.state import JOB, Group
 from polyaccel.job.topology import Topology, World, find_topology
-from polyaccel.launchers.detect import detect
-from polyaccel.launchers.record import Launch
+from polyaccel.launchers.detect import ALONE, detect
 from polyaccel.plugin import Framework
+from polyaccel.plugin.launchers import Launch
 from polyaccel.registry import table
-
-JOINED_VARIABLE = "POLYACCEL_JOINED"
 
 
 def get_world() -> World:
     """This process's place. Before the ranks have joined, it is what the launcher says."""
     if group := live_group():
         return group.world
-    launch = detect(os.environ)
+    launch = own_launch()
     framework = find_running()
     place = framework.collectives.running() if framework else None
     return world_of(launch, *(place or (launch.rank, launch.size)))
@@ -61,9 +59,11 @@ def shutdown() -> None:
     group = JOB.own_group()
     if group is None:
         return
-    if group.watchdog.failure:
-        return  # Called from a `finally`: the engine would wait for ranks that are gone.
-    group.watchdog.leave(any(one.collectives.leaves_together for one in group.joined))
+    if group.hosts is not None:
+        if group.watchdog.failure:
+            return  # Called from a `finally`: the engine would wait for ranks that are gone.
+        group.watchdog.leave(any(one.collectives.leaves_together for one in group.joined))
+        JOB.peers = {}
     for framework in reversed(group.joined):
         framework.collectives.leave()
     group.watchdog.close()
@@ -79,8 +79,19 @@ def announce(batch: Batch) -> None:
                 "Pass shard=False to read all of it, or call shutdown() later."
             )
         JOB.early_batches.append(batch)
+        mark_as_rank()
     elif group := JOB.own_group():
         group.watchdog.announce(batch)
+
+
+def own_launch() -> Launch:
+    """What the launcher says, and what the roll call has added to it."""
+    launch, place = ALONE if is_separate_script() else detect(os.environ), JOB.place
+    if place is None or launch.size == 1:
+        return launch
+    if not launch.knows_local_rank:
+        launch = launch._replace(local_rank=place.local_rank)
+    return launch._replace(local_size=launch.local_size or place.local_size)
 
 
 def world_of(launch: Launch, rank: int, size: int) -> World:
@@ -102,22 +113,12 @@ def find_running() -> Framework | None:
 def live_group() -> Group | None:
     """The group, if the ranks have joined and it still runs."""
     group = JOB.group
-    if group and group.hosts is None and not group.engine.running():
-        shutdown()  # The script has destroyed its own group.
+    if group and group.hosts is None and not group.engine.is_still_adopted():
+        shutdown()  # Its owner has destroyed it, and may have started another.
     return JOB.group
 
 
-def mark_as_rank(launch: Launch) -> None:
-    """Record in the environment that this process has joined, for `is_child_of_rank`."""
-    os.environ[JOINED_VARIABLE] = f"{os.getpid()} {_identity(launch)}"
-
-
-def is_child_of_rank() -> bool:
-    """A data-loading worker inherits the launcher's variables, but must not join."""
-    pid, _, identity = (read_variable(JOINED_VARIABLE) or "").partition(" ")
-    return pid != str(os.getpid()) and identity == _identity(detect(os.environ))
-
-
-def _identity(launch: Launch) -> str:
-    """Tells a rank's child from a rank of another job, which that child may launch."""
-    return f"{launch.rank}/{launch.size}:{launch.port}:{launch.job}"
+def is_guest() -> bool:
+    """Whether something else has started the group, and so owns the process."""
+    group = live_group()
+    return group.hosts is None if group else find_running() is not None

@@ -4,32 +4,31 @@ from __future__ import annotations
 
 import os
 from contextlib import suppress
+from functools import partial
 from numbers import Real
+from typing import Any
+
+import numpy as np
+import xxhash
 
 from polyaccel.base.arguments import read_variable
 from polyaccel.errors import DistributedError, InvalidValueError, UnsupportedError
-from polyaccel.job import exit_policy
+from polyaccel.job import exit_policy, sharing
 from polyaccel.job.calls import current_call
-from polyaccel.job.group import (
-    find_running,
-    is_child_of_rank,
-    live_group,
-    mark_as_rank,
-    shutdown,
-    world_of,
-)
-from polyaccel.job.rollcall import addresses, call_roll
+from polyaccel.job.children import is_child_of_rank, mark_as_rank
+from polyaccel.job.group import find_running, live_group, own_launch, shutdown, world_of
+from polyaccel.job.monitor.inquiry import POLL_SECONDS
+from polyaccel.job.monitor.rollcall import Place, call_roll
+from polyaccel.job.monitor.watchdog import Watchdog
 from polyaccel.job.state import JOB, Group
-from polyaccel.job.topology import World
-from polyaccel.job.watchdog import POLL_SECONDS, Watchdog
 from polyaccel.launchers.detect import detect
-from polyaccel.launchers.record import LOOPBACK, Launch, free_port
+from polyaccel.launchers.record import free_port
 from polyaccel.plugin import DeviceSpec, Framework
-from polyaccel.plugin.collectives import Directory, Rendezvous
+from polyaccel.plugin.collectives import MAX_TIMEOUT, Directory, Rendezvous
+from polyaccel.plugin.launchers import Launch
 from polyaccel.registry import table
 
 DEFAULT_TIMEOUT = 1800.0
-MAX_TIMEOUT = 2_000_000  # Engines hold milliseconds in 32 bits.
 # The watchdog names the rank at fault, so it should time out before the engine.
 ENGINE_SLACK = 2 * POLL_SECONDS
 
@@ -47,7 +46,7 @@ def join(
         _adopt(launch, other, None, 0, timeout)
     elif launch.size > 1 or engine.joins_alone:
         engine.check_launcher(launch.name or "")
-        group = _connect(launch, framework, timeout)
+        group = _connect(launch, framework, row, timeout)
         try:
             _join_engine(group, framework, row, index)
         except Exception as error:
@@ -78,26 +77,44 @@ def follow_selection(framework: Framework, row: DeviceSpec, index: int) -> None:
         if engine.serves(row, index):
             group.framework = framework
             return
-        group.watchdog.exchange("set_backend", None)
+        group.watchdog.exchange("set_backend", None, len)
         engine.leave()
         group.joined.remove(framework)
     if group.world.size > 1 or engine.joins_alone:
         _join_engine(group, framework, row, index)
 
 
-def _connect(launch: Launch, framework: Framework, timeout: float) -> Group:
+def find_place(row: DeviceSpec) -> Place | None:
+    """Who shares this host and its devices. It calls the roll, unless this process must not."""
+    launch = detect(os.environ)
+    if JOB.place is None and not (JOB.group or find_running() or is_child_of_rank()):
+        _call_roll(launch, row, read_timeout(None))
+    return JOB.place
+
+
+def _call_roll(launch: Launch, row: DeviceSpec | None, timeout: float) -> None:
+    if launch.size == 1:
+        JOB.place = Place()
+        return
+    directory, view = _open_directory(launch, timeout), sharing.view_of(launch, row)
+    JOB.peers, JOB.place = call_roll(launch, _joining(), timeout, directory, view)
+
+
+def _connect(launch: Launch, framework: Framework, row: DeviceSpec | None, timeout: float) -> Group:
     """Connect to the other ranks and watch them. No engine runs yet."""
-    peers = {}
-    if launch.size > 1:
-        peers = call_roll(launch, timeout, _open_directory(launch, timeout))
-    watchdog = Watchdog(launch.rank, launch.size, timeout, peers)
+    if not JOB.peers:  # Otherwise choosing a device has called the roll.
+        _call_roll(launch, row, timeout)
+    assert JOB.place is not None
+    watchdog = Watchdog(launch.rank, launch.size, timeout, JOB.peers)
+    hosts = [JOB.place.main_address, *[""] * (launch.size - 1)]
+    hosts[launch.rank] = JOB.place.address
+    JOB.group = Group(world_of(own_launch(), launch.rank, launch.size), watchdog, framework, hosts)
+    JOB.group.own_port = launch.own_port
+    exit_policy.watch_group(_report_failure, _leave_at_exit)
+    mark_as_rank(has_joined=True)
     while JOB.early_batches:
         watchdog.announce(JOB.early_batches.pop(0))
-    hosts = watchdog.exchange(_joining(), None if launch.rank else addresses(peers))[0]
-    group = _enter(world_of(launch, launch.rank, launch.size), watchdog, framework, hosts)
-    group.own_port = launch.own_port
-    mark_as_rank(launch)
-    return group
+    return JOB.group
 
 
 def _join_engine(group: Group, framework: Framework, row: DeviceSpec | None, index: int) -> None:
@@ -108,43 +125,91 @@ def _join_engine(group: Group, framework: Framework, row: DeviceSpec | None, ind
             "or set POLYACCEL_DEVICE to another device."
         )
     engine.check_launcher(world.launcher or "")
-    hosts = group.hosts or [LOOPBACK]
-    port = (not group.joined and group.own_port) or free_port(hosts[world.rank])
+    assert JOB.place is not None
+    launch, address = own_launch(), JOB.place.address
+    port = (not group.joined and group.own_port) or free_port(address)
     name = f"{framework.name} ({row.collectives})" if row and row.collectives else framework.name
-    choices = watchdog.exchange(_joining(), [name, port])
-    for rank, (other, _) in enumerate(choices):
-        if other != choices[0][0]:
-            raise DistributedError(
-                f"Rank 0 selected {choices[0][0]}, but rank {rank} selected {other}. "
-                "Every rank must use the same framework and kind of device."
-            )
+    device = sharing.device_id(launch, framework, row, index) if world.size > 1 else None
+    combine = partial(plan_engine, needs_all=engine.needs_all_addresses)
+    plan = watchdog.exchange(_joining(), [name, address, port, device], combine)
+    if plan["error"]:
+        raise DistributedError(plan["error"])
+    if plan["pair"]:
+        _allow_sharing(framework, row, plan["pair"], world.is_main)
+    unknown = world.size - len(plan["hosts"])
+    hosts, ports = plan["hosts"] + [""] * unknown, plan["ports"] + [0] * unknown
+    hosts[world.rank], ports[world.rank] = address, port
     rendezvous = Rendezvous(
         world.launcher or "",
         world.rank,
         world.size,
         world.local_rank,
         hosts,
-        [port for _, port in choices],
+        ports,
         watchdog.timeout + ENGINE_SLACK,
+        launch.local_size or 1,
+        bool(plan["pair"]),
     )
+    engine.check_job = watchdog.check
     with watchdog.step(_joining()):
         engine.join(rendezvous, row, index)
     group.joined.append(framework)
     group.framework = framework
-    watchdog.exchange(_joining(), None)
+    watchdog.exchange(_joining(), None, len)
     exit_policy.run_first()
+
+
+def plan_engine(choices: list[Any], needs_all: bool) -> dict[str, Any]:
+    """On rank 0: what every rank must hear of the others' engines, addresses and devices.
+
+    Unless the engine needs every address, its size does not grow with the job.
+    """
+    names, hosts, ports, devices = map(list, zip(*choices, strict=True))
+    other = next((rank for rank, name in enumerate(names) if name != names[0]), None)
+    error = other and (
+        f"Rank 0 selected {names[0]}, but rank {other} selected {names[other]}. "
+        "Every rank must use the same framework and kind of device."
+    )
+    known = slice(None if needs_all else 1)
+    pair = sharing.find_pair(devices)
+    return {"error": error, "hosts": hosts[known], "ports": ports[known], "pair": pair}
+
+
+def _allow_sharing(
+    framework: Framework, row: DeviceSpec | None, pair: list[int], is_main: bool
+) -> None:
+    ranks = f"Ranks {pair[0]} and {pair[1]}"
+    if row is None:  # The engine starts without accelerators, and selection says what follows.
+        JOB.kept_on_host[framework] = f"{ranks} would have the same accelerator"
+    elif not sharing.can_share(framework, row):
+        raise sharing.refusal(framework, row.kind, f"{ranks} have the same {row.kind} device")
+    elif is_main:
+        route = "" if row.shareable else ", so the ranks' tensors travel through the host"
+        sharing.warn_of_sharing(f"{ranks} share one {row.kind} device{route}")
 
 
 def _adopt(
     launch: Launch, framework: Framework, row: DeviceSpec | None, index: int, timeout: float
 ) -> None:
-    rank, size = framework.collectives.running() or (0, 1)
-    watchdog = Watchdog(rank, size, timeout, {})
+    """Become a guest in a group that something else started, whose process is not ours to end."""
+    engine = framework.collectives
+    rank, size = engine.running() or (0, 1)
+    watchdog = Watchdog(rank, size, timeout, {}, is_guest=True)
     if JOB.group:
         JOB.group.watchdog.close()
-    _enter(world_of(launch, rank, size), watchdog, framework, None)
+    JOB.group = Group(world_of(own_launch(), rank, size), watchdog, framework, None)
+    JOB.early_batches.clear()
+    mark_as_rank(has_joined=True)
+    engine.check_job = watchdog.check
     with watchdog.step(_joining()):
-        framework.collectives.adopt(row, index, timeout + ENGINE_SLACK)
+        engine.adopt(row, index, timeout + ENGINE_SLACK)
+        if row is None or row.is_host or size == 1:
+            return
+        device = sharing.device_id(launch, framework, row, index)
+        digest = np.array([xxhash.xxh3_64_intdigest(device.encode()) if device else 0], np.uint64)
+        digests = engine.gather(digest.view(np.uint8)).view(np.uint64).reshape(-1).tolist()
+    if (pair := sharing.find_pair(digests)) and rank == 0:
+        sharing.warn_of_sharing(f"Ranks {pair[0]} and {pair[1]} share one {row.kind} device")
 
 
 def _open_directory(launch: Launch, timeout: float) -> Directory | None:
@@ -184,14 +249,6 @@ def read_timeout(timeout: float | None) -> float:
 
 def _summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"[:1000]
-
-
-def _enter(
-    world: World, watchdog: Watchdog, framework: Framework, hosts: list[str] | None
-) -> Group:
-    JOB.group = Group(world, watchdog, framework, hosts)
-    exit_policy.watch_group(_report_failure, _leave_at_exit)
-    return JOB.group
 
 
 def _report_failure(error: BaseException, code: int) -> None:

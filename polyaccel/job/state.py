@@ -6,8 +6,10 @@ import os
 from dataclasses import dataclass, field
 
 from polyaccel.job.batch_check import Batch
+from polyaccel.job.monitor.peers import Peer
+from polyaccel.job.monitor.rollcall import Place
+from polyaccel.job.monitor.watchdog import Watchdog
 from polyaccel.job.topology import World
-from polyaccel.job.watchdog import Watchdog
 from polyaccel.plugin import Framework
 from polyaccel.plugin.collectives import Collectives
 
@@ -19,7 +21,7 @@ class Group:
     world: World
     watchdog: Watchdog
     framework: Framework
-    hosts: list[str] | None  # None if the user started the group.
+    hosts: list[str] | None  # Rank 0's address and this rank's. None for a guest.
     own_port: int | None = None
     joined: list[Framework] = field(default_factory=list)  # The engines that are ours to stop.
     pid: int = field(default_factory=os.getpid)
@@ -35,6 +37,11 @@ class Job:
 
     group: Group | None = None
     was_shut_down: bool = False
+    rank_pid: int | None = None  # The process that is the rank, which a forked child is not.
+    peers: dict[int, Peer] = field(default_factory=dict)  # From the roll call, as is `place`.
+    place: Place | None = None
+    # Frameworks that were started without their accelerators, and why.
+    kept_on_host: dict[Framework, str] = field(default_factory=dict)
     early_batches: list[Batch] = field(default_factory=list)  # Read before the ranks joined.
 
     def own_group(self) -> Group | None:
@@ -46,8 +53,10 @@ JOB = Job()
 
 
 def _close_inherited_connections() -> None:
-    if JOB.group:
-        JOB.group.watchdog.disconnect()
+    # Left open in a forked child, they would hide its parent's death.
+    for peer in JOB.peers.values():
+        peer.socket.close()
+    JOB.peers = {}
 
 
 if hasattr(os, "register_at_fork"):

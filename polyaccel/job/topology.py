@@ -15,8 +15,8 @@ class World:
         rank: This process, from 0.
         size: The number of ranks.
         local_rank: This process among those on its host.
-        launcher: "torchrun", "polyaccel", "mpi", "slurm", "ascend", "tf_config" or "msrun";
-            None without one.
+        launcher: "torchrun", "polyaccel", "mpi", "slurm", "ascend", "tf_config", "msrun", "jax",
+            "tpu" or a plugin's name; None without one.
         ranks_per_batch: How many ranks in a row get the same data, as those do that split
             layers under tensor parallelism.
     """

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from polyaccel.errors import InvalidValueError, UnsupportedError
-from polyaccel.launchers.record import Launch, is_loopback
+from polyaccel.launchers.record import is_loopback
+from polyaccel.plugin.launchers import Launch
 
 MAX_TABLE_BYTES = 64 * 2**20
 
@@ -18,8 +19,8 @@ class TableEntry(NamedTuple):
     """A rank's place in a rank table, and the host of rank 0."""
 
     local_rank: int
-    local_size: int
     device_index: int
+    host_devices: tuple[int, ...]
     host: str
 
 
@@ -85,21 +86,23 @@ def _entries(source: str, path: str, version: tuple[int, int]) -> dict[int, Tabl
             for device in _field(source, server, "device", list)
         )
         host = str(server.get("host_ip") or _field(source, server, "server_id")).strip()
+        numbers = tuple(number for _, number in devices)
         for local_rank, (rank, device_index) in enumerate(devices):
             if rank in entries:
                 raise InvalidValueError(f"{source} lists rank_id {rank} twice.")
-            entries[rank] = TableEntry(local_rank, len(devices), device_index, host)
+            entries[rank] = TableEntry(local_rank, device_index, numbers, host)
     for rank in range(len(entries)):
         if rank not in entries:
             raise InvalidValueError(f"{source} lists {len(entries)} ranks, but no rank_id {rank}.")
     return {rank: one._replace(host=entries[0].host) for rank, one in entries.items()}
 
 
-def _address(entry: object) -> tuple[str, int]:
+def read_address(source: str, entry: object) -> tuple[str, int]:
+    """The two parts of `host:port`."""
     found = re.fullmatch(r"(?:\[([\w:.%]+)\]|([\w.-]+)):([0-9]{1,5})", str(entry).strip())
     if not found or not 0 < int(found[3]) < 65536:
         raise InvalidValueError(
-            f"TF_CONFIG: {str(entry)[:80]!r} is not host:port (an IPv6 address needs brackets)."
+            f"{source}: {str(entry)[:80]!r} is not host:port (an IPv6 address needs brackets)."
         )
     return found[1] or found[2], int(found[3])
 
@@ -121,7 +124,7 @@ def read_tf_config(text: str) -> Launch | None:
             "TF_CONFIG lists parameter servers ('ps'), but every rank must be a chief or a worker."
         )
     members = {
-        (job, position): _address(entry)
+        (job, position): read_address(source, entry)
         for job in ("chief", "master", "worker")
         if job in cluster
         for position, entry in enumerate(_field(source, cluster, job, list))

@@ -3,27 +3,29 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import os
 import re
 import secrets
-import select
 import selectors
 import signal
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
-from typing import IO
+from typing import NamedTuple
 
+from polyaccel.errors import UnsupportedError
+from polyaccel.launchers.output import Output, Pipe
 from polyaccel.launchers.pmi import PmiServer
-from polyaccel.launchers.record import LOOPBACK, free_port
+from polyaccel.launchers.record import LOOPBACK, allow_open_files, free_port
 
+MAX_RANKS = 256
 SETTLE_SECONDS = 1.0  # After a failure, the other ranks may still be printing their own errors.
 TERMINATE_SECONDS = 5.0
-_HELD_SECONDS = 1.0  # An unfinished line, such as a prompt, is shown after this long.
-_HELD_BYTES = 2**20
+RESTART_VARIABLE = "POLYACCEL_RESTART_COUNT"
 _SET_PARENT_DEATH_SIGNAL = 1  # Linux's PR_SET_PDEATHSIG.
 
 _THREAD_VARIABLES = (
@@ -33,8 +35,57 @@ _THREAD_VARIABLES = (
 # An outer launcher's variables would contradict ours.
 _INHERITED = re.compile(
     r"TORCHELASTIC_.*|OMPI_COMM_WORLD_.*|PMIX?_.*|MPI_LOCAL.*|RANK_(ID|SIZE|TABLE_FILE)"
-    r"|TF_CONFIG|MS_ROLE|POLYACCEL_JOINED"
+    r"|TF_CONFIG|MS_ROLE|JAX_(PROCESS_ID|NUM_PROCESSES)|POLYACCEL_JOINED"
 )
+
+
+class Ending(NamedTuple):
+    """How a job ended: its exit code, and for a failure the reason and the first rank to fail."""
+
+    code: int = 0
+    reason: str = ""
+    rank: int | None = None
+
+
+def supervise(command: Sequence[str], size: int, base: Mapping[str, str], restarts: int) -> Ending:
+    """Run `command` on `size` ranks. If one fails, start them all again, up to `restarts` times."""
+    if limit := allow_open_files(4 * size):  # Two pipes and a socket pair each.
+        raise UnsupportedError(
+            f"{size} ranks need more than {limit} open files. Raise the hard limit (ulimit -Hn)."
+        )
+    with _Signals() as signals:
+        for count in itertools.count():
+            environments = rank_environments(size, {**base, RESTART_VARIABLE: str(count)})
+            ending = _Attempt(signals).run(command, environments)
+            if ending.rank is None or signals.asked_to_stop or count == restarts:
+                break
+            Output(2).say(f"starting the ranks again (restart {count + 1} of {restarts}).")
+    return ending
+
+
+class _Signals:
+    """Notes the signals that the ranks are to get."""
+
+    def __init__(self) -> None:
+        self.pending: list[int] = []
+        self.asked_to_stop = False
+
+    def __enter__(self) -> _Signals:
+        # SIGHUP is ignored under nohup, and SIGTSTP by a shell that has no job control.
+        optional = [
+            n for n in (signal.SIGHUP, signal.SIGTSTP) if signal.getsignal(n) != signal.SIG_IGN
+        ]
+        numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, *optional)
+        self._earlier = {number: signal.signal(number, self._note) for number in numbers}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._earlier.items():
+            signal.signal(number, handler)
+
+    def _note(self, number: int, _: object) -> None:
+        self.pending.append(number)
+        self.asked_to_stop |= number not in (signal.SIGUSR2, signal.SIGTSTP)
 
 
 def rank_environments(size: int, base: Mapping[str, str]) -> list[dict[str, str]]:
@@ -57,93 +108,30 @@ def rank_environments(size: int, base: Mapping[str, str]) -> list[dict[str, str]
     return [common | dict.fromkeys(own, str(rank)) for rank in range(size)]
 
 
-class _Output:
-    """One of our own streams, shared by the ranks, with a tag at the start of each line."""
-
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-        self._open_line: int | None = None  # The rank whose line is unfinished.
-        self.is_broken = False
-
-    def write(self, rank: int, data: bytes) -> None:
-        tag = b"[%d] " % rank
-        # A progress bar returns to the start of its line with \r.
-        text = re.sub(rb"(\n|\r(?!\n))(?=[^\r])", lambda found: found[0] + tag, data)
-        if self._open_line != rank:
-            ending = b"" if self._open_line is None else b"\n"
-            text = ending + (b"" if data.startswith(b"\r") else tag) + text
-        self._open_line = None if data.endswith(b"\n") else rank
-        self._put(text)
-
-    def say(self, message: str) -> None:
-        self._put(b"\n" * (self._open_line is not None) + f"polyaccel: {message}\n".encode())
-        self._open_line = None
-
-    def _put(self, text: bytes) -> None:
-        while text:
-            try:
-                text = text[os.write(self._descriptor, text) :]
-            except BlockingIOError:  # Another program that shares it has made it non-blocking.
-                select.select([], [self._descriptor], [])
-            except OSError:  # The reader has left. The ranks must not block on a full pipe.
-                self.is_broken = True
-                return
-
-
-class _Pipe:
-    """A rank's stream, passed on in whole lines so that two ranks' lines do not mix."""
-
-    def __init__(self, rank: int, source: IO[bytes], output: _Output) -> None:
-        self.source = source
-        self._rank, self._output = rank, output
-        self._held, self._since = b"", 0.0
-
-    def pump(self) -> bool:
-        data = os.read(self.source.fileno(), 65536)
-        lines, newline, rest = (self._held + data).rpartition(b"\n")
-        if newline or not self._held:
-            self._since = time.monotonic()
-        if newline:
-            self._output.write(self._rank, lines + newline)
-        self._held = rest
-        self.flush(force=not data or rest.startswith(b"\r") or len(rest) > _HELD_BYTES)
-        return bool(data)
-
-    def flush(self, force: bool) -> None:
-        if self._held and (force or time.monotonic() > self._since + _HELD_SECONDS):
-            self._output.write(self._rank, self._held)
-            self._held = b""
-
-
-def _die_with_parent() -> Callable[[], object] | None:
+def die_with_parent() -> Callable[[], object] | None:
     """What a child runs so that even a SIGKILL of this process leaves no rank."""
     if sys.platform != "linux":
         return None
     return partial(ctypes.CDLL(None).prctl, _SET_PARENT_DEATH_SIGNAL, int(signal.SIGKILL))
 
 
-class Supervisor:
-    """One job of local ranks."""
+class _Attempt:
+    """One run of the ranks, from their start until the last has ended."""
 
-    def __init__(self) -> None:
+    def __init__(self, signals: _Signals) -> None:
         self._ranks: list[subprocess.Popen[bytes]] = []
         self._running: set[int] = set()
-        self._pipes: list[_Pipe] = []
+        self._pipes: list[Pipe] = []
         self._selector = selectors.DefaultSelector()
-        self._out, self._err = _Output(1), _Output(2)
-        self._signals: list[int] = []
+        self._out, self._err = Output(1), Output(2)
+        self._signals = signals.pending
+        self._files = ExitStack()
         self._interrupted = False
-        self._code = 0
+        self._ending = Ending()
         self._escalation: list[tuple[float, int]] = []
 
-    def run(self, command: Sequence[str], environments: Sequence[dict[str, str]]) -> int:
-        """Run a rank for each environment. The result is the first failure's exit code, or 0."""
-        passed_on = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
-        earlier = {
-            number: signal.signal(number, lambda number, _: self._signals.append(number))
-            for number in passed_on
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN  # nohup
-        }
+    def run(self, command: Sequence[str], environments: Sequence[dict[str, str]]) -> Ending:
+        """Run a rank for each environment."""
         try:
             self._start(command, environments)
             while self._running:
@@ -160,12 +148,14 @@ class Supervisor:
                 pass
             for pipe in self._pipes:
                 pipe.flush(force=True)
-            for number, handler in earlier.items():
-                signal.signal(number, handler)
-        return self._code
+            self._selector.close()
+            self._files.close()
+        return self._ending
 
     def _start(self, command: Sequence[str], environments: Sequence[dict[str, str]]) -> None:
         pmi = PmiServer(environments[0]["POLYACCEL_RUN_ID"], len(environments))
+        for connection in (*pmi.ours, *pmi.theirs):
+            self._files.enter_context(connection)
         for rank, environment in enumerate(environments):
             child = subprocess.Popen(
                 command,
@@ -175,7 +165,7 @@ class Supervisor:
                 stderr=subprocess.PIPE,
                 pass_fds=[pmi.theirs[rank].fileno()],
                 start_new_session=True,  # So that its own children can be found, and ended.
-                preexec_fn=_die_with_parent(),
+                preexec_fn=die_with_parent(),
             )
             self._ranks.append(child)
             self._running.add(rank)
@@ -183,7 +173,7 @@ class Supervisor:
             self._selector.register(pmi.ours[rank], selectors.EVENT_READ, partial(pmi.serve, rank))
             for source, output in ((child.stdout, self._out), (child.stderr, self._err)):
                 assert source is not None
-                self._pipes.append(pipe := _Pipe(rank, source, output))
+                self._pipes.append(pipe := Pipe(rank, self._files.enter_context(source), output))
                 self._selector.register(source, selectors.EVENT_READ, pipe.pump)
 
     def _pump(self, timeout: float) -> bool:
@@ -200,6 +190,9 @@ class Supervisor:
     def _pass_signals_on(self) -> None:
         while self._signals:
             number = self._signals.pop(0)
+            if number == signal.SIGTSTP:
+                self._suspend()
+                continue
             for rank in self._running:
                 if number == signal.SIGINT:  # As a terminal does, to the whole group.
                     self._signal_group(rank, signal.SIGKILL if self._interrupted else number)
@@ -213,6 +206,18 @@ class Supervisor:
             for rank in self._running:
                 self._signal_group(rank, number)
 
+    def _suspend(self) -> None:
+        """Ctrl-Z. The ranks have sessions of their own, in which SIGTSTP would do nothing."""
+        for rank in self._running:
+            self._signal_group(rank, signal.SIGSTOP)
+        handler, start = signal.signal(signal.SIGTSTP, signal.SIG_DFL), time.monotonic()
+        signal.raise_signal(signal.SIGTSTP)  # Returns after `fg` or `bg`.
+        signal.signal(signal.SIGTSTP, handler)
+        lost = time.monotonic() - start
+        self._escalation = [(when + lost, number) for when, number in self._escalation]
+        for rank in self._running:
+            self._signal_group(rank, signal.SIGCONT)
+
     def _reap(self) -> None:
         ended = {}
         for rank in sorted(self._running):
@@ -225,11 +230,13 @@ class Supervisor:
             if code:
                 self._pump(0)
                 how = f"exited with code {code}" if code > 0 else f"was killed by {_name(-code)}"
-                self._fail(code if code > 0 else 128 - code, f"rank {rank} {how}")
+                self._fail(code if code > 0 else 128 - code, f"rank {rank} {how}", rank)
 
-    def _fail(self, code: int, reason: str, wait: float = SETTLE_SECONDS) -> None:
-        if not self._code:
-            self._code = code
+    def _fail(
+        self, code: int, reason: str, rank: int | None = None, wait: float = SETTLE_SECONDS
+    ) -> None:
+        if not self._ending.code:
+            self._ending = Ending(code, reason, rank)
             self._err.say(f"{reason}.")
             start = time.monotonic() + wait
             self._escalation = [

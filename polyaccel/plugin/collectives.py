@@ -14,6 +14,9 @@ from typing import Any, Protocol
 from polyaccel.plugin.device import DeviceSpec
 from polyaccel.plugin.tensors import Array, DType
 
+MAX_TIMEOUT = 2_000_000
+"""The longest timeout, in seconds: engines hold milliseconds in 32 bits."""
+
 
 @dataclass(frozen=True)
 class Rendezvous:
@@ -27,6 +30,10 @@ class Rendezvous:
         hosts: Each rank's IP address.
         ports: A free port of each rank.
         timeout: The limit, in seconds, for joining and for each collective.
+        local_size: The number of ranks on this host.
+        shares_device: Somewhere in the job two ranks have one device. An engine that `can_share`
+            takes a route that allows it. One that joins before a device is selected leaves the
+            accelerators alone.
     """
 
     launcher: str
@@ -36,6 +43,8 @@ class Rendezvous:
     hosts: Sequence[str]
     ports: Sequence[int]
     timeout: float
+    local_size: int = 1
+    shares_device: bool = False
 
     def address(self, rank: int) -> str:
         """A rank's `host:port`."""
@@ -85,6 +94,10 @@ class Collectives(ABC):
         joins_alone: Under a launcher, `join` is called even in a world of size 1.
         leaves_together: A rank that is done must wait for the others before it exits.
         tracing_advice: What to use in compiled code, where a collective cannot be traced.
+        needs_all_addresses: If False, a `Rendezvous` gives only rank 0's address and this rank's,
+            and joining takes a time that is linear in the number of ranks.
+        check_job: Set by polyaccel. It raises once the job has failed or timed out, so an engine
+            that calls it while waiting needs no timeout of its own.
     """
 
     summable: Set[DType] = frozenset()
@@ -92,6 +105,8 @@ class Collectives(ABC):
     joins_alone = False
     leaves_together = True
     tracing_advice = "Call it outside the compiled function."
+    needs_all_addresses = True
+    check_job: Callable[[], None] = staticmethod(lambda: None)
 
     @abstractmethod
     def join(self, rendezvous: Rendezvous, row: DeviceSpec | None, index: int) -> None:
@@ -128,6 +143,23 @@ class Collectives(ABC):
     def adopt(self, row: DeviceSpec | None, index: int, timeout: float) -> None:
         """Prepare to use the `running` group. Every rank calls it."""
 
+    def is_still_adopted(self) -> bool:
+        """Whether the group that `adopt` found is the one that runs now."""
+        return self.running() is not None
+
+    def can_share(self, row: DeviceSpec) -> bool:
+        """Whether ranks can train together on one such device, although it is not `shareable`."""
+        return False
+
+    def identify_device(
+        self, row: DeviceSpec | None, index: int, local_rank: int, local_size: int
+    ) -> str | None:
+        """The serial number of a device, or without a `row`, of the one that `join` would take.
+
+        With None, ranks are compared by the devices' numbers and the row's `visible_devices`.
+        """
+        return None
+
     def set_timeout(self, timeout: float) -> None:
         """Change the engine's own limit for a collective, if it has one."""
 
@@ -151,6 +183,13 @@ class Collectives(ABC):
     def densify(self, value: Any) -> Any:
         """A sparse value as a dense tensor; any other as it is."""
         return value
+
+    def open_key(self, value: Any, stacked: bool) -> tuple[Any, Callable[[Any], Any]] | None:
+        """A random key's integers, and what makes keys of such again; None for any other value.
+
+        With `stacked`, a single key gives the integers of an array of one key.
+        """
+        return None
 
     def like(self, array: Array, tensor: Any) -> Any | None:
         """A tensor placed like `tensor`, which may keep `array`; None to use `from_host`."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import socket
 import sys
@@ -23,7 +24,8 @@ SlurmctldPort={controller_port}
 SlurmdPort={node_port}
 SlurmUser=root
 AuthType=auth/munge
-AuthInfo=socket={folder}/munge.socket
+AuthInfo=socket={folder}/munge.socket,cred_expire=5
+SchedulerParameters=sched_interval=2
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 StateSaveLocation={folder}
 SlurmdSpoolDir={folder}
@@ -100,3 +102,36 @@ def test_a_killed_rank_ends_the_step_although_srun_would_wait(slurm, tmp_path):
     words = [SCRIPTS / "fault.py", tmp_path, "jax", "killed", 600]
     done = slurm("srun", "-n", 2, sys.executable, *words, check=False, timeout=120)
     assert done.returncode and "Rank 1 died" in done.stderr
+
+
+def test_the_manuals_recipe_saves_requeues_and_resumes(slurm, tmp_path):
+    page = (ROOT / "docs" / "distributed.md").read_text().partition("### Slurm, with requeueing")[2]
+    batch, script = re.findall(r"(?s)```\w+\n(.*?)```", page)[:2]
+    # This cluster has one node and no GPU, and the first run waits at step 3 for its signal.
+    (tmp_path / "job.sh").write_text(re.sub("--nodes=.*", "--ntasks=2", batch, count=1))
+    (tmp_path / "train.py").write_text(f"""
+import os, pathlib, time, polyaccel
+def stop_requested(real=polyaccel.stop_requested):
+    real()
+    if loader.step == 3 and "SLURM_RESTART_COUNT" not in os.environ:
+        pathlib.Path("waiting").touch()
+        while not real():
+            time.sleep(0.05)
+    polyaccel.print_main("step", loader.step, flush=True)
+    return real()
+polyaccel.stop_requested = stop_requested
+{script}
+polyaccel.print_main("finished", flush=True)
+""")
+    job = slurm("sbatch", "--parsable", "--output=out", "job.sh", cwd=tmp_path).stdout.strip()
+    wait_until((tmp_path / "waiting").exists, 200)
+    slurm("scancel", "--signal=USR1", f"{job}.0")
+
+    def is_pending():
+        return slurm("squeue", "-j", job, "-ho", "%T").stdout == "PENDING\n"
+
+    wait_until(is_pending)
+    slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
+    wait_until(lambda: "finished" in (tmp_path / "out").read_text(), 300)
+    steps = re.findall(r"(?m)^step (\d+)$", (tmp_path / "out").read_text())
+    assert steps == [str(step) for step in range(1, 9)]

@@ -41,6 +41,7 @@ def hosts():
             return stack.enter_context(Process([*inside, *named, *argv], env))
 
         start.unplug = lambda: run(["ip", "-n", names[1], "link", "set", "wire", "down"])
+        start.ip = lambda host, *words: run(["ip", "-n", names[host], *words])
         yield start
 
 
@@ -85,3 +86,64 @@ while True:
     assert [rank.wait(5 + 15) for rank in ranks] == [1, 1]
     assert "no response from rank 1" in ranks[0].output
     assert "rank 0 does not respond" in ranks[1].output
+
+
+SERVICE = "192.0.2.10"
+# As a Service does, it forwards one port, and hides who calls. It runs beside the caller.
+FORWARD = """
+import socket, sys, threading
+
+def copy(source, sink):
+    while data := source.recv(65536):
+        sink.sendall(data)
+    sink.shutdown(socket.SHUT_WR)
+
+listener = socket.create_server((sys.argv[1], 29500))
+while True:
+    caller = listener.accept()[0]
+    try:
+        target = socket.create_connection((sys.argv[2], 29500))
+    except OSError:
+        caller.close()
+        continue
+    for pair in ((caller, target), (target, caller)):
+        threading.Thread(target=copy, args=pair, daemon=True).start()
+"""
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "variables"])
+def test_rank_0_behind_a_service_with_one_port(hosts, launcher):
+    hosts.ip(1, "address", "add", f"{SERVICE}/32", "dev", "wire")
+    # A real Service's address belongs to no pod, so none may send from it.
+    hosts.ip(
+        1,
+        "route",
+        "replace",
+        "table",
+        "local",
+        "local",
+        SERVICE,
+        "dev",
+        "wire",
+        "src",
+        ADDRESSES[1],
+    )
+    hosts(1, sys.executable, "-c", FORWARD, SERVICE, ADDRESSES[0])
+    jobs = []
+    for host in range(2):
+        words, env = [sys.executable], plain(host) | {"MASTER_ADDR": SERVICE}
+        if launcher == "torchrun":
+            words = [BIN / "torchrun", "--nnodes=2", f"--node-rank={host}", "--nproc-per-node=1"]
+            words, env = [*words, f"--master-addr={SERVICE}"], {}
+        env["POLYACCEL_TIMEOUT"] = 100
+        jobs.append(hosts(host, *words, SCRIPTS / "hello.py", "torch", env=env))
+    assert [job.wait() for job in jobs] == [0, 0], jobs[0].output + jobs[1].output
+    assert "2 ranks [0, 0], total 3" in jobs[0].output
+
+
+def test_rank_0_that_is_told_localhost_and_ranks_that_are_told_no_local_rank(hosts):
+    environments = [plain(0, 3) | {"MASTER_ADDR": "localhost"}, plain(1, 3), plain(2, 3)]
+    words = [sys.executable, SCRIPTS / "hello.py", "jax"]
+    ranks = [hosts(min(rank, 1), *words, env=env) for rank, env in enumerate(environments)]
+    assert [rank.wait() for rank in ranks] == [0, 0, 0], ranks[0].output
+    assert "3 ranks [0, 0, 1], total 6" in ranks[0].output

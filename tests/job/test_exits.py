@@ -4,7 +4,7 @@ import os
 import subprocess
 import threading
 
-from polyaccel.launchers.supervisor import _Output
+from polyaccel.launchers.output import Output
 from tests.distributed.jobs import plain_environments, run_ranks
 from tests.processes import clean_environment, launch, launcher_command
 
@@ -28,9 +28,9 @@ def test_a_caught_exit():
     assert pa.all_reduce(caught.value.code) == 8
 
 def test_a_child_does_not_join_in_its_parents_place():
-    code = "import polyaccel as pa; print(pa.init_distributed().rank); pa.barrier()"
+    code = "import polyaccel as pa; print(pa.init_distributed().size); pa.barrier()"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert done.stdout == f"{pa.get_rank()}\\n" and "child process" in done.stderr
+    assert done.stdout == "1\\n" and done.returncode == 0
 
 @pytest.mark.xfail(strict=True)
 def test_the_last_one_raises():
@@ -80,7 +80,7 @@ if pa.init_distributed().is_main:
 def test_a_full_output_that_does_not_block_is_waited_for():
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
-    output, line = _Output(writer), b"x" * 2**20 + b"\n"
+    output, line = Output(writer), b"x" * 2**20 + b"\n"
 
     def write():
         output.write(0, line)

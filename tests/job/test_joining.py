@@ -1,10 +1,12 @@
 """Real ranks join under each launcher, in any order of calls, or say why they cannot."""
 
 import contextlib
+import json
 import socket
 
 import pytest
 
+from polyaccel.job.joining import plan_engine
 from polyaccel.launchers.record import free_port
 from tests.distributed.jobs import (
     SCRIPTS,
@@ -129,7 +131,7 @@ def test_strangers_do_not_disturb_the_roll_call_and_a_lone_mpi_is_noticed():
 
         wait_until(lambda: call(b""))
         assert call(b"GET /health HTTP/1.1\r\n\r\n")
-        assert call(b'["polyaccel-1", "another job", 1, 2]\n')
+        assert call(b'["polyaccel-2", "another job", 1, 2, "", "", ""]\n')
         start_ranks(stack, [second], "-c", JOIN_NUMPY)
         assert main.wait() == 1
         assert "The launcher started 2 ranks, but MPI sees 1" in main.output
@@ -153,3 +155,28 @@ for fails in (False, True):
 """
     output = succeed(run_ranks(plain_environments(2)[:1], "-c", code))
     assert "Rank 1 raised AssertionError: a bad batch" in output
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("has_cpu", [True, False])
+def test_jax_ranks_keep_their_numbers_where_a_tpu_slice_orders_them_otherwise(has_cpu):
+    code = f"""
+import os, jax, numpy as np, polyaccel as pa
+from polyaccel_jax import collectives
+rank, real_index, real_mesh = int(os.environ["RANK"]), jax.process_index, collectives.Mesh
+jax.process_index = lambda backend=None: real_index() if {has_cpu} and backend else 1 - rank
+if not {has_cpu}:
+    collectives.Mesh = lambda devices, axes: real_mesh(devices[::-1], axes)
+pa.set_backend("jax", "cpu")
+assert pa.get_rank() == rank and pa.all_gather(rank) == [0, 1]
+assert (pa.broadcast(np.full(2000, rank + 5)) == 5).all()
+"""
+    succeed(run_ranks(plain_environments(2), "-c", code))
+
+
+def test_what_a_rank_hears_in_joining_does_not_grow_with_the_job():
+    def size_of_plan(ranks):
+        choices = [["torch (nccl)", "10.0.0.1", 40000, f"gpu {rank}"] for rank in range(ranks)]
+        return len(json.dumps(plan_engine(choices, needs_all=False)))
+
+    assert size_of_plan(4096) == size_of_plan(2)

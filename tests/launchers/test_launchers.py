@@ -1,9 +1,13 @@
 import json
+import os
 
 import pytest
 
 from polyaccel.errors import InvalidValueError, UnsupportedError
 from polyaccel.launchers.detect import detect, first_host
+from polyaccel.launchers.record import free_port
+from tests.backends.installing import install
+from tests.distributed.jobs import SCRIPTS, run_ranks
 
 
 def variables(text):
@@ -21,6 +25,12 @@ OPEN_MPI = (
     "OMPI_COMM_WORLD_LOCAL_RANK=0 OMPI_COMM_WORLD_LOCAL_SIZE=1"
 )
 MSRUN = "MS_WORKER_NUM=4 RANK_SIZE=4 MS_SCHED_HOST=head MS_SCHED_PORT=8118"
+PALS = "PMIX_RANK=3 PALS_RANKID=3 PALS_LOCAL_RANKID=1 PALS_LOCAL_SIZE=2"
+JSRUN = (
+    "PMIX_RANK=3 JSM_NAMESPACE_RANK=3 JSM_NAMESPACE_SIZE=4 "
+    "JSM_NAMESPACE_LOCAL_RANK=1 JSM_NAMESPACE_LOCAL_SIZE=2"
+)
+KUBEFLOW_JAX = "JAX_PROCESS_ID=1 JAX_NUM_PROCESSES=2 JAX_COORDINATOR_ADDRESS=job-node-0-0.job:29500"
 ALONE = (None, 0, 1, 0, 1, None)
 
 
@@ -46,6 +56,19 @@ ALONE = (None, 0, 1, 0, 1, None)
         (f"{SRUN} {OPEN_MPI} MASTER_ADDR=b", ("mpi", 2, 3, 0, 1, "b")),
         (f"{MSRUN} MS_ROLE=MS_WORKER RANK_ID=3 DEVICE_ID=1", ("msrun", 3, 4, 1, None, "head")),
         ("RANK_ID=3 RANK_SIZE=4 DEVICE_ID=1 MASTER_ADDR=c", ("ascend", 3, 4, 1, None, "c")),
+        (f"{SRUN} PMIX_RANK=6", ("slurm", 6, 7, 0, 1, "gpu-a-08")),
+        ("PMIX_RANK=3 WORLD_SIZE=4", ("mpi", 3, 4, 0, None, None)),
+        ("PMI_RANK=3 PMI_SIZE=4 PMI_LOCAL_RANK=1 PMI_LOCAL_SIZE=2", ("mpi", 3, 4, 1, 2, None)),
+        (f"{PALS} WORLD_SIZE=4", ("mpi", 3, 4, 1, 2, None)),
+        (JSRUN, ("mpi", 3, 4, 1, 2, None)),
+        ("FLUX_TASK_RANK=3 FLUX_JOB_SIZE=4 FLUX_TASK_LOCAL_ID=1", ("mpi", 3, 4, 1, None, None)),
+        (KUBEFLOW_JAX, ("jax", 1, 2, 0, None, "job-node-0-0.job")),
+        ("TPU_WORKER_ID=1 TPU_WORKER_HOSTNAMES=t0,t1", ("tpu", 1, 2, 0, 1, "t0")),
+        ("TPU_WORKER_ID=0 TPU_WORKER_HOSTNAMES=localhost", ALONE),
+        ('NODE_RANK=0 PET_NNODES=1 SM_HOSTS=["algo-1"]', ALONE),
+        ("RANK=0 WORLD_SIZE=4 MASTER_ADDR=localhost", ("torchrun", 0, 4, 0, None, "localhost")),
+        (f"{SRUN} MASTER_ADDR=localhost", ("slurm", 6, 7, 0, 1, "gpu-a-08")),
+        (f"{OPEN_MPI} MASTER_ADDR=localhost", ("mpi", 2, 3, 0, 1, None)),
     ],
 )
 def test_the_innermost_launcher_gives_the_place(text, expected):
@@ -60,6 +83,9 @@ def test_the_innermost_launcher_gives_the_place(text, expected):
         ("LOCAL_RANK=1", "LOCAL_RANK RANK"),
         ("RANK_SIZE=8", "RANK_ID RANK_SIZE"),
         ("RANK_ID=1", "RANK_ID RANK_SIZE"),
+        ("JAX_NUM_PROCESSES=2", "JAX_PROCESS_ID"),
+        (f"{KUBEFLOW_JAX} JAX_COORDINATOR_ADDRESS=a", "JAX_COORDINATOR_ADDRESS host:port"),
+        ("TPU_WORKER_ID=2 TPU_WORKER_HOSTNAMES=t0,t1", "TPU_WORKER_ID=2 TPU_WORKER_HOSTNAMES"),
         ("PMI_RANK=0", "PMI_SIZE"),
         ("OMPI_COMM_WORLD_SIZE=2", "OMPI_COMM_WORLD_RANK"),
         ("SLURM_STEP_NUM_TASKS=2", "SLURM_PROCID"),
@@ -95,6 +121,40 @@ def test_bad_variables_are_named(text, named):
 )
 def test_the_first_host_of_a_slurm_list(nodes, first):
     assert first_host(nodes) == first
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("PMIX_RANK=0", "PALS_RANKID=0", "TPU_WORKER_ID=1", "PET_NNODES=2", "NODE_RANK=1"),
+        *('SM_HOSTS=["algo-1","algo-2"]', "AWS_BATCH_JOB_NUM_NODES=2", "SLURM_PROCID=1"),
+        "MEGASCALE_NUM_SLICES=2 TPU_WORKER_ID=0 TPU_WORKER_HOSTNAMES=t0,t1",
+    ],
+)
+def test_a_launcher_that_is_not_understood_is_refused(text, monkeypatch):
+    for name, value in variables(text).items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(UnsupportedError, match=f"{text.partition('=')[0]}.*WORLD_SIZE"):
+        detect(os.environ)
+
+
+@pytest.mark.integration
+def test_a_plugin_adds_a_launcher(tmp_path):
+    source = """
+        from polyaccel.plugin.launchers import Launch
+
+        def read(environ):
+            rank = int(environ["ACME_TASK"])
+            return Launch("acme", rank, 2, host="127.0.0.1", knows_local_rank=False)
+    """
+    points = {"polyaccel.launchers": {"ACME_TASK": "acme:read", "OTHER_TASK": "absent:read"}}
+    env = install(tmp_path, {"acme": source}, points) | {"MASTER_PORT": free_port()}
+    ranks = [env | {"ACME_TASK": rank} for rank in range(2)]
+    (status, output), _ = run_ranks(ranks, SCRIPTS / "hello.py", "jax")
+    assert status == 0 and "acme: 2 ranks [0, 1], total 3" in output
+    for bad, said in (({"ACME_TASK": 2}, "rank < size"), ({"OTHER_TASK": 0}, "absent:read failed")):
+        [(status, output)] = run_ranks([env | bad], "-c", "import polyaccel as p; p.get_rank()")
+        assert status == 1 and said in output
 
 
 def test_slurm_steps_that_share_a_host_meet_on_different_ports():

@@ -153,6 +153,7 @@ def test_a_module_runs():
         (["-n", 0, __file__], "-n must be from 1"),
         (["-n", 100000, __file__], "-n must be from 1"),
         (["-n", 2, "--parallel", "fsdp", __file__], "--parallel fsdp is not a layout"),
+        (["-n", 2, "--restarts=-1", __file__], "--restarts must be"),
         (["-n", 2], "Name the script"),
         (["-n", 2, "missing.py"], "no script 'missing.py'"),
         (["-n", 2, "--backend", "tourch", __file__], "Did you mean 'torch'"),

@@ -12,15 +12,18 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from polyaccel.errors import DistributedError, DistributedTimeoutError, PolyaccelError
 from polyaccel.job.batch_check import Batch, Matcher
 from polyaccel.job.calls import Call, current_call
+from polyaccel.job.clock import Clock
 from polyaccel.job.exit_policy import exit_now
-from polyaccel.job.rollcall import Message, Peer, name_ranks
+from polyaccel.job.monitor import peers as connections
+from polyaccel.job.monitor.inquiry import POLL_SECONDS, Inquiry, Question
+from polyaccel.job.monitor.peers import Message, Peer, name_ranks, say, say_waiting, send_to
 
-POLL_SECONDS = 1.0  # How long rank 0 waits for the ranks to say where they are.
 GRACE_SECONDS = 3.0  # How long the script gets to raise, and clean up, by itself.
 _TICK_SECONDS = 0.1
 
@@ -34,43 +37,50 @@ class Failure(NamedTuple):
         return (DistributedTimeoutError if self.timed_out else DistributedError)(self.reason)
 
 
-class _Wait(NamedTuple):
-    what: str
-    deadline: float
+@dataclass(slots=True)
+class _Wait:
+    """A wait for the other ranks. The watchdog's thread fills in the times."""
 
-
-class _Inquiry(NamedTuple):
-    """Rank 0's search for the ranks that keep `asker` waiting in its `step`th step."""
-
-    asker: int
-    what: str
-    step: int
-    steps: dict[int, int]
-    deadline: float
+    call: Call
+    since: float | None = None
+    asked_at: float | None = None  # When rank 0 was asked who is missing, until it answers.
+    was_noticed: bool = False
+    is_overdue: bool = False
 
 
 class Watchdog:
-    """Watches one rank. Without peers (an adopted group), it only enforces the timeout."""
+    """Watches one rank. Without peers, it only enforces the timeout.
 
-    def __init__(self, rank: int, size: int, timeout: float, peers: dict[int, Peer]) -> None:
-        self.rank, self.size, self.timeout = rank, size, timeout
+    As a guest it does not end the process: the failure is raised where the engine allows.
+    """
+
+    def __init__(
+        self, rank: int, size: int, timeout: float, peers: dict[int, Peer], is_guest: bool = False
+    ) -> None:
+        self.rank, self.size, self.timeout, self.is_guest = rank, size, timeout, is_guest
         self.failure: Failure | None = None
+        self.call = Call("")  # What the latest step is part of.
         self._peers = peers
         self._matchers = {peer: Matcher(rank, peer) for peer in peers}
         self._step = 0
-        self.call = Call("")  # What that step is part of.
+        self._clock = Clock()
         self._wait: _Wait | None = None
-        self._reported: _Wait | None = None
-        self._inquiry: _Inquiry | None = None
+        self._inquiry: Inquiry | None = None
         self._departures: dict[int, int] = {}  # Rank -> the steps that it took.
         self._earliest: tuple[int, int] | None = None  # The fewest such steps, and whose.
         self._values: dict[int, Any] = {}
-        self._answer: list[Any] | None = None
+        self._combine: Callable[[list[Any]], Any] = list
+        self._answer: list[Any] = []
         self._all_left = False
         self._closed = False
         self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._run, name="polyaccel-watchdog", daemon=True)
         self._thread.start()
+
+    def check(self) -> None:
+        """Raise if the job has failed."""
+        if self.failure:
+            raise self.failure.error()
 
     def count(self, what: str) -> None:
         """Count a call that every rank must make, so that one which leaves before it is named."""
@@ -79,14 +89,13 @@ class Watchdog:
         if self._earliest:
             with self._changed:
                 self._check_departures()
-        if self.failure:
-            raise self.failure.error()
+        self.check()
 
     @contextmanager
     def step(self, what: str) -> Iterator[None]:
         """Count and time such a call, and explain it if it fails."""
         self.count(what)
-        self._wait = _Wait(self.call.name, time.monotonic() + self.timeout)
+        self._wait = _Wait(self.call)
         try:
             yield
         except PolyaccelError:
@@ -101,20 +110,19 @@ class Watchdog:
         finally:
             self._wait = None
 
-    def exchange(self, what: str, value: object) -> list[Any]:
-        """Every rank's small JSON value, in order of rank."""
+    def exchange(self, what: str, value: object, combine: Callable[[list[Any]], Any] = list) -> Any:
+        """What `combine`, on rank 0, makes of every rank's small JSON value, in order of rank."""
         with self.step(what), self._changed:
+            self._combine = combine
             self._tell_main("value", value)
-            self._await(lambda: self._answer is not None)
-            answer, self._answer = self._answer, None
-        return answer or []
+            self._await(lambda: bool(self._answer))
+            return self._answer.pop()
 
     def announce(self, batch: Batch) -> None:
         """Have a `Loader`'s batch compared with the other ranks', without waiting for them."""
         with self._changed:
             self._send_batch(batch)
-        if self.failure:
-            raise self.failure.error()
+        self.check()
 
     def leave(self, together: bool) -> None:
         """Say that this rank takes no further step, and perhaps wait until all have said so."""
@@ -122,7 +130,7 @@ class Watchdog:
             self._send_batch(None)
             self._tell_main("leaving", self._step)
             if together and self._peers:
-                self._wait = _Wait("the end of the job", time.monotonic() + self.timeout)
+                self._wait = _Wait(Call("the end of the job"))
                 self._await(lambda: self._all_left)
                 self._wait = None
 
@@ -143,17 +151,11 @@ class Watchdog:
             with suppress(OSError):
                 peer.socket.setblocking(False)
                 peer.socket.recv(65536)
-        self.disconnect()
-
-    def disconnect(self) -> None:
-        """Close the sockets. A forked child must, or it would hide its parent's death."""
-        for peer in self._peers.values():
             peer.socket.close()
 
     def _await(self, done: Callable[[], bool]) -> None:
         self._changed.wait_for(lambda: done() or self.failure)
-        if self.failure:
-            raise self.failure.error()
+        self.check()
 
     def _tell_main(self, *message: Any) -> None:
         if self.rank == 0:
@@ -162,15 +164,14 @@ class Watchdog:
             self._peers[0].send(*message)
 
     def _tell_all(self, *message: Any) -> None:
-        for peer in self._peers.values():
-            peer.send(*message)
+        send_to(self._peers.values(), *message)
         self._hear(self.rank, list(message))
 
     def _send_batch(self, batch: Batch | None) -> None:
         # Both sides compare, since either may have exited by the time the other gets here.
-        for rank, peer in self._peers.items():
-            peer.send("batch", batch)
-            self._match(rank, self.rank, batch)
+        send_to(self._peers.values(), "batch", batch)
+        for peer in self._peers:
+            self._match(peer, self.rank, batch)
 
     def _match(self, peer: int, rank: int, batch: Batch | None) -> None:
         if reason := self._matchers[peer].add(rank, batch):
@@ -180,12 +181,9 @@ class Watchdog:
         if self.failure:
             return
         self.failure = failure
-        for peer in self._peers.values():
-            peer.send("failed", *failure)
+        send_to(self._peers.values(), "failed", *failure)
         if not quiet:
-            # Not through sys.stderr, whose lock a stuck thread may hold.
-            with suppress(OSError):
-                os.write(2, f"polyaccel: rank {self.rank} stops. {failure.reason}\n".encode())
+            say(f"rank {self.rank} {'gives up' if self.is_guest else 'stops'}. {failure.reason}")
         self._changed.notify_all()
 
     def _hear(self, sender: int, message: Message) -> None:
@@ -199,21 +197,23 @@ class Watchdog:
                 self._values[sender] = value
                 if len(self._values) == self.size:
                     values, self._values = self._values, {}
-                    self._tell_all("values", [values[rank] for rank in range(self.size)])
+                    self._tell_all("result", self._combine([values[r] for r in range(self.size)]))
             case ["leaving", steps]:
                 self._departures[sender] = steps
                 if sender == 0 or self._earliest is None or steps < self._earliest[0]:
                     self._tell_all("left", sender, steps)
                 if len(self._departures) == self.size:
                     self._tell_all("all left")
-            case ["overdue", what, step] if self._inquiry is None:
-                self._inquiry = _Inquiry(sender, what, step, {}, time.monotonic() + POLL_SECONDS)
-                self._tell_all("where")
+            case ["who is missing", step, call, is_overdue]:
+                if self._inquiry is None:
+                    self._inquiry = Inquiry(self.size, self._clock.seconds)
+                    self._tell_all("where")
+                self._inquiry.questions.append(Question(sender, step, Call(*call), is_overdue))
             case ["at", step] if self._inquiry:
                 self._inquiry.steps[sender] = step
             # From rank 0.
-            case ["values", values]:
-                self._answer = values
+            case ["result", result]:
+                self._answer.append(result)
             case ["left", rank, steps]:
                 self._departures[rank] = steps
                 self._earliest = min(self._earliest or (steps, rank), (steps, rank))
@@ -221,47 +221,63 @@ class Watchdog:
                 self._all_left = True
             case ["where"]:
                 self._tell_main("at", self._step)
+            case ["missing", step, blame] if step == self._step:
+                if (wait := self._wait) and wait.asked_at is not None and not wait.is_overdue:
+                    self._conclude(wait, blame)
         self._changed.notify_all()
 
     def _check_departures(self) -> None:
         if self._earliest and self._earliest[0] < self._step:
             reason = (
                 f"Rank {self._earliest[1]} has exited, or called shutdown(), without calling "
-                f"{self.call.name}. Every rank must make the same collective calls."
+                f"{self.call.name}. Every rank must make the same collective calls. "
+                f"{self.call.advice}"
             )
-            self._fail(Failure(reason, False))
+            self._fail(Failure(reason.rstrip(), False))
 
-    def _check_clock(self) -> None:
-        now, wait, inquiry = time.monotonic(), self._wait, self._inquiry
-        if inquiry and (now > inquiry.deadline or len(inquiry.steps) == self.size):
-            self._time_out(inquiry.asker, inquiry.what, self._blame(inquiry))
-        elif wait is None or now < wait.deadline:
+    def _check_wait(self, now: float) -> None:
+        """Ask rank 0 who is missing, once a wait has lasted a minute and again at the timeout."""
+        if (wait := self._wait) is None:
             return
-        elif not self._peers:
-            self._time_out(self.rank, wait.what, "another rank has not reached it")
-        elif wait is not self._reported:
-            self._reported = wait
-            self._tell_main("overdue", wait.what, self._step)
-        elif now > wait.deadline + 2 * POLL_SECONDS:
-            self._time_out(self.rank, wait.what, "rank 0 does not respond")
+        if wait.since is None:
+            wait.since = now
+        if not wait.is_overdue and now - wait.since >= self.timeout:
+            wait.is_overdue = True
+        elif not wait.was_noticed and now - wait.since >= connections.NOTICE_SECONDS:
+            wait.was_noticed = True
+        else:
+            if wait.asked_at is not None and now > wait.asked_at + 2 * POLL_SECONDS:
+                self._conclude(wait, "rank 0 does not respond")
+            return
+        if self._peers:
+            wait.asked_at = now
+            self._tell_main("who is missing", self._step, wait.call, wait.is_overdue)
+        else:
+            self._conclude(wait, "another rank has not reached it")
 
-    def _blame(self, inquiry: _Inquiry) -> str:
-        present = set(range(self.size)) - set(self._departures)
-        if silent := present - set(inquiry.steps):
-            return f"no response from {name_ranks(silent)}"
-        if inquiry.asker in self._departures:
-            return (
-                f"{name_ranks(present)} did not finish. "
-                "Call shutdown() on every rank before long work on one"
-            )
-        if behind := [rank for rank in present if inquiry.steps[rank] < inquiry.step]:
-            return f"{name_ranks(behind)} did not reach it"
-        return "every rank reached it, so the engine or the network is stuck"
+    def _check_inquiry(self, now: float) -> None:
+        if (inquiry := self._inquiry) is None or not inquiry.is_over(now):
+            return
+        self._inquiry = None
+        for question, blame in inquiry.answers(self._departures):
+            if question.is_overdue:
+                self._time_out(question.rank, question.call, blame)
+            elif question.rank:
+                self._peers[question.rank].send("missing", question.step, blame)
+            else:
+                self._hear(0, ["missing", question.step, blame])
 
-    def _time_out(self, rank: int, what: str, blame: str) -> None:
+    def _conclude(self, wait: _Wait, blame: str) -> None:
+        wait.asked_at = None
+        if wait.is_overdue:
+            self._time_out(self.rank, wait.call, blame)
+        else:
+            say_waiting(self.rank, wait.call.name, f"{blame}. {wait.call.advice}".rstrip(". "))
+
+    def _time_out(self, rank: int, call: Call, blame: str) -> None:
         reason = (
-            f"Rank {rank} timed out after {self.timeout:g} s, waiting for {what}: {blame}. "
-            "If that is only slow, raise POLYACCEL_TIMEOUT."
+            f"Rank {rank} timed out after {self.timeout:g} s, waiting for {call.name}: {blame}. "
+            f"{call.advice and call.advice + ' '}If that is only slow, raise POLYACCEL_TIMEOUT."
         )
         self._fail(Failure(reason, True))
 
@@ -274,11 +290,15 @@ class Watchdog:
                     return
                 ready = selector.select(_TICK_SECONDS)
                 with self._changed:
+                    now = self._clock.read()
                     for key, _ in ready:
                         if not self._read(key.data):
                             selector.unregister(key.fileobj)
                     self._check_departures()
-                    self._check_clock()
+                    self._check_inquiry(now)
+                    self._check_wait(now)
+        if self.is_guest:
+            return
         time.sleep(GRACE_SECONDS)
         # exit_now takes locks that a stuck thread may hold.
         threading.Thread(target=exit_now, args=[self.failure.code], daemon=True).start()
