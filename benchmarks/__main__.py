@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks import report
 from benchmarks.harness import Case, Result, Settings, measure
 
-MODULES = ("startup", "placement", "clipping", "collectives", "checkpoints", "training")
+MODULES = ("startup", "placement", "clipping", "collectives", "scale", "checkpoints", "training")
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "performance.md"
 
 

@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from polyaccel.distributed.coordination import main_process_first as main_process_first
     from polyaccel.distributed.coordination import print_main as print_main
     from polyaccel.distributed.join import init_distributed as init_distributed
+    from polyaccel.distributed.launching import launch as launch
     from polyaccel.distributed.stopping import stop_requested as stop_requested
     from polyaccel.errors import PolyaccelError as PolyaccelError
     from polyaccel.job.group import get_local_rank as get_local_rank
@@ -88,6 +89,7 @@ _EXPORTS = {
     "barrier broadcast broadcast_object",
     "distributed.coordination": "RankFilter main_process_first print_main",
     "distributed.join": "init_distributed",
+    "distributed.launching": "launch",
     "distributed.stopping": "stop_requested",
     "errors": "PolyaccelError",
     "job.group": "get_local_rank get_rank get_world_size is_main_process shutdown",

@@ -14,7 +14,7 @@ BIN = Path(sys.executable).parent
 SETTINGS = (
     *("POLYACCEL_", "BACKEND_TYPE", "DEVICE_CATEGORY", "DEVICE_ID", "KERAS_BACKEND", "TF_CONFIG"),
     *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_"),
-    *("SLURM_", "OMPI_", "PMI_", "MPI_LOCAL"),
+    *("SLURM_", "OMPI_", "PMI_", "MPI_LOCAL", "PMIX_", "JAX_PROCESS_ID", "NODE_RANK"),
 )
 
 
