@@ -81,6 +81,8 @@ class TorchState(State):
         if issubclass(cls, torch.optim.Optimizer):
             spread = any(base.__name__ == "ZeroRedundancyOptimizer" for base in cls.__mro__)
             return ZeroState if spread else OptimizerState
+        if all(hasattr(cls, name) for name in ("param_groups", "zero_grad", "load_state_dict")):
+            return OptimizerState  # It wraps one.
         return GeneratorState if issubclass(cls, torch.Generator) else None
 
     def parser(self, cls: type) -> Callable[[str], Any] | None:

@@ -16,7 +16,7 @@ from polyaccel.plugin.state import Context, Loose, Stateful
 from polyaccel_torch import private
 from polyaccel_torch.attachments import finish_initialising
 from polyaccel_torch.stateful import hooks, uninitialised
-from polyaccel_torch.stateful.names import Names, prefixes, unwrapped, without_wrappers
+from polyaccel_torch.stateful.names import Names, join, prefixes, unwrapped, without_wrappers
 from polyaccel_torch.stateful.parts import is_dense
 
 logger = logging.getLogger("polyaccel")
@@ -69,11 +69,14 @@ class ModuleState(Stateful):
         }
 
     def frozen(self) -> list[str]:
-        """All but the parameters that need gradients, and the statistics of batch norms."""
-        norms = [m for m in self._module.modules() if getattr(m, "track_running_stats", False)]
-        changing = {id(buffer) for norm in norms for buffer in norm.buffers(recurse=False)}
-        changing |= {id(param) for param in self._module.parameters() if param.requires_grad}
-        return [key for key, value in self._state.items() if id(value) not in changing]
+        """The buffers but batch norms' statistics, and the parameters that need no gradients."""
+        frozen = set()
+        for path, module in self._names.modules.items():
+            params, buffers = private.parameters_and_buffers(module)
+            names = [name for name, p in params.items() if p is not None and not p.requires_grad]
+            names += [] if getattr(module, "track_running_stats", False) else buffers
+            frozen |= {self._names.plain(join(path, name)) for name in names}
+        return [key for key in self._state if not frozen.isdisjoint((key, *prefixes(key)))]
 
     def rename(self, key: str) -> str:
         bare = key if key in self._state else without_wrappers(key)

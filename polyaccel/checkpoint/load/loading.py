@@ -109,6 +109,8 @@ class _Load:
         self._team.gather(self._load_rest)
         if self._team.rank == 0:
             self._report.warn(self._reads.casts)
+            if self._options.in_place:
+                self._report.warn_of_skipped()
         return self._result
 
     def _load_undoable(self) -> None:

@@ -6,6 +6,7 @@ import copy
 import enum
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import PurePath
 from typing import Any, NamedTuple
@@ -301,8 +302,9 @@ class Matcher(ContainerMatcher):
             self._reshaped > reshaped
             and all(isinstance(kind_of(item), Tensor) for item in objects(template))
         ):
-            self.undoable.append(Undoable(load, partial(adapter.load, _backup(template))))
-            return constant(owner)
+            with suppress(RuntimeError):  # A tensor that is part of a graph cannot be copied.
+                self.undoable.append(Undoable(load, partial(adapter.load, _backup(template))))
+                return constant(owner)
         return load
 
     def as_saved(self, saved: Any, name: str, mode: Mode | None) -> Build:

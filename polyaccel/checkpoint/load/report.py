@@ -99,6 +99,16 @@ class Report:
                 extra={"missing": self.missing, "left_over": self.left_over},
             )
 
+    def warn_of_skipped(self) -> None:
+        """A resume is meant to be whole, and a key that the script adds later is easily lost."""
+        if self.skipped:
+            logger.warning(
+                "%s also holds %s, which the state lacks, so this is no exact resume. Give the "
+                "state those keys from the start, or use load_checkpoint to load a part.",
+                printable(self.location),
+                printable(_listed(self.skipped)),
+            )
+
     def _differences(self) -> list[str]:
         return [
             f"{label}: {_listed(names)}"

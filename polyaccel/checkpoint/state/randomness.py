@@ -15,6 +15,7 @@ from polyaccel.checkpoint.format.source import LazyTensor, Request, Source
 from polyaccel.checkpoint.team import Team
 from polyaccel.devices import seed_replay, seeding, selection
 from polyaccel.errors import CheckpointMismatchError
+from polyaccel.job import group
 from polyaccel.registry import table
 
 logger = logging.getLogger("polyaccel")
@@ -30,9 +31,12 @@ def _selection() -> AbstractContextManager[object]:
 
 
 def current_state() -> dict[str, Any]:
-    """`get_rng_state`, and the seed that `set_seed` was given."""
+    """`get_rng_state`, the seed that `set_seed` was given, and the number of data ranks."""
     with _selection():
-        return seeding.get_rng_state() | {"seed": seed_replay.last()}
+        return seeding.get_rng_state() | {
+            "seed": seed_replay.last(),
+            "data_size": group.get_topology().data_size,
+        }
 
 
 def _set_state(state: dict[str, Any]) -> None:
@@ -40,9 +44,16 @@ def _set_state(state: dict[str, Any]) -> None:
         seeding.set_rng_state(state)
 
 
+def _layout_changed(source: Source, team: Team) -> bool:
+    """Whether the same number of ranks now shares the data in another way."""
+    saved = source.rng[0].get("data_size", team.size) if source.rng else None
+    return len(source.rng) == team.size > 1 and saved != group.get_topology().data_size
+
+
 def requests(source: Source, team: Team) -> list[Request]:
     """This rank's share of the saved random states."""
-    leaves = tree.flatten(source.rng[team.rank :: team.size]).leaves
+    first = source.rng[:1] if _layout_changed(source, team) else []
+    leaves = tree.flatten([source.rng[team.rank :: team.size], first]).leaves
     return [leaf.request() for leaf in leaves if isinstance(leaf, LazyTensor)]
 
 
@@ -78,6 +89,11 @@ def plan_restore(source: Source, team: Team, *, required: bool) -> Callable[[], 
     saved = source.rng[team.rank % len(source.rng)]
     then = f"{saved['framework']} on {saved['kind']} with {len(source.rng)} rank(s)"
     now = f"{backend.framework} on {backend.kind} with {team.size} rank(s)"
+    if then == now and _layout_changed(source, team):
+        # Ranks that share a batch must draw the same numbers, or their replicas drift apart.
+        saved = source.rng[0]
+        if any(other.get("seed", ()) != saved.get("seed") for other in source.rng):
+            then += ", each with its own seed, in another layout"
     if then != now:
         reason = f"{source.location} was saved by {then}, and this is {now}"
         if required:

@@ -117,3 +117,9 @@ def test_models_alone_under_another_seed_keep_that_seed(tmp_path, kind, seed):
         seed(number)
         load_checkpoint(tmp_path, into=state, **options)
         assert torch.rand(3).tolist() == expected
+
+
+def test_a_key_that_the_state_does_not_have_yet_is_not_lost_in_silence(tmp_path, caplog):
+    save_checkpoint(tmp_path, {"step": 3, "best": 0.9})
+    assert resume(tmp_path, {"step": 0})
+    assert "also holds best" in caplog.text
