@@ -63,6 +63,7 @@ def test_a_rank_writes_only_if_it_has_much_and_sees_the_folder(protocol, case, f
         ("other_steps", "disagree on the .step"),
         ("other_keys", "disagree on the PerRank.*key0.*key1"),
         ("only_rank_0_saves", "^DistributedError: .*save_checkpoint.*alone=True"),
+        ("mean_alone", r"save_checkpoint\(alone=True\).*such as a Mean"),
         ("only_rank_1_sees_it", "Rank 1 sees a checkpoint at .* rank 0 sees none"),
         ("misfit", r"^CheckpointMismatchError: .*shape \(3,\)"),
     ],

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from polyaccel.checkpoint.format.manifest import MANIFEST, read_manifest
 from polyaccel.checkpoint.storage.base import Storage
-from polyaccel.errors import CheckpointError
+from polyaccel.errors import CheckpointError, printable
 
 _LOOKS = 100
 _STEP = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})")
@@ -76,7 +76,7 @@ def is_step_folder(name: str) -> bool:
 @lru_cache(256)
 def warn_once(message: str) -> None:
     """Log what every save to a folder, or every look at it, would otherwise repeat."""
-    logging.getLogger("polyaccel").warning("%s", message)
+    logging.getLogger("polyaccel").warning("%s", printable(message))
 
 
 def step_folder(root: Storage, step: int | None) -> Storage:

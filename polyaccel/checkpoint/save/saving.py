@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, SupportsIndex
 
 from polyaccel.base.arguments import check_integer
@@ -15,6 +15,12 @@ from polyaccel.checkpoint.storage.locations import Location, open_storage
 from polyaccel.checkpoint.team import Team
 from polyaccel.errors import CheckpointError, InvalidValueError
 from polyaccel.job import exit_policy
+from polyaccel.job.calls import named
+
+_NEEDS_ALL = (
+    "An object in the state, such as a Mean, asks every rank for its part. Leave it out, or save "
+    "on all ranks."
+)
 
 _lock = threading.RLock()
 _busy = False
@@ -110,7 +116,8 @@ def save_checkpoint(
                 _wait_and_raise(earlier)
         save = Save(root, step, keep, Team.current(alone))
         try:
-            save.agree(state, blocking)
+            with named("save_checkpoint(alone=True)", _NEEDS_ALL) if alone else nullcontext():
+                save.agree(state, blocking)
             if blocking:
                 commit_by_collectives(save)
                 return SaveHandle(save.folder.location)

@@ -43,7 +43,7 @@ _CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
 class _KeepCredentials(HTTPRedirectHandler):
     """Sends the password along a redirect within one server, or from http to its https."""
 
-    def redirect_request(self, old: Request, *details: Any) -> Request | None:  # type: ignore[override]
+    def redirect_request(self, old: Request, *details: Any) -> Request | None:
         new = super().redirect_request(old, *details)
         if new and (password := old.get_header("Authorization")):
             before, after = _server(old.full_url), _server(new.full_url)

@@ -144,6 +144,10 @@ def only_rank_0_saves(path):
     polyaccel.barrier() if RANK else save_checkpoint(path, 0)
 
 
+def mean_alone(path):
+    polyaccel.barrier() if RANK else save_checkpoint(path, polyaccel.Mean(), alone=True)
+
+
 def only_rank_1_sees_it(path):
     if RANK == 1:
         save_checkpoint(path / "host1", 0, step=1, alone=True)
@@ -163,4 +167,5 @@ run(
     *(small, large, background, apart, stale, fallback),
     *(*full_disks(), unstorable, other_steps, other_keys, misfit),
     only_rank_0_saves,
+    mean_alone,
 )
