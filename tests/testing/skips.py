@@ -38,12 +38,7 @@ NO_MODELS = NO_HELD_GRADIENTS | {
 
 SKIPS = {
     "torch": HOST | ONE_DEVICE | SCALE_ON_HOST,
-    "jax": HOST
-    | NO_LAYOUTS
-    | NO_FLOAT64
-    | NO_SPARSE
-    | NO_MODELS
-    | {"device.claims_dynamic_shapes"},
+    "jax": HOST | NO_FLOAT64 | NO_SPARSE | NO_MODELS | {"device.claims_dynamic_shapes"},
     "tensorflow": HOST | NO_HELD_GRADIENTS | NO_SHARDS,
     "numpy": HOST | ONE_DEVICE | NO_SPARSE | NO_SHARDS | NO_COMPILER | NO_AUTODIFF | NO_MODELS,
     "mindspore": (

@@ -91,6 +91,7 @@ def open_loader(
             batch_size or _DEFAULT_BATCH_SIZE,
             shuffle=bool(shuffle),
             seed=pa.broadcast_object(random.getrandbits(31)) if shuffle else 0,
+            fill=True,
             presharded=several and _differs_by_rank(sample),
         )
     if y is not None or sample_weight is not None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import polyaccel as pa
 from polyaccel_keras.fit.batches import Batch, map_arrays
-from polyaccel_keras.fit.replica import TEST, TRAIN, Logs, Replica, variables_of
+from polyaccel_keras.fit.replica import TEST, TRAIN, Logs, Replica, as_python, variables_of
 
 _DATA_AXES = ("replicate", "shard")
 
@@ -55,21 +56,25 @@ class MeshReplica(Replica):
                 variable.assign(value)
                 self._shardings[id(variable)] = value.sharding
 
-    def _state(self, method: object) -> list[Any]:
-        """The variables of a step's state, in Keras's order."""
+    def _groups(self, method: object) -> list[list[Any]]:
+        """The variables of a step's state, as Keras groups them. With no method, `predict`'s."""
         model = self.model
-        slots = model.optimizer.variables if method is TRAIN else []
-        metrics = model.metrics_variables if method else []
-        return [*model.trainable_variables, *model.non_trainable_variables, *slots, *metrics]
+        slots = [model.optimizer.variables] if method is TRAIN else []
+        metrics = [model.metrics_variables] if method else []
+        return [model.trainable_variables, model.non_trainable_variables, *slots, *metrics]
 
     def _sharding(self, variable: Any) -> Any:
         return self._shardings.get(id(variable), self._whole)
 
-    def _return_to_mesh(self, variables: list[Any]) -> None:
-        """`set_weights` and `reset_state` leave a value on one device."""
-        for variable in variables:
+    def _values(self, groups: list[list[Any]]) -> tuple[list[Any], ...]:
+        """The variables' values on the mesh. `set_weights` and `reset_state` leave one device's."""
+
+        def on_mesh(variable: Any) -> Any:
             if variable.value.sharding.num_devices != self._mesh.size:
                 variable.assign(pa.to_device(variable.value, self._sharding(variable)))
+            return variable.value
+
+        return tuple(list(map(on_mesh, group)) for group in groups)
 
     def _split(self, data: Any) -> Any:
         """Inside jit, rows can be split unevenly, which an argument's cannot."""
@@ -79,7 +84,7 @@ class MeshReplica(Replica):
     def _constrained(self, step: Callable[..., Any], method: object, state: Any, data: Any) -> Any:
         logs, state = step(state, self._split(data))
         values, structure = jax.tree.flatten(state)
-        shardings = [self._sharding(variable) for variable in self._state(method)]
+        shardings = [self._sharding(variable) for variable in chain(*self._groups(method))]
         state = jax.tree.unflatten(structure, jax.lax.with_sharding_constraint(values, shardings))
         return jax.lax.with_sharding_constraint(
             jax.tree.map(jax.numpy.asarray, logs), self._whole
@@ -96,8 +101,14 @@ class MeshReplica(Replica):
         return pa.to_device(whole, self._whole)
 
     def step(self, method: Callable[..., Logs], batch: Batch) -> Logs:
-        self._return_to_mesh(self._state(method))
-        return super().step(method, Batch(self._global(*batch), batch.rows))
+        # Keras's train_on_batch refuses arrays that span processes, so its step is called here.
+        model, groups = self.model, self._groups(method)
+        (model.make_train_function if method is TRAIN else model.make_test_function)()
+        function = model.train_function if method is TRAIN else model.test_function
+        logs, state = function(self._values(groups), iter([self._global(*batch)]))
+        for variable, value in zip(chain(*groups), chain(*state), strict=True):
+            variable.assign(value)
+        return as_python(logs)
 
     @cached_property
     def _forward(self) -> Callable[..., Any]:
@@ -108,10 +119,9 @@ class MeshReplica(Replica):
         return jax.jit(forward)
 
     def predict(self, batch: Batch) -> Any:
-        self._return_to_mesh(self._state(None))
-        groups = self.model.trainable_variables, self.model.non_trainable_variables
-        state = [[variable.value for variable in group] for group in groups]
-        outputs, updated = self._forward(state, self._global(batch.data[0], batch.rows))
+        groups = self._groups(None)
+        x = self._global(batch.data[0], batch.rows)
+        outputs, updated = self._forward(self._values(groups), x)
         for variable, value in zip(groups[1], updated, strict=True):
             variable.assign(value)
         return map_arrays(np.asarray, outputs)

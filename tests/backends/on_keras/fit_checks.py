@@ -1,0 +1,173 @@
+"""Keras's methods on this job's ranks, against Keras's own in one process. Prints each result.
+
+usage: fit_checks.py FOLDER [PART_OF_A_CHECKS_NAME ...]
+"""
+
+import logging
+import os
+import signal
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import polyaccel as pa
+
+BACKEND = os.environ["KERAS_BACKEND"]
+pa.set_backend(BACKEND)
+WORLD = pa.init_distributed()
+
+import keras  # noqa: E402  # After set_backend, which must still reach it.
+
+from polyaccel_keras import Checkpoint  # noqa: E402
+
+FOLDER = Path(sys.argv[1])
+RANDOM = np.random.default_rng(0)
+# In batches of 8, the last has one sample: a rank of two gets none.
+X, Y = (
+    RANDOM.normal(size=(25, 4)).astype("float32"),
+    RANDOM.integers(2, size=(25, 1)).astype("float32"),
+)
+
+
+def make(seed=0, *layers, optimizer=None):
+    keras.utils.set_random_seed(seed)
+    hidden = keras.layers.Dense(8, "tanh", kernel_regularizer="l2")
+    model = keras.Sequential([keras.Input((4,)), hidden, *layers, keras.layers.Dense(1, "sigmoid")])
+    optimizer = optimizer or keras.optimizers.SGD(0.3, momentum=0.9, global_clipnorm=0.5)
+    model.compile(
+        optimizer, "binary_crossentropy", metrics=["mae", keras.metrics.TruePositives(name="hits")]
+    )
+    return model
+
+
+def expect_close(got, wanted, tolerance=1e-5):
+    keras.tree.map_structure(
+        lambda a, b: np.testing.assert_allclose(a, b, atol=tolerance, rtol=0), got, wanted
+    )
+
+
+def weights(model):
+    return list(pa.full_state_dict([weight.value for weight in model.weights]))
+
+
+def check_fit_evaluate_and_predict_equal_those_of_one_process():
+    plain = make()
+    vars(plain)["ddp_model"] = False  # On torch, Keras would average over the ranks.
+    options = {"epochs": 2, "verbose": 0, "class_weight": {0: 1.0, 1: 2.0}}
+    wanted = plain.fit(X, Y, 8, shuffle=False, validation_data=(X[:11], Y[:11]), **options).history
+    if BACKEND == "torch":  # It also sums each metric over the ranks.
+        wanted |= {key: [n / WORLD.size for n in wanted[key]] for key in ("hits", "val_hits")}
+    model = pa.parallelize(make(WORLD.rank))
+    validation = pa.Loader((X[:11], Y[:11]), 8, pad=True)
+    got = model.fit(pa.Loader((X, Y), 8), validation_data=validation, **options).history
+    expect_close(got, wanted)
+    expect_close(weights(model), plain.get_weights())
+    last = [wanted[f"val_{name}"][-1] for name in ("loss", "mae", "hits")]
+    expect_close(model.evaluate(X[:11], Y[:11], 8, verbose=0), last)
+    expect_close(model.predict(pa.Loader(X, 8), verbose=0), plain.predict_on_batch(X))
+
+
+def check_ranks_with_data_of_their_own_train_one_model():
+    own = slice(WORLD.rank, 24, WORLD.size)
+    shared, model = pa.parallelize(make()), pa.parallelize(make())
+    shared.fit(((X[i : i + 8], Y[i : i + 8]) for i in (0, 8, 16)), steps_per_epoch=3, verbose=0)
+    model.fit(X[own], Y[own], 8 // WORLD.size, shuffle=False, verbose=0)
+    expect_close(weights(model), weights(shared))
+
+
+class SignalAt(keras.callbacks.Callback):
+    def __init__(self, step):
+        super().__init__()
+        self.left = step
+
+    def on_train_batch_begin(self, batch, logs=None):
+        self.left -= 1
+        if self.left == 0 and WORLD.rank == WORLD.size - 1:
+            os.kill(os.getpid(), signal.SIGUSR1)
+
+
+class Crash(keras.callbacks.Callback):
+    def __init__(self, epoch):
+        super().__init__()
+        self.at = epoch
+
+    def on_test_begin(self, logs=None):
+        if len(self.model.history.epoch) == self.at:
+            raise InterruptedError
+
+
+def train(folder, *callbacks, seed=0, every=None):
+    layers = keras.layers.BatchNormalization(), keras.layers.Dropout(0.2)
+    model = pa.parallelize(make(seed, *layers, optimizer=keras.optimizers.Adam(0.01)))
+    saver = Checkpoint(FOLDER / folder, every=every, keep=2)
+    # It lowers the rate in the third epoch only if it remembers the first two.
+    plateau = keras.callbacks.ReduceLROnPlateau(patience=2, min_delta=9)
+    loader = pa.Loader((X, Y), 8, shuffle=True)
+    callbacks = [saver, plateau, *callbacks]
+    history = model.fit(
+        loader, epochs=4, validation_data=(X[:8], Y[:8]), callbacks=callbacks, verbose=0
+    )
+    return saver, history.history, weights(model)
+
+
+def check_the_callback_resumes_bit_for_bit_after_a_crash_and_after_a_signal():
+    _, history, final = train("whole")
+    assert history["learning_rate"][3] < history["learning_rate"][2]
+    expect_close(pa.all_gather_object(final), [final] * WORLD.size, 0)
+    assert len(list((FOLDER / "whole").glob("step-*"))) == 2
+    with pytest.raises(InterruptedError):
+        train("broken", Crash(1), every=4)  # Saved after the last step of an epoch.
+    saver, _, _ = train("broken", SignalAt(2), seed=1)
+    assert (saver.resumed_step, saver.interrupted) == (8, True)
+    pytest.MonkeyPatch().setattr(pa, "stop_requested", lambda: False)  # As in a new process.
+    saver, resumed, last = train("broken", seed=2)
+    assert (saver.resumed_step, saver.interrupted) == (10, False)
+    expect_close((resumed, last), (history, final), 0)
+
+
+def check_the_variable_sets_the_policy_and_fp16_skips_an_overflow_on_every_rank():
+    os.environ["POLYACCEL_PRECISION"] = "fp16"
+    try:
+        pa.set_backend(BACKEND)
+        model = pa.parallelize(make())
+    finally:
+        del os.environ["POLYACCEL_PRECISION"]
+        keras.config.set_dtype_policy("float32")
+    assert model.layers[0].compute_dtype == "float16" and model.weights[0].dtype == "float32"
+    before, huge = weights(model), X[:8].copy()
+    huge[-1, 0] = 1e9
+    model.fit(huge, Y[:8], 8, shuffle=False, verbose=0)
+    expect_close(weights(model), before, 0)
+    assert float(keras.ops.convert_to_numpy(model.optimizer.dynamic_scale)) == 2**14
+    model.fit(X[:8], Y[:8], 8, verbose=0)
+    assert np.abs(weights(model)[0] - before[0]).max() > 1e-3
+
+
+def check_what_would_go_wrong_is_said():
+    said = []
+    handler = logging.Handler()
+    handler.emit = lambda record: said.append(record.getMessage())
+    logging.getLogger("polyaccel").addHandler(handler)
+    model = make()
+    with pytest.raises(pa.PolyaccelError, match=r"parallelize\(model\) first"):
+        model.fit(pa.Loader((X, Y), 8))
+    model.fit(X, Y, epochs=0, verbose=0)
+    assert "a model of its own" in said[-1]
+    with pytest.raises(pa.PolyaccelError, match="RematScope"):
+        pa.parallelize(model, recompute=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("POLYACCEL_PRECISION", "bf16")
+        pa.parallelize(model)
+        assert "has no effect" in said[-1]
+        if BACKEND != "jax":
+            patch.setenv("POLYACCEL_PARALLEL", "shard")
+            with pytest.raises(pa.PolyaccelError, match="replicate"):
+                pa.parallelize(make())
+
+
+for name, check in list(globals().items()):
+    if name.startswith("check_") and any(word in name for word in sys.argv[2:] or [""]):
+        check()
+        print(f"passed {name}", flush=True)
