@@ -12,9 +12,10 @@ import torch
 
 from polyaccel.plugin import Array, DType, errors
 from polyaccel.plugin.files import Conversion, FileContext, Files, ModelFolder, SavedTensor
-from polyaccel.plugin.state import Stateful
+from polyaccel.plugin.state import KIND, Stateful
 from polyaccel_keras.files import keras_conversion
 from polyaccel_torch.huggingface import dispatch
+from polyaccel_torch.stateful.parts import assembly
 from polyaccel_torch.tensors import torch_dtype
 
 # With tensors and containers, all that `torch.load` accepts by default.
@@ -98,6 +99,9 @@ def write_file(file: BinaryIO, tree: object) -> None:
             return tensors[id(node)]
         if isinstance(node, dict):
             items = dict(zip(_keys(node), map(convert, node.values()), strict=True))
+            if str(node.get(KIND)).startswith(("torch.sparse", "torch.quantized")):
+                whole: Any = items
+                return assembly(whole, None, in_place=False).build(whole)
             return type(node)(items) if type(node) in (OrderedDict, Counter) else items
         if isinstance(node, tuple):
             return tuple(map(convert, node))

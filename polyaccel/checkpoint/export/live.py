@@ -71,7 +71,9 @@ class LiveState:
         if depth == MAX_DEPTH:
             raise InvalidTypeError(f"Cannot export {name[:80]}: it has a cycle, or nests too deep.")
         if isinstance(kind, Adapted):
-            return self._visit(kind.adapt(value).state(), name, depth + 1)
+            adapter = kind.adapt(value)
+            adapter.before_save()
+            return self._visit(adapter.state(), name, depth + 1)
         if isinstance(kind, Config):
             return self._visit(kind.values(value), name, depth + 1)
         if isinstance(value, PerRank):
@@ -102,12 +104,9 @@ class LiveState:
             else:
                 number = len(self._sharded)
                 self._sharded.append(tensor)
-                lazy = _LiveTensor(kind, tensor, lambda: self._gather(self._announce(number)))
+                lazy = _LiveTensor(kind, tensor, lambda: self._gather(self._team.broadcast(number)))
             self._tensors[identity] = tensor, lazy  # An identity holds while its tensor lives.
         return self._tensors[identity][1]
-
-    def _announce(self, number: T) -> T:
-        return self._team.broadcast(number) if self._team.size > 1 else number
 
     def _gather(self, number: int) -> Array:
         array: Array = to_numpy(whole(self._sharded[number]))
@@ -123,11 +122,17 @@ class LiveState:
             try:
                 return [work()]
             finally:
-                self._announce(None)
+                self._team.broadcast(None)
 
         def follow() -> list[T]:
-            while (number := self._announce(-1)) is not None:
-                self._gather(number)
+            failure = None
+            while (number := self._team.broadcast(-1)) is not None:
+                try:
+                    self._gather(number)
+                except Exception as error:  # It is raised once rank 0 stops asking.
+                    failure = failure or error
+            if failure is not None:
+                raise failure
             return []
 
         return self._team.gather(follow if self._team.rank else lead)[0][0]

@@ -5,6 +5,7 @@ import functools
 import pickle
 import sys
 import types
+import warnings
 import zipfile
 from pathlib import Path
 
@@ -133,3 +134,39 @@ def test_a_file_saved_on_ascend_loads(save, layout, monkeypatch):
 
     monkeypatch.setattr(torch.serialization, "location_tag", lambda storage: "npu:1")
     assert load_checkpoint(save({"w": OnAscend()}))["w"].tolist() == tensor.tolist()
+
+
+def graph(seed):
+    torch.manual_seed(seed)
+    model, dense = nn.Linear(2, 2), torch.rand(4, 4).round()
+    for name in ("to_sparse_coo", "to_sparse_csr", "to_sparse_csc"):
+        model.register_buffer(name, getattr(dense, name)())
+    model.register_buffer("blocks", dense.to_sparse_bsr(2))
+    return model
+
+
+def test_sparse_tensors_load_as_torch_loads_them(save):
+    path, model = save(graph(0).state_dict()), graph(1)
+    load_checkpoint(path, into=model)
+    torch.testing.assert_close(model.state_dict(), torch.load(path), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("config", ["default_dynamic_qconfig", "per_channel_dynamic_qconfig"])
+def test_a_quantised_model_loads(save, config):
+    def make(seed):
+        torch.manual_seed(seed)
+        with warnings.catch_warnings(action="ignore"):
+            rules = {nn.Linear: getattr(torch.ao.quantization, config)}
+            return torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(4, 3)), rules)
+
+    model, batch = make(1), torch.rand(5, 4)
+    load_checkpoint(save(make(0).state_dict()), into=model)
+    assert torch.equal(model(batch), make(0)(batch))
+
+
+def test_sparse_tensors_export_to_a_torch_file_and_not_to_safetensors(save, tmp_path, capsys):
+    path = save(graph(0).state_dict())
+    assert main(["checkpoint", "export", str(path), str(tmp_path / "b.pt")]) == 0
+    torch.testing.assert_close(torch.load(tmp_path / "b.pt"), graph(0).state_dict())
+    assert main(["checkpoint", "export", str(path), str(tmp_path / "b.safetensors")]) == 1
+    assert "cannot hold to_sparse_coo" in capsys.readouterr().err
