@@ -21,6 +21,7 @@ from polyaccel.checkpoint.state.kinds import (
 )
 from polyaccel.checkpoint.team import Team
 from polyaccel.errors import InvalidTypeError
+from polyaccel.job.calls import named
 from polyaccel.plugin.state import Held, Region
 from polyaccel.plugin.tensors import Array
 from polyaccel.tensors.placement import to_numpy
@@ -135,4 +136,6 @@ class LiveState:
                 raise failure
             return []
 
-        return self._team.gather(follow if self._team.rank else lead)[0][0]
+        # Rank 0 may read from within a backend's code, where the call's name cannot be seen.
+        with named("export_checkpoint", "Every rank must make this call."):
+            return self._team.gather(follow if self._team.rank else lead)[0][0]
