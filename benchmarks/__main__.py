@@ -12,7 +12,16 @@ from pathlib import Path
 from benchmarks import report
 from benchmarks.harness import Case, Result, Settings, measure
 
-MODULES = ("startup", "placement", "clipping", "collectives", "scale", "checkpoints", "training")
+MODULES = (
+    "startup",
+    "placement",
+    "clipping",
+    "collectives",
+    "scale",
+    "checkpoints",
+    "training",
+    "loading",
+)
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "performance.md"
 
 
