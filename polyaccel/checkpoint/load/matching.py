@@ -26,6 +26,7 @@ from polyaccel.checkpoint.load.containers import ContainerMatcher, Mode, assembl
 from polyaccel.checkpoint.load.filling import Build, Misfit, Reads
 from polyaccel.checkpoint.load.pairing import ABSENT
 from polyaccel.checkpoint.load.report import Report
+from polyaccel.checkpoint.state import helpers
 from polyaccel.checkpoint.state.configs import Config
 from polyaccel.checkpoint.state.kinds import (
     UNSAVED,
@@ -100,6 +101,7 @@ class Matcher(ContainerMatcher):
         self._peers = cache(lambda: list(objects(into)))
         self._maybe_tied: list[tuple[Tensor, Any, str]] = []
         self._reshaped = 0
+        self._owners: list[Any] = []
 
     def run(self, saved: Any) -> Build:
         if self._into is None:
@@ -144,14 +146,18 @@ class Matcher(ContainerMatcher):
     def _present(
         self, template: Any, kind: Kind | None, saved: Any, name: str, mode: Mode
     ) -> Build:
-        if type(saved) is Placeholder:
+        if type(saved) is Placeholder or _kind_saved(saved) == helpers.HELPER:
             return self.as_saved(saved, name, mode)
         if type(template) is Loose:
             return self.match(template.hint, saved, name, Mode.LOOSE)
         if isinstance(kind, Tensor) or type(template) in (Held, Like):
             return self._tensor(template, saved, name, mode)
         if isinstance(kind, Adapted):
-            return self._stateful(template, kind.adapt(template), saved, name, mode)
+            self._owners.append(template)
+            try:
+                return self._stateful(template, kind.adapt(template), saved, name, mode)
+            finally:
+                self._owners.pop()
         if type(template) is Trainable:
             self.report.frozen |= {join(name, key) for key in frozen_keys(template)}
             make = self.match(template.model, saved, name, mode)
@@ -335,6 +341,10 @@ class Matcher(ContainerMatcher):
         kind = _kind_saved(saved)
         if kind == UNSAVED and mode is not Mode.USER:
             raise Misfit(f"was {saved.get('name')}, which is not saved, and there is none here")
+        if kind == helpers.HELPER and self._owners:
+            cls = helpers.check(saved, {p for o in self._owners for p in helpers.packages_of(o)})
+            contents = self.as_saved(saved["contents"], name, Mode.LOOSE)
+            return lambda: helpers.put_together(cls, contents())
         for framework, state in state_parts() if kind else ():
             if saved[KIND].startswith(f"{framework.name}."):
                 return self._from_parts(state, None, saved, name, in_place=False)

@@ -18,7 +18,7 @@ from polyaccel.checkpoint.format.values import (
     is_json_key,
     saved_form,
 )
-from polyaccel.checkpoint.state import randomness
+from polyaccel.checkpoint.state import helpers, randomness
 from polyaccel.checkpoint.state.configs import Config
 from polyaccel.checkpoint.state.kinds import (
     UNSAVED,
@@ -85,6 +85,7 @@ class Capture:
         self._rank = rank
         self._sampler = Sampler(enabled=size > 1)
         self._in_object = False
+        self._packages: frozenset[str] = frozenset()
         self.notes: dict[str, Json] = {}
         self._common, self._own = Scope(""), Scope(f"rank{rank}/")
         self._holes: list[list[Json]] = []
@@ -134,7 +135,7 @@ class Capture:
             self._open.add(id(value))
             try:
                 if isinstance(kind, Adapted):
-                    return self._stateful(kind.adapt(value), path, scope)
+                    return self._stateful(value, kind.adapt(value), path, scope)
                 if isinstance(kind, Config):
                     self._note(kind.notes(value), path, scope)
                     with self._object():
@@ -154,25 +155,27 @@ class Capture:
             return None
 
     @contextmanager
-    def _object(self) -> Iterator[None]:
+    def _object(self, owner: object = None) -> Iterator[None]:
         """Within an object, a function is saved by name: the object loaded into has its own."""
-        outer, self._in_object = self._in_object, True
+        outer, self._in_object = (self._in_object, self._packages), True
+        if owner is not None:
+            self._packages |= helpers.packages_of(owner)
         try:
             yield
         finally:
-            self._in_object = outer
+            self._in_object, self._packages = outer
 
     def _note(self, notes: Any, path: str, scope: Scope) -> None:
         if notes and scope is self._common:
             self.notes[path] = self._encode(notes, path, scope)
 
-    def _stateful(self, adapter: Stateful, path: str, scope: Scope) -> Json:
+    def _stateful(self, owner: Any, adapter: Stateful, path: str, scope: Scope) -> Json:
         if adapter.gathers:
             if scope is self._own:
                 raise InvalidTypeError("it gathers its own state. Leave out PerRank")
             self._sampler.skip(path)
         adapter.before_save()
-        with self._object():
+        with self._object(owner):
             encoded = self._encode(adapter.state(), path, scope)
         self._note(adapter.notes(), path, scope)
         return encoded
@@ -198,6 +201,8 @@ class Capture:
         if node is None:
             if self._in_object and (name := unsaved_name(value)):
                 return self._encode({KIND: UNSAVED, "name": name}, path, scope)
+            if self._packages and (parts := helpers.take_apart(value, self._packages)):
+                return self._encode(parts, path, scope)
             raise InvalidTypeError(
                 f"it is a {type(value).__qualname__}, and checkpoints hold no pickles. Convert "
                 "it to plain values, or give its class state_dict and load_state_dict"

@@ -99,11 +99,11 @@ def state_parts() -> Iterator[tuple[Framework, State]]:
 def kind_of(value: object) -> Kind | None:
     """None for a container, and for what cannot be stored."""
     cls: type = type(value)
-    return _kind_of_type(cls)
+    return kind_of_type(cls)
 
 
 @lru_cache(4096)
-def _kind_of_type(cls: type) -> Kind | None:
+def kind_of_type(cls: type) -> Kind | None:
     if issubclass(cls, PLAIN_TYPES):
         return Plain()
     if cls in (dict, list, tuple):

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import enum
+import json
 
 import pytest
 import torch
@@ -367,3 +368,23 @@ def test_non_persistent_buffers_are_never_left_as_garbage_in_silence(tmp_path, c
     model.to_empty(device="cpu").table.numpy()[:] = 7  # Or the memory might hold an old table.
     load_checkpoint(tmp_path, into=model)
     assert "non-persistent buffers, such as table" in caplog.text
+
+
+class Projector:
+    def __init__(self):
+        self.basis, self.phase, self.dtype = torch.randn(2), Phase.LATE, torch.bfloat16
+
+
+def test_only_helpers_of_the_owners_own_package_are_saved_and_made(tmp_path):
+    helper = Projector()
+    save_checkpoint(tmp_path, Replay([helper]))
+    (loaded,) = load_checkpoint(tmp_path, into=Replay([])).rows
+    assert (type(loaded), loaded.phase, loaded.dtype) == (Projector, Phase.LATE, torch.bfloat16)
+    assert_equal(loaded.basis, helper.basis)
+    for state in ({"bare": helper}, Replay([json.JSONEncoder()])):
+        with pytest.raises(InvalidTypeError, match="hold no pickles"):
+            save_checkpoint(tmp_path, state)
+    forged = {"__kind__": "python.helper", "class": "json.encoder:JSONEncoder", "contents": {}}
+    save_checkpoint(tmp_path, Replay([forged]))
+    with pytest.raises(CheckpointMismatchError, match="does not define"):
+        load_checkpoint(tmp_path, into=Replay([]))
