@@ -24,8 +24,13 @@ def _is_overridden(cls: type, method: str) -> bool:
     return not getattr(cls, method).__module__.startswith("torch.nn.modules.")
 
 
+def _overrides(module: nn.Module) -> tuple[bool, bool]:
+    cls: type = type(module)
+    return _class_overrides(cls)
+
+
 @lru_cache(1024)
-def _overrides(cls: type) -> tuple[bool, bool]:
+def _class_overrides(cls: type) -> tuple[bool, bool]:
     """Whether the class has its own way to load its tensors, and its extra state."""
     extra = cls.set_extra_state is not nn.Module.set_extra_state  # type: ignore[attr-defined]
     return _is_overridden(cls, private.LOAD_METHOD), extra
@@ -40,7 +45,7 @@ def _hooks(module: nn.Module) -> Iterator[Any]:
 
 def _may_change_keys(module: nn.Module) -> bool:
     """The hooks of FSDP and of recomputation accept nothing but the module's own state."""
-    return _overrides(type(module))[0] or any(
+    return _overrides(module)[0] or any(
         not (getattr(hook, "__module__", None) or "").startswith("torch.distributed.")
         for hook in _hooks(module)
     )
@@ -53,7 +58,7 @@ def outermost(names: Names) -> list[str]:
     found = {
         path: None
         for path, module in names.modules.items()
-        if any(_overrides(type(module))) or any(private.load_hooks(module))
+        if any(_overrides(module)) or any(private.load_hooks(module))
     }
     return [path for path in found if found.keys().isdisjoint(prefixes(path))]
 
@@ -165,6 +170,7 @@ class OwnLoad(Tentative):
         self._names, self._path, self._name, self._tied = names, path, names.plain(path), tied
         self._state = {self._within(key): value for key, value in raw.items()}
         self._backup: _Backup | None = None
+        self._attempts: list[Any]
         if isinstance(versions, dict):
             changed = other_versions(names, versions)
             paths = {p: changed[n] for p in names.modules if (n := names.plain(p)) in changed}
@@ -183,7 +189,7 @@ class OwnLoad(Tentative):
             raise errors.CheckpointMismatchError("it is a module, and no dict was saved for it")
         template: dict[str, Any] = {}
         for key, saved in context.tree.items():
-            own = self._state.get(key)
+            own: Any = self._state.get(key)
             fits = is_dense(own) and getattr(saved, "shape", None) == tuple(own.shape)
             template[key] = Like(own) if fits else Loose(None if nn.parameter.is_lazy(own) else own)
         return template

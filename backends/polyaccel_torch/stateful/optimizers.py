@@ -62,6 +62,11 @@ def _leaves(saved: Any, name: str = "") -> Iterator[tuple[str, Any]]:
         yield from _leaves(child, f"{name}.{key}" if name else str(key))
 
 
+def _is_by_columns(leaf: Any) -> bool:
+    is_matrix = type(leaf) is torch.Tensor and is_dense(leaf) and leaf.dim() == 2
+    return is_matrix and not leaf.is_contiguous() and leaf.T.is_contiguous()
+
+
 def _resizable(context: Context) -> set[int]:
     """The ids of the parameters whose modules may give them the saved shape in this load."""
     found: set[int] = set()
@@ -94,6 +99,12 @@ class OptimizerState(Stateful):
     def state(self) -> Any:
         return self._own
 
+    def notes(self) -> dict[str, Any] | None:
+        """The matrices stored by columns, as `eigh` gives them. Products of others round apart."""
+        leaves = () if self._slots else _leaves(self._own)
+        names = [name for name, leaf in leaves if _is_by_columns(leaf)]
+        return {"by_columns": names} if names else None
+
     def _params(self, own: Any) -> dict[Any, torch.Tensor] | None:
         """The parameters by their keys in `own`, if that has torch's layout."""
         if not isinstance(own, dict) or not isinstance(own.get("state"), dict):
@@ -116,6 +127,7 @@ class OptimizerState(Stateful):
 
     def template(self, context: Context) -> Any:
         self._resizable = cache(lambda: _resizable(context))
+        self._by_columns = set((context.notes or {}).get("by_columns", ()))
         own = self._own
         if type(own) is dict and not self._has_layout(own):
             others = {key: Loose(None) for key in _children(context.tree)}
@@ -145,9 +157,9 @@ class OptimizerState(Stateful):
         indices = {str(index): index for index in params}
         state: dict[Any, Any] = {}
         for key, slots in _children(saved.get("state")).items():
-            if (index := indices.get(str(key))) is not None and isinstance(slots, dict):
-                state[index] = self._slot_templates(params[index], own["state"].get(index), slots)
-            elif index is not None or not self._slots or not str(key).isdecimal():
+            if (at := indices.get(str(key))) is not None and isinstance(slots, dict):
+                state[at] = self._slot_templates(params[at], own["state"].get(at), slots)
+            elif at is not None or not self._slots or not str(key).isdecimal():
                 state[key] = Loose(own["state"].get(key))  # Such as a count that all share.
         options = [{k: v for k, v in g.items() if k != "params"} for g in own["param_groups"]]
         template |= {key: Loose(value) for key, value in own.items()}
@@ -217,6 +229,9 @@ class OptimizerState(Stateful):
                 )
 
     def load(self, state: Any) -> None:
+        for name, leaf in _leaves(state) if self._by_columns else ():
+            if name in self._by_columns and type(leaf) is torch.Tensor and leaf.dim() == 2:
+                leaf.data = leaf.T.contiguous().T
         loaded: list[tuple[torch.Tensor, Any]] = []
         rates = [group.get("lr") for group in getattr(self._optimizer, "param_groups", ())]
         self._optimizer.load_state_dict(self._completed(self._own, state, loaded))
@@ -280,7 +295,7 @@ class OptimizerState(Stateful):
         converts = type(self._inner).load_state_dict is not torch.optim.Optimizer.load_state_dict
         state = getattr(self._inner, "state", {})
         for param, values in loaded:
-            held = state.get(param) if isinstance(state, Mapping) else None
+            held: Any = state.get(param) if isinstance(state, Mapping) else None
             for slot, value in values.items() if isinstance(held, dict) else ():
                 now = held.get(slot)
                 if isinstance(value, str) and isinstance(now, str):  # torch garbles these.

@@ -135,7 +135,9 @@ def _finish(build: Callable[[Any], Any], like: Any, in_place: bool, filled: Any)
 
 
 def _build(filled: Mapping[str, Any]) -> torch.Tensor:
-    got = {k: as_tensor(v) if isinstance(v, np.ndarray) else v for k, v in filled.items()}
+    got: dict[str, Any] = {
+        k: as_tensor(v) if isinstance(v, np.ndarray) else v for k, v in filled.items()
+    }
     kind, values = got[KIND], got["values"]
     # torch reads where an index points, so those from a file are checked.
     if kind == "torch.sparse_coo":

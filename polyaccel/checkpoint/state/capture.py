@@ -35,6 +35,7 @@ from polyaccel.checkpoint.state.kinds import (
 )
 from polyaccel.checkpoint.state.replicas import Sampler
 from polyaccel.errors import InvalidTypeError, InvalidValueError
+from polyaccel.job.group import get_world_size
 from polyaccel.plugin import Node
 from polyaccel.plugin.state import KIND, Held, Stateful
 from polyaccel.registry import table
@@ -84,6 +85,7 @@ class Capture:
     def __init__(self, state: Any, rank: int, size: int = 1) -> None:
         self._rank = rank
         self._sampler = Sampler(enabled=size > 1)
+        self._alone = size < get_world_size()
         self._in_object = False
         self._packages: frozenset[str] = frozenset()
         self.notes: dict[str, Json] = {}
@@ -173,6 +175,8 @@ class Capture:
         if adapter.gathers:
             if scope is self._own:
                 raise InvalidTypeError("it gathers its own state. Leave out PerRank")
+            if self._alone:
+                raise InvalidTypeError("it is spread over the ranks. Leave out alone=True")
             self._sampler.skip(path)
         adapter.before_save()
         with self._object(owner):

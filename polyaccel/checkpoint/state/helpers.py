@@ -11,7 +11,7 @@ import sys
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from polyaccel.checkpoint.state.kinds import AsText, kind_of_type, state_parts
+from polyaccel.checkpoint.state.kinds import AsText, kind_of, kind_of_type, state_parts
 from polyaccel.errors import InvalidTypeError
 from polyaccel.plugin.state import KIND
 
@@ -51,11 +51,11 @@ def take_apart(value: Any, packages: Collection[str]) -> dict[str, Any] | None:
         return None
     if isinstance(value, enum.Enum):
         contents = value.value
-    elif isinstance(kind_of_type(type(value)), AsText):
+    elif isinstance(kind_of(value), AsText):
         contents = str(value)
     else:  # A load has no template to tell it the classes of the attributes.
         contents = {
-            key: (take_apart(child, packages) if kind_of_type(type(child)) else None) or child
+            key: (take_apart(child, packages) if kind_of(child) else None) or child
             for key, child in vars(value).items()
         }
     return {KIND: HELPER, "class": name, "contents": contents}

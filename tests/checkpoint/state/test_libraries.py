@@ -35,7 +35,16 @@ OPTIMIZERS = {
     "lookahead": wrapped("pytorch_optimizer.Lookahead", k=3),
     **{
         name: named(f"pytorch_optimizer.{name}")
-        for name in ("AdaFactor", "Prodigy", "SOAP", "Shampoo", "SM3", "Ranger", "Conda", "ScalableShampoo")
+        for name in (
+            "AdaFactor",
+            "Prodigy",
+            "SOAP",
+            "Shampoo",
+            "SM3",
+            "Ranger",
+            "Conda",
+            "ScalableShampoo",
+        )
     },
     "torchao 8 bits": named("torchao.optim.AdamW8bit"),
     "torchao 4 bits": named("torchao.optim.AdamW4bit"),

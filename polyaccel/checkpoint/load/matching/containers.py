@@ -12,9 +12,9 @@ from typing import Any
 from polyaccel import tree
 from polyaccel.checkpoint.format.source import KEEP, LazyTensor, entries, join
 from polyaccel.checkpoint.format.values import MAX_DEPTH
-from polyaccel.checkpoint.load.filling import Build, Misfit
+from polyaccel.checkpoint.load.matching.filling import Build, Misfit
+from polyaccel.checkpoint.load.matching.report import Report
 from polyaccel.checkpoint.load.pairing import ABSENT, pair
-from polyaccel.checkpoint.load.report import Report
 from polyaccel.checkpoint.state.kinds import holds_state, split
 from polyaccel.errors import InvalidTypeError
 from polyaccel.plugin import Node

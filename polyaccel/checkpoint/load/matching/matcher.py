@@ -1,17 +1,15 @@
-"""Checks a checkpoint against a template, and plans the load without changing anything."""
+"""Walks a template beside a checkpoint: its values, configs and stateful objects."""
 
 from __future__ import annotations
 
 import copy
 import enum
-import math
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from polyaccel.base import dtypes
 from polyaccel.checkpoint.format.source import (
     KEEP,
     ByRank,
@@ -22,10 +20,11 @@ from polyaccel.checkpoint.format.source import (
     join,
     named_leaves,
 )
-from polyaccel.checkpoint.load.containers import ContainerMatcher, Mode, assemble, constant
-from polyaccel.checkpoint.load.filling import Build, Misfit, Reads
+from polyaccel.checkpoint.load.matching.containers import Mode, assemble, constant
+from polyaccel.checkpoint.load.matching.filling import Build, Misfit, Reads
+from polyaccel.checkpoint.load.matching.report import Report
+from polyaccel.checkpoint.load.matching.tensors import TensorMatcher, kind_saved
 from polyaccel.checkpoint.load.pairing import ABSENT
-from polyaccel.checkpoint.load.report import Report
 from polyaccel.checkpoint.state import helpers
 from polyaccel.checkpoint.state.configs import Config
 from polyaccel.checkpoint.state.kinds import (
@@ -45,7 +44,6 @@ from polyaccel.checkpoint.state.kinds import (
     state_parts,
     unsaved_name,
 )
-from polyaccel.checkpoint.storage.base import call_borrowing
 from polyaccel.checkpoint.team import Team
 from polyaccel.errors import CheckpointMismatchError, InvalidTypeError
 from polyaccel.plugin.state import (
@@ -55,13 +53,9 @@ from polyaccel.plugin.state import (
     Kept,
     Like,
     Loose,
-    Read,
-    State,
     Stateful,
     Tentative,
 )
-
-_OWNED = (Mode.OPAQUE, Mode.WITHIN_OPAQUE, Mode.LOOSE)
 
 
 class Undoable(NamedTuple):
@@ -71,36 +65,23 @@ class Undoable(NamedTuple):
     undo: Callable[[], object]
 
 
-def _swap(held: Held, state: State, read: Read) -> None:
-    held.set(call_borrowing(state.restore, held.get(), read))
-
-
-def _kind_saved(saved: Any) -> str | None:
-    """What a saved dict stands for, if it is the parts of a tensor or the name of a function."""
-    kind = saved.get(KIND) if isinstance(saved, dict) else None
-    return kind if isinstance(kind, str) else None
-
-
-class Matcher(ContainerMatcher):
+class Matcher(TensorMatcher):
     """Checks each part of a template now, and returns a function that fills it later.
 
     Attributes:
         undoable: The loads to make first, as they may still be refused.
         adapters: Those of all the stateful objects.
-        only_models: Whether the template holds nothing but models and their weights.
     """
 
     def __init__(
         self, into: Any, source: Source, team: Team, reads: Reads, report: Report, *, in_place: bool
     ) -> None:
-        super().__init__(into, report)
+        super().__init__(into, reads, report, in_place=in_place)
         self.undoable: list[Undoable] = []
         self.adapters: list[Stateful] = []
-        self.only_models = True
-        self._source, self._team, self._reads, self._in_place = source, team, reads, in_place
+        self._source, self._team = source, team
         self._peers = cache(lambda: list(objects(into)))
         self._maybe_tied: list[tuple[Tensor, Any, str]] = []
-        self._reshaped = 0
         self._owners: list[Any] = []
 
     def run(self, saved: Any) -> Build:
@@ -146,12 +127,12 @@ class Matcher(ContainerMatcher):
     def _present(
         self, template: Any, kind: Kind | None, saved: Any, name: str, mode: Mode
     ) -> Build:
-        if type(saved) is Placeholder or _kind_saved(saved) == helpers.HELPER:
+        if type(saved) is Placeholder or kind_saved(saved) == helpers.HELPER:
             return self.as_saved(saved, name, mode)
         if type(template) is Loose:
             return self.match(template.hint, saved, name, Mode.LOOSE)
         if isinstance(kind, Tensor) or type(template) in (Held, Like):
-            return self._tensor(template, saved, name, mode)
+            return self.tensor(template, saved, name, mode)
         if isinstance(kind, Adapted):
             self._owners.append(template)
             try:
@@ -164,7 +145,7 @@ class Matcher(ContainerMatcher):
             return partial(assemble, lambda _: template, [make])
         if mode is Mode.USER and not holds_state(template):
             self.only_models = False
-        if _kind_saved(saved) == UNSAVED and (own := unsaved_name(template)):
+        if kind_saved(saved) == UNSAVED and (own := unsaved_name(template)):
             if own != saved.get("name"):
                 raise Misfit(f"is {own} here, and was {saved.get('name')}. Code is not saved")
             return constant(template)
@@ -173,57 +154,6 @@ class Matcher(ContainerMatcher):
         if kind is not None:
             return self._value(template, kind, saved, name, mode)
         return self.container(template, saved, name, mode)
-
-    def _tensor(self, template: Any, saved: Any, name: str, mode: Mode) -> Build:
-        like = template.get() if type(template) is Held else template
-        like, dtype = (like.tensor, like.dtype) if type(like) is Like else (like, None)
-        kind = kind_of(like)
-        if not isinstance(kind, Tensor):  # A `Held` may hold a plain value.
-            make = self.match(like, saved, name, Mode.USER)
-            return lambda: template.set(make())
-        state, is_bare = kind.state, template is like
-        self.report.matched |= type(template) is not Like and mode is not Mode.LOOSE
-        shared = is_bare and (
-            mode is Mode.ADAPTER or (mode is Mode.USER and state.is_variable(like))
-        )
-        if _kind_saved(saved) and type(template) is not Held:
-            if mode in _OWNED and state.parts(like) is None:
-                return self.as_saved(saved, name, mode)
-            return self._from_parts(state, like, saved, name, in_place=shared)
-        if mode in _OWNED and self._has_changed(kind, like, saved, mode):
-            self._reshaped += 1
-            return self.as_saved(saved, name, mode)
-        if type(template) is Held:
-            # It is fetched again, so that the plan does not keep the old tensor alive.
-            reader = self._reads.fit(kind, like, None, saved, name)
-            return partial(_swap, template, state, reader.read)
-        if not is_bare or mode is Mode.LOOSE:
-            return self._reads.slot(kind, like, dtype, saved, name)
-        if mode is Mode.USER and not name.endswith("num_batches_tracked"):
-            own, shape = state.describe(like)
-            self.only_models &= bool(shape) or dtypes.is_floating(own)  # Or it counts steps.
-        if shared or (self._in_place and mode is Mode.USER and state.is_writable(like)):
-            return self._reads.in_place(kind, like, saved, name, may_replace=not shared)
-        return self._reads.new(kind, like, saved, name)
-
-    def _has_changed(self, kind: Tensor, like: Any, saved: Any, mode: Mode) -> bool:
-        """Whether an object's tensor had grown, or changed its dtype, when it was saved."""
-        if not isinstance(saved, LazyTensor):
-            return mode is Mode.LOOSE or saved is None or 0 in kind.state.describe(like)[1]
-        dtype, shape = kind.state.describe(like)
-        if saved.shape != shape:
-            return mode is Mode.LOOSE or len(shape) == len(saved.shape) or math.prod(shape) <= 1
-        if saved.dtype == dtype or self._reads.converts_floats:
-            return saved.dtype != dtype and (mode is Mode.LOOSE or 0 in shape)
-        native = saved.origin is not None and saved.origin.framework == kind.framework.name
-        return native or mode is Mode.LOOSE or 0 in shape
-
-    def _from_parts(
-        self, state: State, like: Any, saved: Any, name: str, *, in_place: bool
-    ) -> Build:
-        template, build = state.assembly(saved, like, in_place=in_place)
-        make = self.match(template, saved, name, Mode.ADAPTER)
-        return lambda: build(make())
 
     def _value(self, template: Any, kind: Kind, saved: Any, name: str, mode: Mode) -> Build:
         convert: Callable[[Any], Any]
@@ -338,7 +268,7 @@ class Matcher(ContainerMatcher):
         """For a value without a template that is not what it seems: a stand-in, or parts."""
         if type(saved) is Placeholder:
             raise Misfit(f"was saved as {saved.name}, {saved.reason}")
-        kind = _kind_saved(saved)
+        kind = kind_saved(saved)
         if kind == UNSAVED and mode is not Mode.USER:
             raise Misfit(f"was {saved.get('name')}, which is not saved, and there is none here")
         if kind == helpers.HELPER and self._owners:
@@ -347,7 +277,7 @@ class Matcher(ContainerMatcher):
             return lambda: helpers.put_together(cls, contents())
         for framework, state in state_parts() if kind else ():
             if saved[KIND].startswith(f"{framework.name}."):
-                return self._from_parts(state, None, saved, name, in_place=False)
+                return self.from_parts(state, None, saved, name, in_place=False)
         return None
 
 

@@ -1,0 +1,1 @@
+"""Checks a checkpoint against a template, and plans the load without changing anything."""

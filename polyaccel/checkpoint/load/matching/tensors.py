@@ -1,0 +1,104 @@
+"""Decides for each tensor of a template whether it is overwritten, made anew, or replaced."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any
+
+from polyaccel.base import dtypes
+from polyaccel.checkpoint.format.source import (
+    LazyTensor,
+)
+from polyaccel.checkpoint.load.matching.containers import ContainerMatcher, Mode
+from polyaccel.checkpoint.load.matching.filling import Build, Reads
+from polyaccel.checkpoint.load.matching.report import Report
+from polyaccel.checkpoint.state.kinds import (
+    Tensor,
+    kind_of,
+)
+from polyaccel.checkpoint.storage.base import call_borrowing
+from polyaccel.plugin.state import (
+    KIND,
+    Held,
+    Like,
+    Read,
+    State,
+)
+
+_OWNED = (Mode.OPAQUE, Mode.WITHIN_OPAQUE, Mode.LOOSE)
+
+
+def _swap(held: Held, state: State, read: Read) -> None:
+    held.set(call_borrowing(state.restore, held.get(), read))
+
+
+def kind_saved(saved: Any) -> str | None:
+    """What a saved dict stands for, if it is the parts of a tensor or the name of a function."""
+    kind = saved.get(KIND) if isinstance(saved, dict) else None
+    return kind if isinstance(kind, str) else None
+
+
+class TensorMatcher(ContainerMatcher):
+    """The part of the `Matcher` that handles tensors.
+
+    Attributes:
+        only_models: Whether the template holds nothing but models and their weights.
+    """
+
+    def __init__(self, into: Any, reads: Reads, report: Report, *, in_place: bool) -> None:
+        super().__init__(into, report)
+        self.only_models = True
+        self._reads, self._in_place = reads, in_place
+        self._reshaped = 0
+
+    def tensor(self, template: Any, saved: Any, name: str, mode: Mode) -> Build:
+        like = template.get() if type(template) is Held else template
+        like, dtype = (like.tensor, like.dtype) if type(like) is Like else (like, None)
+        kind = kind_of(like)
+        if not isinstance(kind, Tensor):  # A `Held` may hold a plain value.
+            make = self.match(like, saved, name, Mode.USER)
+            return lambda: template.set(make())
+        state, is_bare = kind.state, template is like
+        self.report.matched |= type(template) is not Like and mode is not Mode.LOOSE
+        shared = is_bare and (
+            mode is Mode.ADAPTER or (mode is Mode.USER and state.is_variable(like))
+        )
+        if kind_saved(saved) and type(template) is not Held:
+            if mode in _OWNED and state.parts(like) is None:
+                return self.as_saved(saved, name, mode)
+            return self.from_parts(state, like, saved, name, in_place=shared)
+        if mode in _OWNED and self._has_changed(kind, like, saved, mode):
+            self._reshaped += 1
+            return self.as_saved(saved, name, mode)
+        if type(template) is Held:
+            # It is fetched again, so that the plan does not keep the old tensor alive.
+            reader = self._reads.fit(kind, like, None, saved, name)
+            return partial(_swap, template, state, reader.read)
+        if not is_bare or mode is Mode.LOOSE:
+            return self._reads.slot(kind, like, dtype, saved, name)
+        if mode is Mode.USER and not name.endswith("num_batches_tracked"):
+            own, shape = state.describe(like)
+            self.only_models &= bool(shape) or dtypes.is_floating(own)  # Or it counts steps.
+        if shared or (self._in_place and mode is Mode.USER and state.is_writable(like)):
+            return self._reads.in_place(kind, like, saved, name, may_replace=not shared)
+        return self._reads.new(kind, like, saved, name)
+
+    def _has_changed(self, kind: Tensor, like: Any, saved: Any, mode: Mode) -> bool:
+        """Whether an object's tensor had grown, or changed its dtype, when it was saved."""
+        if not isinstance(saved, LazyTensor):
+            return mode is Mode.LOOSE or saved is None or 0 in kind.state.describe(like)[1]
+        dtype, shape = kind.state.describe(like)
+        if saved.shape != shape:
+            return mode is Mode.LOOSE or len(shape) == len(saved.shape) or math.prod(shape) <= 1
+        if saved.dtype == dtype or self._reads.converts_floats:
+            return saved.dtype != dtype and (mode is Mode.LOOSE or 0 in shape)
+        native = saved.origin is not None and saved.origin.framework == kind.framework.name
+        return native or mode is Mode.LOOSE or 0 in shape
+
+    def from_parts(
+        self, state: State, like: Any, saved: Any, name: str, *, in_place: bool
+    ) -> Build:
+        template, build = state.assembly(saved, like, in_place=in_place)
+        make = self.match(template, saved, name, Mode.ADAPTER)
+        return lambda: build(make())
