@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import dataclass, field, replace
+from functools import cache
 
-from polyaccel.job.layout import CHOICE
+from polyaccel.job.layout import CHOICE, VARIABLE
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,15 @@ def laid_out(world: World) -> World:
     return replace(world, ranks_per_batch=max(1, tensor // devices))
 
 
+@cache
+def _warn_of_undeclared_split(degree: int) -> None:
+    logging.getLogger("polyaccel").warning(
+        f"The script splits layers over {degree} ranks, which must then see the same batch. But "
+        "the layout does not say so: Loader gives them different rows, and Mean counts each. Set "
+        f"{VARIABLE}=tensor={degree}, and pass get_mesh()['tensor'] to the framework."
+    )
+
+
 def find_topology(world: World) -> Topology:
     """How the ranks of `world` divide the data, under the layout or the user's own mesh."""
     framework, row = CHOICE.device or (None, None)
@@ -86,4 +97,6 @@ def find_topology(world: World) -> Topology:
         pieces = max(1, devices // tensor)
     if world.size > 1:
         CHOICE.data_size_used = world.data_size
+        if framework and (degree := framework.layouts.own_tensor_degree()) > world.ranks_per_batch:
+            _warn_of_undeclared_split(degree)
     return Topology(world.data_rank, world.data_size, pieces)

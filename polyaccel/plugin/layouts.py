@@ -123,6 +123,10 @@ class Layouts:
         """One array over `mesh`, of each data rank's rows. Needed only with `global_arrays`."""
         raise NotImplementedError
 
+    def own_tensor_degree(self) -> int:
+        """Over how many ranks the script has split layers by itself, as far as can be seen."""
+        return 1
+
     def mesh(self, setup: Setup) -> Any:
         """A new native mesh of all devices, with `AXES` and the layout's shape. All ranks call."""
         raise UnsupportedError(f"{setup.row.framework} has no device mesh. Use torch or JAX.")

@@ -53,6 +53,30 @@ def test_sigterm_stops_cleanly_and_the_run_resumes_to_the_same_model(finetune, t
     assert loss_on_the_sentence(other.parent) < loss_on_the_sentence("distilbert/distilgpt2") / 2
 
 
+def test_a_run_stops_in_one_layout_resumes_in_another_and_exports(finetune, tmp_path):
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+
+    tiny = tmp_path / "tiny"
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    config = LlamaConfig(vocab_size=50257, num_attention_heads=2, tie_word_embeddings=True, **sizes)
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(tiny)
+    AutoTokenizer.from_pretrained("distilbert/distilgpt2").save_pretrained(tiny)
+    finetune = functools.partial(finetune, f"--model={tiny}", "--rate=0.01")
+    whole = finetune(f"--output={tmp_path / 'whole'}")
+
+    broken = functools.partial(finetune, f"--output={tmp_path / 'broken'}", ranks=2)
+    stopped = broken("--stream", POLYACCEL_PARALLEL="shard", stop_at=3, by="SIGTERM")
+    assert "stopped at batch 4" in stopped.output
+    resumed = broken("--recompute", POLYACCEL_PARALLEL="tensor=2")
+    assert min(resumed.losses) == 5
+    assert stopped.losses | resumed.losses == pytest.approx(whole.losses, abs=1e-4)
+    one, other = (loss_on_the_sentence(tmp_path / name / "model") for name in ("whole", "broken"))
+    assert other == pytest.approx(one, abs=1e-4)
+    assert other < loss_on_the_sentence(tiny) - 0.05
+
+
 def test_mixed_precision_follows_full_precision(finetune, tmp_path):
     from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 

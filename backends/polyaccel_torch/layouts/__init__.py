@@ -14,12 +14,16 @@ import torch.distributed as dist
 from polyaccel.plugin import errors
 from polyaccel.plugin.layouts import AXES, Layouts, Options, Setup
 from polyaccel_keras import keras_parallelizer
+from polyaccel_torch import split_by_hand
 from polyaccel_torch.attachments import finish_initialising
 from polyaccel_torch.shards import is_dtensor
 from polyaccel_torch.stateful import ModuleState
 
 
 class TorchLayouts(Layouts):
+    def own_tensor_degree(self) -> int:
+        return split_by_hand.tensor_degree()
+
     def mesh(self, setup: Setup) -> Any:
         from torch.distributed.device_mesh import init_device_mesh
 

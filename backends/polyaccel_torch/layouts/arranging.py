@@ -51,7 +51,10 @@ def arrange(model: Any, setup: Setup, options: Options) -> None:
         if not entry.is_parameter:
             entry.materialise(setup)
     blocking.wrap_blocks(model, design.blocks, options)
-    sync = sharding.shard(model, design.units, entries, mesh, setup) if design.units else None
+    sync = None
+    if mesh is not None and design.units:
+        data_axes = tuple(axis for axis in replicated.axes_in_use(mesh) if axis != "tensor")
+        sync = sharding.shard(model, design.units, entries, mesh[data_axes], setup)
     replaced += filter(None, (entry.materialise(setup) for entry in entries if entry.is_parameter))
     follow_parameters(replaced)
     if waiting:

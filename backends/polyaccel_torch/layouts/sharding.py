@@ -15,7 +15,6 @@ from polyaccel.plugin.layouts import Setup
 from polyaccel_torch import private
 from polyaccel_torch.layouts.blocks import has_forward
 from polyaccel_torch.layouts.entries import Entry
-from polyaccel_torch.layouts.replicated import axes_in_use
 from polyaccel_torch.layouts.syncing import ShardSync
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -78,15 +77,14 @@ def _check_unit(entries: list[Entry]) -> None:
 def shard(
     model: nn.Module, units: list[Unit], entries: list[Entry], mesh: Any, setup: Setup
 ) -> ShardSync:
-    """Shard each unit. The result must be started once the parameters have their memory."""
-    data_mesh = mesh[tuple(axis for axis in axes_in_use(mesh) if axis != "tensor")]
+    """Shard each unit over the data axes, `mesh`. Start the result once parameters have memory."""
     sync = ShardSync(entries, setup)
     scalars = {entry.get() for entry in entries if entry.is_parameter and not entry.get().dim()}
     policy = _policy(model, setup)
     for unit in units:
         sync.watch_unit(unit.module, unit.entries)
         unit.module.register_forward_hook(_own_memory)
-        fully_shard(unit.module, mesh=data_mesh, mp_policy=policy, ignored_params=scalars)
+        fully_shard(unit.module, mesh=mesh, mp_policy=policy, ignored_params=scalars)
     if len(units) > 1:  # The model's own unit stays gathered, so it needs no hook on its output.
         name = re.escape(type(model).__name__)
         warnings.filterwarnings("ignore", rf"FSDP2-wrapped module \({name}\) returned a view")

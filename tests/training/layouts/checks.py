@@ -2,6 +2,7 @@
 
 import copy
 import weakref
+from unittest import TestCase
 
 import pytest
 import torch
@@ -94,6 +95,27 @@ def data_metrics_and_seeds_go_by_the_data_rank(parts):
     assert (mean.compute(), mean.count()) == (3.5, 8)
     pa.set_seed(0, per_rank=True)
     assert len(set(pa.all_gather_object(torch.rand(()).item()))) == parts
+
+
+@case(2, "tensor=2")
+def layers_split_by_hand_train_right_if_declared_and_warn_if_not():
+    from torch.distributed.tensor.parallel import (
+        ColwiseParallel,
+        RowwiseParallel,
+        parallelize_module,
+    )
+
+    def build():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2))
+
+    plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+    with TestCase().assertNoLogs("polyaccel"):
+        model = train(parallelize_module(build(), pa.get_mesh()["tensor"], plan), square_loss, ROWS)
+    assert_same_weights(model, train_alone(build(), square_loss, ROWS))
+    with in_layout(""), TestCase().assertLogs("polyaccel") as logs:
+        list(pa.Loader(ROWS, 8))
+    assert "POLYACCEL_PARALLEL=tensor=2" in logs.output[0]
 
 
 @case(2, "tensor=2")
@@ -270,6 +292,29 @@ def a_meta_model_that_nothing_filled_is_refused_until_it_is():
     for parameter in model.parameters():
         nn.init.zeros_(parameter)
     assert torch.equal(model(ROWS), ROWS)
+
+
+@case(1, *(("shard", engine) for engine in ("ddp", "fsdp", "fsdp-tensor")))
+def the_engines_run_on_one_rank(engine):
+    """parallelize leaves them out on one device, so a single GPU reaches them only like this."""
+    from polyaccel.training.layouts import _agree_on_setup
+    from polyaccel_torch.layouts import entries, plans, sharding, syncing
+
+    model, mesh = Net(), pa.get_mesh()
+    model.scale = nn.Parameter(model.scale.detach()[None])
+    wanted = train_alone(copy.deepcopy(model), square_loss, ROWS)
+    setup, found = _agree_on_setup(pa.get_backend()), entries.find_entries(pa.to_device(model))
+    if engine == "ddp":
+        syncing.ReplicaSync(found, setup).start(model)
+    else:
+        units = sharding.find_units(model, list(model.layers), found)
+        if engine == "fsdp-tensor":
+            plans.split_layers(plans.read_plan(model, MLP_PLAN, found, 2), found, mesh)
+        sharding.shard(model, units, found, mesh["shard"], setup).start(model)
+    optimizer = torch.optim.AdamW(
+        model.parameters(), 0.01, eps=1e-3, weight_decay=0.1, foreach=False
+    )
+    assert_same_weights(train(model, square_loss, ROWS, optimizer), wanted)
 
 
 @case(2, "replicate", "shard")
