@@ -143,6 +143,9 @@ def public_api():
         row = getattr(importlib.import_module(f"polyaccel_{backend}"), f"{title}Device")
         yield next(describe(f"polyaccel_{backend}.{title}Device", row))
         yield from field_defaults(f"polyaccel_{backend}.{title}Device", row)
+    yield from describe(
+        "polyaccel_keras.Checkpoint", importlib.import_module("polyaccel_keras").Checkpoint
+    )
     for cls in returned_classes():
         yield from describe(f"returned {cls.__name__}", cls)
     yield f"capabilities: {', '.join(sorted(plugin.CAPABILITIES))}"

@@ -1,7 +1,6 @@
 """All that a backend or a vendor's plugin may import from the core.
 
-The interfaces of the optional parts are in the submodules of the same names: `seeding`,
-`gradients`, `precision`, `collectives`, `parallel` and `state`.
+The interface of each optional part, such as `gradients`, is in the submodule of the same name.
 """
 
 from polyaccel import errors
