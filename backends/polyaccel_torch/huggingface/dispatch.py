@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import importlib
 import re
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from polyaccel.plugin import DType, is_floating
+from polyaccel.plugin import DType, errors, is_floating
 from polyaccel.plugin.files import Conversion, Deferred, FileContext, ModelFolder, SavedTensor
 from polyaccel_torch.huggingface import private
 from polyaccel_torch.private import COMPILED_CHILD, is_compiled
@@ -38,6 +39,20 @@ def _has_adapters(model: object) -> bool:
     )
 
 
+def _too_old(model: object) -> str | None:
+    """The library, if any, that lacks the rules which this package asks it for."""
+    for library, module, is_needed in (
+        ("transformers", "models", _is_transformers(model) or _has_adapters(model)),
+        ("peft", "adapters", _has_adapters(model)),
+    ):
+        try:
+            if is_needed:
+                importlib.import_module(f"{__package__}.{module}")
+        except ImportError:
+            return library
+    return None
+
+
 def is_supported(model: object) -> bool:
     return _is_transformers(model) or _has_adapters(model) or _is(model, "diffusers", "ModelMixin")
 
@@ -46,6 +61,10 @@ def convert(
     model: Any, own: Mapping[str, Any], saved: Mapping[str, Any], context: FileContext
 ) -> Conversion | None:
     """The saved entries under the keys of `own`, the model's state."""
+    if saved.keys() == own.keys() and context.read_json("config.json") is None:
+        return None  # A plain state_dict.
+    if _too_old(model):
+        return None  # The keys are taken as they are, and any that differ are reported.
     found: Conversion | None
     if _has_adapters(model):
         from polyaccel_torch.huggingface import adapters
@@ -77,6 +96,11 @@ def _widened(saved: Any, tensor: Any) -> Any:
 
 
 def folder(model: Any, tensors: Mapping[str, SavedTensor], dtype: DType | None) -> ModelFolder:
+    if library := _too_old(model):
+        raise errors.UnsupportedError(
+            f"This {library} is too old to say how it names its files' tensors. Upgrade it, or "
+            "pass full_state_dict(model) to the model's save_pretrained."
+        )
     if _has_adapters(model):
         from polyaccel_torch.huggingface import adapters
 

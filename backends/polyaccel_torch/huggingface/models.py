@@ -31,6 +31,11 @@ def own_class(model: Any) -> type:
     return next(c for c in type(model).__mro__ if not c.__module__.startswith("torch.distributed"))
 
 
+def _ties(model: Any) -> Mapping[str, str]:
+    """The source of each tied weight. A class of the user's may not have set it."""
+    return getattr(model, "all_tied_weights_keys", {})
+
+
 def convert(
     model: Any, own: Mapping[str, Any], saved: Mapping[str, Any], context: FileContext
 ) -> Conversion:
@@ -47,8 +52,8 @@ def convert(
             message = "Left out the weights of heads that %s does not have: %s"
             logger.warning(message, own_class(model).__name__, errors.printable(names))
         left_over -= heads
-    # A tied weight is no exception to be made here: it is needed unless its twin was saved.
-    tied = model.all_tied_weights_keys
+    # A tied weight is needed unless its twin was saved, whatever the class ignores.
+    tied = _ties(model)
     optional = missing - needed - {*tied, *tied.values()}
     return Conversion({k: v for k, v in result.items() if k in own or k in left_over}, optional)
 
@@ -123,7 +128,7 @@ def folder(model: Any, tensors: Mapping[str, SavedTensor], dtype: DType | None) 
         )
     copies = {
         name
-        for name, source in model.all_tied_weights_keys.items()
+        for name, source in _ties(model).items()
         if name != source and tensors.get(name) is tensors.get(source)
     }
     left_out = copies | private.never_saved(model)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Sequence
 from functools import partial
@@ -11,16 +12,19 @@ from polyaccel.checkpoint.foreign.detection import read_file
 from polyaccel.checkpoint.foreign.extents import Contents, OpenFiles
 from polyaccel.checkpoint.foreign.source import ForeignSource
 from polyaccel.checkpoint.storage.base import Storage
+from polyaccel.checkpoint.storage.local import LocalStorage
 from polyaccel.checkpoint.storage.locations import open_storage
 from polyaccel.errors import (
     CheckpointDamagedError,
     CheckpointError,
     CheckpointFormatError,
     CheckpointNotFoundError,
+    PolyaccelError,
 )
 
 _ORBAX = ("_CHECKPOINT_METADATA", "_METADATA")
 _TF_INDEX = ".index"
+_TF_INDEX_END = bytes.fromhex("57fb808b247547db")
 _TF_DATA = re.compile(r"(.*)\.data-\d{5}-of-\d{5}")
 _FABRIC_VALUES = "meta.pt"
 _STEP = re.compile(r"(|(?:checkpoint|ckpt|(?:global_)?steps?|iter|epoch)[-_=]?)(\d{1,18})")
@@ -88,13 +92,14 @@ def _open(
             return False
 
     if is_file(place):
-        folder, name = _split(place)
-        if name.endswith(_TF_INDEX) and (found := _read_tf(folder, name, opened)):
-            return place.location, found, None
+        name = os.path.basename(place.location)  # noqa: PTH119
+        if name.endswith(_TF_INDEX) and _is_tf_index(place, opened):
+            return place.location, _read_tf(_parent(place), name, opened), None
         if model_folder.INDEX.fullmatch(name):
+            folder = _parent(place)
             return place.location, model_folder.read_model_folder(folder, name, (), opened), folder
-        is_model = model_folder.is_weights_name(name)
-        return place.location, read_file(place, opened), folder if is_model else None
+        is_model = isinstance(place, LocalStorage) and model_folder.is_weights_name(name)
+        return place.location, read_file(place, opened), _parent(place) if is_model else None
     names = place.names()
     if names:
         weights = model_folder.choose_weights(place, names)
@@ -104,21 +109,27 @@ def _open(
         location = place if model_folder.INDEX.fullmatch(weights) else place.child(weights)
         contents = model_folder.read_model_folder(place, weights, names, opened)
         return (place if len(contents.parts or ()) > 1 else location).location, contents, place
-    if names:
-        found = _read_folder(place, names, opened)
-    else:  # TensorFlow names a checkpoint by the common start of its files' names.
-        folder, name = _split(place)
-        exists = is_file(folder.child(name + _TF_INDEX))
-        found = _read_tf(folder, name + _TF_INDEX, opened) if exists else None
+    found = _read_folder(place, names, opened) if names else _read_tf_prefix(place, opened)
     return None if found is None else (place.location, found, None)
 
 
-def _split(place: Storage) -> tuple[Storage, str]:
-    folder, _, name = place.location.rstrip("/").rpartition("/")
-    is_root = not folder or folder.endswith(":/")
-    return (
-        (place, "") if is_root and "://" in place.location else (open_storage(folder + "/"), name)
-    )
+def _parent(place: Storage) -> Storage:
+    return open_storage(os.path.dirname(place.location.rstrip("/")))  # noqa: PTH120
+
+
+def _is_tf_index(place: Storage, opened: OpenFiles) -> bool:
+    blob = opened.open(place).blob
+    return blob.size >= 8 and bytes(blob.view(blob.size - 8, 8)) == _TF_INDEX_END
+
+
+def _read_tf_prefix(place: Storage, opened: OpenFiles) -> Contents | None:
+    """TensorFlow names a checkpoint by the common start of its files' names."""
+    index = os.path.basename(place.location.rstrip("/")) + _TF_INDEX  # noqa: PTH119
+    try:
+        exists = place.can_list and _parent(place).child(index).is_file()
+    except (OSError, PolyaccelError):  # A job's credentials may reach only its own folder.
+        return None
+    return _read_tf(_parent(place), index, opened) if exists else None
 
 
 def _read_folder(folder: Storage, names: Sequence[str], opened: OpenFiles) -> Contents | None:
@@ -143,12 +154,12 @@ def _read_folder(folder: Storage, names: Sequence[str], opened: OpenFiles) -> Co
     return None
 
 
-def _read_tf(folder: Storage, index: str, opened: OpenFiles) -> Contents | None:
+def _read_tf(folder: Storage, index: str, opened: OpenFiles) -> Contents:
     matches = filter(None, map(_TF_DATA.fullmatch, folder.names()))
     data = {match[0]: folder.child(match[0]) for match in matches if match[1] + _TF_INDEX == index}
     if not data:
         raise CheckpointDamagedError(
-            f"{folder.child(index)} is named as a TensorFlow checkpoint's index, but no data file "
+            f"{folder.child(index)} is a TensorFlow checkpoint's index, but no data file "
             "is listed beside it. Copy all the files whose names start alike."
         )
     return libraries.read_with(libraries.TENSORFLOW, folder.child(index), opened, data)
@@ -158,8 +169,10 @@ def _is_finished(step: Storage, name: str) -> bool:
     names = step.names()
     if not names:
         return bool(_FLAX_STEP.fullmatch(name)) and step.is_file()
-    markers = (dcp.METADATA, *_ORBAX)
-    return any(name in markers or model_folder.is_weights_name(name) for name in names)
+    if any(marker in names for marker in (dcp.METADATA, *_ORBAX)):
+        return True
+    # Models in folders with bare numbers are more likely the runs of a sweep.
+    return not name.isdecimal() and any(map(model_folder.is_weights_name, names))
 
 
 def _finished_steps(root: Storage) -> dict[int, Storage]:

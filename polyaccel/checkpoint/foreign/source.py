@@ -132,19 +132,22 @@ class ForeignSource(Source):
     def tree_for(self, into: Any, mapping: Any) -> Any:
         """Its parts, if the template or the mapping asks for them by name; or else its tree."""
         keys = set(into) if isinstance(into, Mapping) else set()
-        rules = mapping if isinstance(mapping, Mapping) else {}
-        asked = (keys | {str(rule).partition(".")[0] for rule in rules}) & self._openers.keys()
-        if "" in rules or not asked:
-            return self.tree
-        # "model" may also be the first part of a weight's name, as in "model.layers.0".
         own = {str(key).partition(".")[0] for key, _ in entries(self.tree) or ()}
-        if asked == {MODEL} and MODEL in own:
-            others = keys - asked
-            if callable(mapping) or rules or others & own or isinstance(into[MODEL], Mapping):
-                return self.tree
-        elif callable(mapping):
-            return self.tree if asked == {MODEL} else self._parts
-        return self._parts
+        # "model" may also be the first part of a weight's name, as in "model.layers.0".
+        others = self._openers.keys() - {MODEL}
+        if isinstance(mapping, Mapping) and mapping:
+            heads = {str(rule).partition(".")[0] for rule in mapping}
+            is_clear = bool((keys | heads) & others) or MODEL not in own
+            by_parts = heads <= self._openers.keys() and is_clear
+        elif keys & others:
+            by_parts = True
+        elif MODEL in keys & self._openers.keys() and not callable(mapping):
+            by_parts = not keys & (own - {MODEL}) and not (
+                MODEL in own and isinstance(into[MODEL], Mapping)
+            )
+        else:
+            by_parts = False
+        return self._parts if by_parts else self.tree
 
     def convert(
         self, owner: Any, adapter: Stateful, saved: Any, peers: Callable[[], Sequence[Any]]

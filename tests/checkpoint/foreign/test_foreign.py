@@ -458,3 +458,21 @@ def test_a_folder_without_weights_holds_no_checkpoint(tmp_path):
     assert load_checkpoint(tmp_path, missing_ok=True) is None
     with pytest.raises(CheckpointNotFoundError):
         load_checkpoint(tmp_path)
+
+
+def test_a_folders_weights_are_its_model_unless_the_call_names_the_weights(tmp_path):
+    weights = {"model.w": np.ones(1), "head.w": np.full(1, 2.0)}
+    safetensors.numpy.save_file(weights, tmp_path / "model.safetensors")
+    torch.save({"lr": 3}, tmp_path / "optimizer.bin")
+    for into, mapping, expected in [
+        (None, None, weights),
+        ({"model": None}, None, {"model": weights}),
+        ({"model": None, "optimizer": None}, None, {"model": weights, "optimizer": {"lr": 3}}),
+        ({"opt": None}, {"optimizer": "opt"}, {"opt": {"lr": 3}}),
+        ({"model": None, "head": None}, None, {"model": {"w": [1]}, "head": {"w": [2]}}),
+        ({"model": {"w": None}}, None, {"model": {"w": [1]}}),
+        ({"model": None}, {"": "model"}, {"model": weights}),
+        ({"model": None}, {"head": "model", "model": None}, {"model": {"w": [2]}}),
+        ({"body": None}, {"model": "body"}, {"body": {"w": [1]}}),
+    ]:
+        np.testing.assert_equal(load_checkpoint(tmp_path, into=into, mapping=mapping), expected)

@@ -134,7 +134,7 @@ def test_a_job_resumes_from_fabrics_file(tmp_path):
 
 
 def test_numbered_folders_are_steps_only_when_that_is_clear(tmp_path):
-    for name in ("seed_1", "seed_2", "epoch_1", "step_50"):
+    for name in ("7", "seed_2", "epoch_1", "step_50"):
         (tmp_path / name).mkdir()
         safetensors.torch.save_file({"w": torch.ones(1)}, tmp_path / name / "model.safetensors")
     with pytest.raises(CheckpointError, match=r"several series.*epoch_1.*step_50"):
