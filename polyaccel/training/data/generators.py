@@ -91,8 +91,13 @@ class GlobalGenerators:
         named = {"numpy": self._numpy, **self._others}
         return {name: zlib.crc32(repr(one.get_state()).encode()) for name, one in named.items()}
 
-    def seed(self, seed: int) -> None:
-        self._numpy.seed((seed + self._offsets.get("numpy", 0)) % 2**64)
+    def seed(self, seed: int, *, is_wide: bool = False) -> None:
+        """Seed them all. NumPy is much slower to take all 64 bits, as it does if `is_wide`."""
+        own = (seed + self._offsets.get("numpy", 0)) % 2**64
+        if is_wide:
+            self._numpy.seed(own)
+        else:
+            np.random.seed(own % 2**32)
         for name, generator in self._others.items():
             generator.seed((seed + self._offsets.get(name, 0)) % 2**64)
 

@@ -44,6 +44,9 @@ class Workers:
         self._idle: Pool | None = None
         self._copied: Any = None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Workers, (self._settings,)  # A copy of a loader starts workers of its own.
+
     def check_copies(self) -> None:
         """Stop the workers if the script has changed the dataset since they copied it."""
         if self._idle is not None and self._copied != self._attributes():

@@ -249,5 +249,5 @@ class _Task:
         self._is_new = False
 
     def read(self, keys: Any, seed: int) -> Any:
-        self._generators.seed(seed)
+        self._generators.seed(seed, is_wide=True)
         return self._read(keys)

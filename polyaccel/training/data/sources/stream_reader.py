@@ -19,7 +19,7 @@ from polyaccel.training.data.sources.base import enter_worker, other_order
 
 logger = logging.getLogger("polyaccel")
 
-_SAMPLES_COMPARED = 32
+_SAMPLES_COMPARED = 8
 
 # Where a copy of the stream stands, in values that a checkpoint can hold:
 #   passes    how often it was iterated before this epoch
@@ -40,6 +40,7 @@ class Plan(NamedTuple):
         own_epoch: What the stream's `set_epoch` is given.
         worker: Which of the workers this is; None in the rank itself.
         may_take_turns: Do so, if the stream does not split itself between the workers.
+        is_compared: Other ranks read the same stream, and want summaries of its first batches.
     """
 
     epoch: int
@@ -49,6 +50,7 @@ class Plan(NamedTuple):
     share: Share
     worker: int | None
     may_take_turns: bool
+    is_compared: bool
 
 
 class Piece(NamedTuple):
@@ -118,7 +120,7 @@ class Pass:
         self._settings = reader.settings
         self._stream = reader.settings.data
         self._generators = GlobalGenerators(plan.offsets)
-        self._unchecked = 2
+        self._unchecked = 2 if plan.is_compared else 0
         self._ahead: list[Any] | None = None
         self._chunks: int = 0
         self._widest: int = 0
@@ -153,7 +155,7 @@ class Pass:
             return part_of(chunk[0] if collate is None else collate(chunk[0]), share, self._widest)
         assert collate is not None
         if share.ranks > 1:  # Or a collate_fn would draw the same numbers on every rank.
-            self._generators.seed(self._seed + self._chunks + ((share.rank + 1) << 40))
+            self._generators.seed(self._seed + self._chunks + (share.rank + 1) * 0x9E3779B1)
         samples, count = share.choose(chunk, settings.batch_size)
         if len(samples) > count or not samples:  # A collate_fn may change what it is given.
             samples[count:] = map(copy.copy, samples[count:])
@@ -204,7 +206,7 @@ class Pass:
         plan, stream = self._plan, self._stream
         worker = 0 if self._in_turns else plan.worker or 0
         self._seed, self._chunks = mix(plan.seed, epoch, worker), 0
-        self._generators.seed(self._seed + (1 << 39))
+        self._generators.seed(self._seed - 1)
         if hasattr(stream, "set_epoch"):
             stream.set_epoch(plan.own_epoch + epoch - plan.epoch)
         if state is not None:
