@@ -74,7 +74,9 @@ class StreamSource:
         own_epoch = self._epochs.choose(loop.epoch)
         self._epochs.set(own_epoch)
         epoch = 0 if self._is_iterator else loop.epoch
-        plan = Plan(epoch, own_epoch, self._seed, loop.offsets, loop.share, None, False, loop.is_common)
+        plan = Plan(
+            epoch, own_epoch, self._seed, loop.offsets, loop.share, None, False, loop.is_common
+        )
         if self._settings.workers:
             return Steps(self._in_workers(plan, loop), may_read_ahead=True)
         return Steps(self._in_process(plan, loop))
