@@ -14,7 +14,8 @@ from torch.nn.functional import cross_entropy
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import polyaccel
-from benchmarks.harness import OURS, Case, Contender, Settings, Target
+from benchmarks import fused_steps
+from benchmarks.harness import OURS, Case, Contender, Result, Settings, Target
 
 BY_HAND = "by hand"
 CLIP = 0.1  # Below the gradients' norm, so that every step really scales them.
@@ -38,6 +39,41 @@ def _transformer() -> tuple[nn.Module, tuple[torch.Tensor, torch.Tensor]]:
     blocks = [nn.TransformerEncoderLayer(128, 4, 512, 0.0, batch_first=True) for _ in range(2)]
     model = nn.Sequential(nn.Embedding(512, 128), *blocks, nn.Linear(128, 512), nn.Flatten(0, 1))
     return model, (torch.randint(512, (8, 32)), torch.randint(512, (8 * 32,)))
+
+
+class _Gpt2(nn.Module):
+    """GPT-2's size and layers, without its position table."""
+
+    def __init__(self, blocks: int) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(50257, 768)
+        nn.init.normal_(self.tokens.weight, std=0.02)
+        options = {"activation": "gelu", "batch_first": True, "norm_first": True}
+        layer = nn.TransformerEncoderLayer(768, 12, 3072, 0.0, **options)
+        self.blocks = nn.TransformerEncoder(layer, blocks, nn.LayerNorm(768), False)
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        mask = nn.Transformer.generate_square_subsequent_mask(tokens.shape[1], tokens.device)
+        hidden = self.blocks(self.tokens(tokens), mask, is_causal=True)
+        return hidden.flatten(0, 1) @ self.tokens.weight.T
+
+
+def gpt2(blocks: int, length: int) -> tuple[nn.Module, tuple[torch.Tensor, torch.Tensor]]:
+    return _Gpt2(blocks), (torch.randint(50257, (4, length)), torch.randint(50257, (4 * length,)))
+
+
+def _fused_cases(backend: polyaccel.Backend, settings: Settings) -> Iterator[Case | Result]:
+    models = [("small MLP", _mlp(), 101, 10), ("small transformer", _transformer(), 101, 2)]
+    precisions = ["fp32"]
+    if not backend.row.is_host:
+        models.append(("GPT-2", gpt2(1, 16) if settings.quick else gpt2(12, 512), 21, 2))
+        precisions += filter(backend.supports, ("bf16", "fp16"))
+    for name, (model, batch), rounds, calls in models:
+        for precision in precisions:
+            job = fused_steps.Job(model, batch, backend.device, precision)
+            yield fused_steps.case(f"fused step, {name}", job, rounds, calls)
+    if backend.row.is_host:
+        yield from fused_steps.host_cases(101)
 
 
 def _optimizer(model: nn.Module) -> torch.optim.Optimizer:
@@ -136,7 +172,7 @@ def _contender(loop, model: nn.Module, batch, device: torch.device) -> Contender
     return Contender(loop(mine, batch, device), check)
 
 
-def cases(settings: Settings) -> Iterator[Case]:
+def cases(settings: Settings) -> Iterator[Case | Result]:
     backend = polyaccel.set_backend("torch", settings.device)
     polyaccel.set_seed(0)
     loops = {OURS: _polyaccel, BY_HAND: _by_hand, "accelerate": _accelerate, "Fabric": _fabric}
@@ -156,37 +192,4 @@ def cases(settings: Settings) -> Iterator[Case]:
         yield Case(
             f"training step, {name}", contenders, goals, rounds, calls, polyaccel.synchronize
         )
-    if not backend.row.is_host and backend.supports("streams"):
-        yield _prefetch_case(backend.device, settings)
-
-
-def _prefetch_case(device: torch.device, settings: Settings) -> Case:
-    """An epoch whose compute outlasts its copies, which prefetching should then hide."""
-    rows, steps = (256 if settings.quick else 4096), 16
-    data = torch.rand(rows * steps, 4096)
-    resident, weight = data.to(device).split(rows), torch.eye(4096, device=device)
-
-    def epoch(batches) -> torch.Tensor:
-        total = torch.zeros((), device=device, dtype=torch.float64)
-        for batch in batches:
-            for _ in range(8):
-                batch = batch @ weight
-            total += batch.sum()
-        return total
-
-    def check(total: torch.Tensor) -> None:
-        assert abs(total.item() / data.sum(dtype=torch.float64).item() - 1) < 1e-3
-
-    ahead = polyaccel.Loader(data, batch_size=rows, prefetch=2)
-    plain = polyaccel.Loader(data, batch_size=rows)
-    return Case(
-        "`Loader` epoch, large batches",
-        {
-            OURS: Contender(lambda: epoch(ahead), check),
-            "no copies": Contender(lambda: epoch(resident), check),
-            "no prefetch": Contender(lambda: epoch(plain), check),
-        },
-        [Target(["no copies"], 1 / 1.05, "copies hidden")],
-        rounds=7,
-        wait=polyaccel.synchronize,
-    )
+    yield from _fused_cases(backend, settings)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Callable, Sequence
 from operator import attrgetter
@@ -12,6 +13,7 @@ import torch
 from polyaccel.plugin import DeviceSpec
 from polyaccel.plugin.gradients import Axes, Differentiated, Gradients, Kind, Reduction, Tensor
 from polyaccel_torch import fused, private, shards
+from polyaccel_torch.fused.device import Shards
 
 # With a thousand small gradients, a loop in Python over them costs as much as their norm.
 _REQUIRES_GRAD, _LAYOUT, _IS_CPU = map(attrgetter, ("requires_grad", "layout", "is_cpu"))
@@ -42,6 +44,30 @@ def _is_canonical(grad: Tensor) -> bool:
     if shards.is_dtensor(grad):
         return not any(placement.is_partial() for placement in grad.placements)
     return not grad.is_sparse or bool(grad.is_coalesced())
+
+
+def _shards_of(grads: Sequence[Tensor]) -> Shards:
+    alike = shards.are_split_alike(grads)
+    listed = grads[:1] if alike else grads
+    return Shards(lambda vector, op: shards.reduce_across(vector, listed, op), alike)
+
+
+def _clip_on_device(
+    values: Sequence[Tensor],
+    dtypes: set[torch.dtype],
+    limit: float,
+    p: float,
+    in_place: bool,
+    row: DeviceSpec,
+    split: Shards | None,
+) -> tuple[Sequence[Tensor], Tensor] | None:
+    has_float64 = row.supports("float64", values[0].device.index or 0)
+    if getattr(row, "triton", False) and has_float64 and p == 2 and (in_place or limit == math.inf):
+        norm = fused.clip_with_triton(values, dtypes, limit, split)
+        if norm is not None:
+            return values, norm
+    amp_kernels = getattr(row, "amp_kernels", False)
+    return fused.clip_on_device(values, limit, p, in_place, has_float64, split, amp_kernels)
 
 
 class TorchGradients(Gradients):
@@ -233,7 +259,8 @@ class TorchGradients(Gradients):
             return None
         if torch.is_grad_enabled() and any(map(_REQUIRES_GRAD, grads)):
             return None
-        if any(d.itemsize == 1 or d is torch.complex32 for d in set(map(_DTYPE, grads))):
+        dtypes = set(map(_DTYPE, grads))
+        if any(d.itemsize == 1 or d is torch.complex32 for d in dtypes):
             return None  # The fused kernels cannot widen these.
         dense = {*map(type, grads), *map(_LAYOUT, grads)} == _PLAIN
         if not dense and not all(map(_is_canonical, grads)):
@@ -244,10 +271,9 @@ class TorchGradients(Gradients):
         if not sharded and all(map(_IS_CPU, values)):
             result = fused.clip_on_host(values, threshold, norm_type, in_place)
         else:
-            has_float64 = row_of(values[0]).supports("float64", values[0].device.index or 0)
-            across = (lambda v, op: shards.reduce_across(v, grads, op)) if sharded else None
-            result = fused.clip_on_device(
-                values, threshold, norm_type, in_place, has_float64, across
+            split = _shards_of(grads) if sharded else None
+            result = _clip_on_device(
+                values, dtypes, threshold, norm_type, in_place, row_of(values[0]), split
             )
         if result is None or dense:
             return result

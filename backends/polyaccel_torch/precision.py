@@ -13,8 +13,8 @@ import torch
 from polyaccel.plugin import DeviceSpec, errors
 from polyaccel.plugin.gradients import Tensor
 from polyaccel.plugin.precision import DeviceScale, Growth, Precision, Reach, Scaling
-from polyaccel_torch import fused_step, private
-from polyaccel_torch.fused_step import TorchScale
+from polyaccel_torch import private
+from polyaccel_torch.fused import optimizers as fused_optimizers
 from polyaccel_torch.gradients import GRADIENTS
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -225,7 +225,7 @@ class TorchPrecision(Precision):
     def can_fuse(
         self, optimizers: Sequence[Any], parameters: Sequence[Tensor], row: DeviceSpec, skips: bool
     ) -> bool:
-        return fused_step.can_fuse(optimizers, parameters, row, skips)
+        return fused_optimizers.can_fuse(optimizers, parameters, row, skips)
 
     def overflow_flag(self, norm: Tensor) -> Tensor:
         return (norm * 0).nan_to_num_(1.0).float()
@@ -238,12 +238,12 @@ class TorchPrecision(Precision):
         limit: float | None,
         skip: Tensor | None,
     ) -> None:
-        fused_step.step(optimizers, norm, divisor, limit, skip)
+        fused_optimizers.step(optimizers, norm, divisor, limit, skip)
 
     def device_scale(
         self, scale: float, good_steps: float, growth: Growth, like: Tensor
     ) -> DeviceScale:
-        return TorchScale(scale, good_steps, growth, like)
+        return fused_optimizers.TorchScale(scale, good_steps, growth, like)
 
 
 PRECISION = TorchPrecision()

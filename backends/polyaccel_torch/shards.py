@@ -39,6 +39,14 @@ def from_whole(grad: Any, whole: torch.Tensor) -> Any:
     return distribute_tensor(whole, grad.device_mesh, grad.placements, src_data_rank=None)
 
 
+def are_split_alike(grads: Sequence[Any]) -> bool:
+    """Whether all are split over the same axes of one mesh, so that one sum serves."""
+    if not all(map(is_dtensor, grads)):
+        return False
+    layouts = {(grad.device_mesh, grad.placements) for grad in grads}
+    return len({(mesh, *(p.is_replicate() for p in each)) for mesh, each in layouts}) == 1
+
+
 def reduce_across(vector: torch.Tensor, grads: Sequence[Any], op: Reduction) -> torch.Tensor:
     """Reduce `vector[i]` over each mesh axis that splits `grads[i]`: one collective per axis."""
     axes: dict[tuple[Any, int], list[int]] = {}
@@ -58,7 +66,8 @@ def reduce_across(vector: torch.Tensor, grads: Sequence[Any], op: Reduction) -> 
             vector = reduced.clone()
         else:
             split = set(indices)
+            entries = zip(reduced.unbind(), vector.unbind(), strict=True)
             vector = torch.stack(
-                [(reduced if i in split else vector)[i] for i in range(len(grads))]
+                [new if i in split else old for i, (new, old) in enumerate(entries)]
             )
     return vector

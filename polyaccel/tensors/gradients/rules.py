@@ -139,9 +139,12 @@ def _measure(part: Gradients, p: float, grads: Sequence[Tensor]) -> Tensor:
 
 def norm_of(part: Gradients, grads: Sequence[Tensor], p: float) -> Tensor:
     """The global norm of gradients that need not be canonical, by the quickest path."""
-    grads = [part.canonical(grad) for grad in grads]
-    quick = part.quick_clip(grads, math.inf, p, False, row_of)
-    return part.run(_measure, p, grads) if quick is None else quick[1]
+    if quick := part.quick_clip(grads, math.inf, p, False, row_of):
+        return quick[1]
+    stored = [part.canonical(grad) for grad in grads]
+    if any(new is not old for new, old in zip(stored, grads, strict=True)):
+        quick = part.quick_clip(stored, math.inf, p, False, row_of)
+    return part.run(_measure, p, stored) if quick is None else quick[1]
 
 
 def multiply(part: Gradients, _: None, grads: Sequence[Tensor], factor: Tensor) -> list[Tensor]:

@@ -29,7 +29,6 @@ def check_loss(loss: Any) -> None:
         raise InvalidTypeError(
             f"The loss must be a floating tensor, not this {type(loss).__name__}."
         )
-    warn_if_precision_unused()
 
 
 def scale_loss(settings: Settings, loss: Tensor, scale: Any) -> Tensor:
@@ -180,6 +179,8 @@ class Passes:
 
     def _run(self, batches: Batches, loss: Tensor, weight: Any, last: bool) -> None:
         settings, part = self._settings, self._settings.part
+        if not self._steps:
+            warn_if_precision_unused()
         if settings.enabled and not batches.shares:
             batches.scale = self._state.current() if last else self._state.frozen()
         scaled = scale_loss(settings, loss, batches.scale)

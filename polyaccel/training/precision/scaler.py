@@ -26,7 +26,7 @@ from polyaccel.tensors.gradients.inputs import (
 from polyaccel.training.precision import stepping
 from polyaccel.training.precision.backward import Passes, check_loss, scale_loss
 from polyaccel.training.precision.optimizers import KNOWN, check_step
-from polyaccel.training.precision.regions import resolve
+from polyaccel.training.precision.regions import resolve, warn_if_precision_unused
 from polyaccel.training.precision.scale import Scale, Settings, check_growth, check_scale
 from polyaccel.training.precision.stepping import Clipping, Step, Unscaled
 from polyaccel.training.precision.tracking import by_id, check_all_reached
@@ -102,6 +102,7 @@ class LossScaler:
     def scale(self, loss: Tensor) -> Tensor:
         """The loss to differentiate."""
         check_loss(loss)
+        warn_if_precision_unused()
         self._unscaler.open()
         part = part_of(loss)
         if part is not None and not part.is_traced(loss):

@@ -114,6 +114,12 @@ class Tracker:
 
     def before_step(self, batches: Batches, optimizers: Sequence[Any], own: ById) -> None:
         """Leave in `own` only what this step should add to, or raise."""
+        if not batches.shares and KNOWN.contained.issuperset(map(id, optimizers)):
+            for parameter in own.values():
+                if parameter.grad is not None:
+                    break
+            else:  # As at nearly every step.
+                return
         found = self.drop_leftovers(own)
         if KNOWN.add(optimizers):
             if not batches.shares and self._unexplained(own, found):

@@ -101,3 +101,11 @@ class NoReading(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         assert func is not torch.ops.aten._local_scalar_dense.default, "this would wait"
         return func(*args, **(kwargs or {}))
+
+
+def holding(grads):
+    """Parameters whose `.grad` are these very tensors."""
+    parameters = [torch.nn.Parameter(torch.empty_like(grad)) for grad in grads]
+    for parameter, grad in zip(parameters, grads, strict=True):
+        parameter.grad = grad
+    return parameters

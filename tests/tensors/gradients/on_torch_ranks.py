@@ -15,7 +15,10 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.testing import assert_close
 
 import polyaccel as pa
+from benchmarks.launches import as_accelerator
 from polyaccel.devices import selection
+from tests.tensors.gradients import kit
+from tests.tensors.gradients.kit import holding, true_clip, true_norm
 
 pa.set_backend("torch", "cpu")
 rank = pa.init_distributed(timeout=120).rank
@@ -176,6 +179,27 @@ def dtensor():
             assert_close(each, (base / base.norm() / 2).to(dtype))
 
 
+def several_meshes():
+    """Gradients split alike, and on two meshes beside a plain one, with and without float64."""
+    torch.manual_seed(0)
+    grid = init_device_mesh("cpu", (1, 2), mesh_dim_names=("outer", "inner"))
+    alike = [(mesh, [Shard(0)]), (mesh, [Shard(1)])]
+    mixed = [*alike, (grid, [Shard(0), Shard(1)]), (grid["inner"], [Replicate()]), None]
+    cases = itertools.product((alike, mixed), ((), ("float64",)), (1, 2, math.inf), (1e-30, 1e25))
+    for layouts, lacks, p, size in cases:
+        wholes = [torch.randn(1, 5) * size for _ in layouts]
+        wholes[1] = wholes[1].bfloat16()
+        grads = [
+            distribute_tensor(whole.clone(), *layout) if layout else whole.clone()
+            for whole, layout in zip(wholes, layouts, strict=True)
+        ]
+        with as_accelerator(lacks=lacks, amp_kernels=not lacks):
+            norm = pa.clip_grad(holding(grads), 1.0, norm_type=p).norm
+        assert math.isclose(norm, true_norm(wholes, p), rel_tol=1e-5)
+        for grad, right in zip(grads, true_clip(wholes, 1.0, p=p), strict=True):
+            kit.assert_close(grad.full_tensor() if isinstance(grad, DTensor) else grad, right)
+
+
 def own_clip():
     model, reference, x, y = problem()
     model = FullyShardedDataParallel(model, device_id=torch.device("cpu"))
@@ -188,6 +212,15 @@ def own_clip():
     assert_close(pa.grad_norm(model), torch.tensor(0.5))
 
 
-for check in (accumulation, overflow, fsdp2, dtensor, own_clip, accumulate_in_layouts, sharded_gan):
+for check in (
+    accumulation,
+    overflow,
+    fsdp2,
+    dtensor,
+    own_clip,
+    accumulate_in_layouts,
+    sharded_gan,
+    several_meshes,
+):
     check()
     Path(sys.argv[1], f"{check.__name__}.{rank}").touch()

@@ -1,3 +1,4 @@
+import os
 import sys
 from pathlib import Path
 
@@ -11,7 +12,14 @@ HERE = Path(__file__).parent
 @pytest.fixture(scope="module")
 def passed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    result = launch("polyaccel", 2, HERE / "on_torch_ranks.py", folder, check=False)
+    result = launch(
+        "polyaccel",
+        2,
+        HERE / "on_torch_ranks.py",
+        folder,
+        check=False,
+        env={"PYTHONPATH": str(ROOT)},
+    )
     return {path.name for path in folder.iterdir()}, result.stderr
 
 
@@ -25,6 +33,7 @@ def passed(tmp_path_factory):
         "own_clip",
         "accumulate_in_layouts",
         "sharded_gan",
+        "several_meshes",
     ],
 )
 def test_two_torch_ranks_match_one_process(passed, check):
@@ -64,3 +73,16 @@ print("compiled")
 
 def test_torch_compile_as_the_first_call_of_a_process():
     assert "compiled" in python(FIRST_CALL.format(backend="aot_eager")).stdout
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("way", ["interpret", "compile"])
+def test_the_triton_kernels(way, tmp_path):
+    # Triton is kept out of the venv: torch would import it, and it can crash beside TensorFlow.
+    env = {
+        "PYTHONPATH": os.pathsep.join([str(ROOT / ".venv-triton"), os.getenv("PYTHONPATH", "")]),
+        "TRITON_INTERPRET": str(int(way == "interpret")),
+        "TRITON_HOME": str(tmp_path),
+    }
+    command = [sys.executable, "-m", "tests.tensors.gradients.on_triton", way]
+    assert "right" in run(command, cwd=ROOT, env=env).stdout

@@ -1,0 +1,187 @@
+"""Clipping by global norm with torch's multi-tensor kernels, whose results the host never reads."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from polyaccel.plugin.gradients import Reduction
+from polyaccel_torch import private
+from polyaccel_torch.fused.host import Result, buckets
+
+_BUCKET = 2**24
+# Up to this size, a tensor costs less to copy into a bucket than to launch a kernel for.
+_SMALL = 2**16
+# Up to this many elements in all, one copy costs less than a result for each tensor.
+_JOINED = 2**21
+# A device's factor cannot be looked at. From this limit up it is a normal float32 number for any
+# norm up to 1e34.
+_SMALLEST_LIMIT = 1e-3
+_DTYPES = {torch.float32, torch.float16, torch.bfloat16}
+_DTYPE, _DEVICE = attrgetter("dtype"), attrgetter("device")
+
+Groups = dict[torch.dtype, list[Tensor]]
+
+
+class Shards(NamedTuple):
+    """How the ranks combine what each measured.
+
+    Attributes:
+        reduce: Takes a vector with an entry for each gradient; or, if `alike`, with one for all.
+        alike: Every gradient is split over the same ranks.
+    """
+
+    reduce: Callable[[Tensor, Reduction], Tensor]
+    alike: bool
+
+
+def _by_dtype(values: Sequence[Tensor], dtypes: set[torch.dtype]) -> Groups:
+    """The tensors that are not empty. A multi-tensor kernel takes one dtype."""
+    filled = list(filter(Tensor.numel, values))
+    if len(dtypes) == 1:
+        return dict.fromkeys(dtypes, filled) if filled else {}
+    groups: Groups = {}
+    for x in filled:
+        groups.setdefault(x.dtype, []).append(x)
+    return groups
+
+
+def _norms_of_each(groups: Groups, p: float, dtype: torch.dtype) -> list[Tensor]:
+    return [n for group in groups.values() for n in private.foreach_norm(group, p, dtype=dtype)]
+
+
+def _wide_norm(values: Sequence[Tensor], groups: Groups, p: float, shards: Shards | None) -> Tensor:
+    # No float32 number's square overflows or underflows float64.
+    dtype = torch.float32 if p == math.inf else torch.float64
+    if shards is not None and not shards.alike:
+        measured = (id(x) for group in groups.values() for x in group)
+        by_id = dict(zip(measured, _norms_of_each(groups, p, dtype), strict=True))
+        zero = values[0].new_zeros((), dtype=dtype)
+        each = torch.stack([by_id.get(id(x), zero) for x in values])
+    else:
+        if len(groups) == 1 and sum(map(Tensor.numel, values)) <= _JOINED:
+            terms = private.flatten_dense(*groups.values())
+        elif groups:
+            terms = torch.stack(_norms_of_each(groups, p, dtype))
+        else:
+            terms = values[0].new_zeros(1)
+        norm: Tensor = vector_norm(terms, p, dtype=dtype)
+        if shards is None:
+            return norm
+        each = norm.reshape(1)
+    if p == math.inf:
+        return shards.reduce(each, "max").max()
+    return shards.reduce(each**p, "sum").sum() ** (1 / p)
+
+
+def _narrow_norm(
+    like: Tensor, groups: Groups, p: float, shards: Shards | None
+) -> tuple[Tensor, Tensor]:
+    """Without float64: the norm as a product, of the largest magnitude and a ratio.
+
+    It works on buckets, since such devices, as Ascend, have no multi-tensor kernel for a maximum.
+    """
+    peaks, sums = [], []
+    for group in groups.values():
+        for x in buckets(group, _BUCKET):
+            peaks.append(vector_norm(x, math.inf, dtype=torch.float32).clamp_(2.0**-126, 2.0**126))
+            scaled = x.float() / peaks[-1]
+            sums.append((scaled.square_() if p == 2 else scaled.abs_()).sum())
+    if not peaks:
+        peaks, sums = ([like.new_full((), x, dtype=torch.float32)] for x in (2.0**-126, 0.0))
+    if len(peaks) == 1 and shards is None:
+        return peaks[0], sums[0] ** (1 / p)
+    units = torch.stack(peaks)
+    unit = units.max() if shards is None else shards.reduce(units.max().reshape(1), "max")[0]
+    total = (torch.stack(sums) * (units / unit) ** p).sum()
+    if shards is not None:
+        total = shards.reduce(total.reshape(1), "sum")[0]
+    return unit, total ** (1 / p)
+
+
+def _times(x: Tensor, factor: Tensor, needed: Tensor) -> Tensor:
+    # A GPU changes the bits of a NaN that it multiplies by 1.
+    return torch.where(needed, (x.float() * factor).to(x.dtype), x)
+
+
+def _small_ones(group: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    small = [x for x in group if x.numel() <= _SMALL]
+    count = _BUCKET // max(map(Tensor.numel, small), default=1)
+    return (small[start : start + count] for start in range(0, len(small), count))
+
+
+def _scale_in_buckets(groups: Groups, factor: Tensor, in_place: bool) -> dict[int, Tensor]:
+    """The new tensors by the id of the old. Small ones are scaled together."""
+    needed, scaled = factor < 1, {}
+    # A factor with no axes would be rounded to the gradient's own 16 bits.
+    vector = factor.reshape(1)
+    for group in groups.values():
+        for small in _small_ones(group):
+            flat = _times(private.flatten_dense(small), factor, needed)
+            pieces = list(map(Tensor.view_as, flat.split(list(map(Tensor.numel, small))), small))
+            if in_place:
+                private.foreach_copy_(small, pieces)
+            else:
+                scaled.update(zip(map(id, small), pieces, strict=True))
+        for x in (x for x in group if x.numel() > _SMALL):
+            scaled[id(x)] = x.mul_(vector) if in_place else _times(x, factor, needed)
+    return scaled
+
+
+def _scale_in_place(groups: Groups, factor: Tensor) -> None:
+    for dtype, group in groups.items():
+        if dtype is torch.bfloat16:  # No multi-tensor kernel takes a wider factor for it.
+            private.foreach_mul_(group, factor.to(dtype))
+        else:  # Unlike a product, this leaves every bit as it is when the factor is 1.
+            private.unscale_(group, torch.empty_like(factor), factor)
+            torch.autograd.graph.increment_version(group)
+
+
+def clip_on_device(
+    values: Sequence[Tensor],
+    limit: float,
+    p: float,
+    in_place: bool,
+    has_float64: bool,
+    shards: Shards | None,
+    amp_kernels: bool = False,
+) -> Result | None:
+    """Clip dense tensors on one device. `amp_kernels` is the row's."""
+    dtypes = set(map(_DTYPE, values))
+    if limit < _SMALLEST_LIMIT or p not in (1, 2, math.inf) or not dtypes <= _DTYPES:
+        return None
+    wide = has_float64 or p == math.inf
+    if len(set(map(_DEVICE, values))) > 1 or not (wide or shards is None or shards.alike):
+        return None
+    groups = _by_dtype(values, dtypes)
+    if wide:
+        norm = _wide_norm(values, groups, p, shards)
+    else:
+        unit, ratio = _narrow_norm(values[0], groups, p, shards)
+        norm = unit * ratio
+    if limit == math.inf:
+        return values, norm.float()
+
+    multi_tensor = amp_kernels and (in_place or torch.bfloat16 not in dtypes)
+    if wide:
+        dtype = next(iter(dtypes)) if multi_tensor and dtypes == {torch.bfloat16} else torch.float32
+        numerator: Any = limit
+        bound = norm.nan_to_num(0.0, 0.0).clamp_(min=limit)
+        factor = torch.div(numerator, bound, out=norm.new_empty((), dtype=dtype))
+    else:
+        factor = torch.where((norm > limit) & (ratio < math.inf), limit / ratio / unit, 1.0)
+    if multi_tensor:
+        if not in_place:
+            originals, values = list(values), list(map(torch.empty_like, values))
+            private.foreach_copy_(values, originals)
+            groups = _by_dtype(values, dtypes)
+        _scale_in_place(groups, factor)
+        return values, norm.float()
+    scaled = _scale_in_buckets(groups, factor, in_place)
+    return values if in_place else [scaled.get(id(x), x) for x in values], norm.float()
