@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from polyaccel.plugin import errors
 from polyaccel.plugin.gradients import Axes, Differentiated, Gradients, Kind, Reduction, T, Tensor
+from polyaccel_tensorflow.replicas import refuse_per_replica
 
 
 def _widen(x: Tensor) -> Tensor:
@@ -25,6 +26,7 @@ def _on_host(values: Sequence[Tensor]) -> bool:
 
 class TensorFlowGradients(Gradients):
     def kind(self, leaf: Any) -> Kind:
+        refuse_per_replica(leaf)
         if not hasattr(leaf, "shape"):
             return "other"
         dtype = tf.as_dtype(leaf.dtype)
