@@ -115,4 +115,10 @@ def random_state(path):
     return results
 
 
-run(chain, own_shards, differing, random_state)
+def zero_alone(path):
+    if RANK == 0:
+        save_checkpoint(path, ZERO, alone=True)
+
+
+ZERO = job("zero", 0)
+run(zero_alone, chain, own_shards, differing, random_state)

@@ -40,3 +40,7 @@ def test_ranks_that_now_share_a_batch_draw_the_same_numbers(ranks):
     shared, own = zip(*ranks["random_state"], strict=True)
     assert len({draw for draw, _ in shared}) == 1 and shared[0][1] == 0
     assert own[0][0] == own[1][0] != own[2][0] == own[3][0] and own[0][1] == 1
+
+
+def test_one_rank_cannot_save_zero_alone(ranks):
+    assert "optimizer: it is spread over the ranks" in ranks["zero_alone"][0]
