@@ -17,7 +17,8 @@ def test_each_layout_resumes_from_another(ranks):
         assert isinstance(result, list), result
         errors, warnings = result
         assert len(errors) == 8 and max(errors.values()) < 1e-5, errors
-        assert warnings == []
+        # The script splits layers by hand, which the layout rightly remarks on.
+        assert [warning for warning in warnings if "splits layers" not in warning] == []
 
 
 def test_a_rank_reads_only_its_shards_even_to_cast_them(ranks):
