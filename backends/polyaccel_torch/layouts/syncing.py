@@ -205,13 +205,13 @@ class ShardSync(Sync):
         self._fills_unused = hasattr(model, "set_reduce_scatter_unused_params")  # Since 2.13.
         if self._fills_unused:
             model.set_reduce_scatter_unused_params(True)
-        for index in self._scalars:
-            if self._parameters[index].requires_grad:
-                self._watch(index, self._parameters[index])
         self._model = model
 
     def after_forward(self, model: Any, output: Any) -> None:
         super().after_forward(model, output)
+        for index in self._scalars:
+            if index not in self._watched and self._parameters[index].requires_grad:
+                self._watch(index, self._parameters[index])
         if not torch.is_grad_enabled():
             model.reshard()  # FSDP keeps the outermost unit gathered for the backward pass.
 
