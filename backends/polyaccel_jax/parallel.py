@@ -82,6 +82,9 @@ def _whole_rows(tensor: Any, shards: list[Any]) -> Array:
 
 @jax.jit
 def _take(tensor: Any, indices: Array) -> Any:
+    sharding = jax.typeof(tensor).sharding
+    if any(sharding.spec):  # Explicit axes: JAX does not choose the result's sharding itself.
+        return tensor.at[indices].get(out_sharding=NamedSharding(sharding.mesh, PartitionSpec()))
     return tensor[indices]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -58,6 +59,8 @@ def keras_layers(model: object) -> Layers | None:
 
 
 def _attach() -> None:
+    if getattr(sys.modules["keras"], "__version__", "2.").startswith(("1.", "2.")):
+        return  # Another library may have imported it, and must not be disturbed.
     from polyaccel_keras.fit import entry
 
     entry.install()

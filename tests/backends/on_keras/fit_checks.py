@@ -77,6 +77,24 @@ def check_ranks_with_data_of_their_own_train_one_model():
     expect_close(weights(model), weights(shared))
 
 
+class Unbuilt(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.dense = keras.layers.Dense(1)
+
+    def call(self, x):
+        return self.dense(x)
+
+
+def check_a_model_that_fit_builds_starts_alike_on_every_rank():
+    keras.utils.set_random_seed(WORLD.rank)
+    model = Unbuilt()
+    model.compile("sgd", "mse")
+    history = pa.parallelize(model).fit(X, Y, 8, epochs=2, validation_split=0.2, verbose=0).history
+    assert history["loss"][1] < history["loss"][0] and len(history["val_loss"]) == 2
+    expect_close(pa.all_gather_object(weights(model)), [weights(model)] * WORLD.size, 0)
+
+
 class SignalAt(keras.callbacks.Callback):
     def __init__(self, step):
         super().__init__()
