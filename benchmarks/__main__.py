@@ -21,6 +21,7 @@ MODULES = (
     "checkpoints",
     "training",
     "loading",
+    "sharding",
 )
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "performance.md"
 
