@@ -108,7 +108,8 @@ def rows_of(mesh: Mesh) -> _Rows:
     axes = tuple(axis for axis in _data_axes(mesh) if mesh.shape[axis] > 1)
     sharding = NamedSharding(mesh, PartitionSpec(axes) if axes else PartitionSpec())
     total = math.prod(mesh.shape[axis] for axis in axes)
-    held = {d: at[0].start or 0 for d, at in sharding.devices_indices_map((total,)).items()}
+    indices: Any = sharding.devices_indices_map((total,))
+    held = {device: at[0].start or 0 for device, at in indices.items()}
     by_process: dict[int, set[int]] = {}
     for device, piece in held.items():
         by_process.setdefault(device.process_index, set()).add(piece)

@@ -174,7 +174,8 @@ class JaxTensors(Tensors):
     def first_device(self, sharding: object) -> Any | None:
         if not isinstance(sharding, jax.sharding.Sharding):
             return None
-        return min(sharding.addressable_devices, key=lambda device: device.id)
+        devices: Any = sharding.addressable_devices
+        return min(devices, key=lambda device: device.id)
 
     @contextmanager
     def default_device(self, device: Any) -> Iterator[None]:

@@ -51,11 +51,11 @@ class TorchLayers(Layers):
 
     def target_layers(self, model: Any) -> Sequence[Layer] | None:
         part = keras_layers(model)
-        return part and part.target_layers(model)
+        return part.target_layers(model) if part else None
 
     def target_adam(self, optimizer: Any, model: Any) -> Adam | None:
         part = keras_layers(model)
-        return part and part.target_adam(optimizer, model)
+        return part.target_adam(optimizer, model) if part else None
 
 
 LAYERS = TorchLayers()

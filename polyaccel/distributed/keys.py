@@ -15,7 +15,7 @@ class _WithKeys(trees.Flat):
         self.restorers: dict[int, Callable[[Any], Any]] = {}
         self._flat = flat
 
-    def paths(self) -> list[trees.Path]:
+    def paths(self) -> list[tuple[Any, ...]]:
         return self._flat.paths()
 
     def rebuild(self, leaves: Sequence[Any]) -> Any:
