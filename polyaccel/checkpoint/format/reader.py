@@ -169,6 +169,10 @@ class _Piece(LazyTensor):
         rows = region[0].stop - region[0].start
         return flat.reshape(rows, *self.shape[1:])[(slice(None), *region[1:])]
 
+    def place(self) -> tuple[Blob, int]:
+        self.file.open()
+        return self.file.blob, self.offset
+
 
 class _Sharded(LazyTensor):
     """A tensor in pieces, each with where it starts."""

@@ -48,6 +48,8 @@ class Blob(ABC):
     """A file that is open for reading. Several threads may use it at once."""
 
     size: int
+    always_copies = False
+    """Whether even a borrowed view is a copy, which `read_into` saves."""
 
     @abstractmethod
     def view(self, offset: int, length: int) -> memoryview:
@@ -56,6 +58,10 @@ class Blob(ABC):
         A load asks for each range twice, to verify it and then to use it. So a remote file keeps
         what it fetched, on disk and not in memory.
         """
+
+    def read_into(self, offset: int, target: memoryview) -> None:
+        """Fill `target` with bytes that lie within the file. It may raise as `view` does."""
+        target[:] = self.view(offset, len(target))
 
     def prefetch(self, offset: int, length: int) -> None:
         """Download the range now, if the file is remote."""

@@ -16,13 +16,14 @@ from pathlib import Path
 
 import numpy as np
 
-from polyaccel.checkpoint.storage.base import Blob, Storage, Write, file_changed, loans
-from polyaccel.checkpoint.storage.mapping import LeasedMapping
+from polyaccel.checkpoint.storage.base import Blob, Storage, Write, borrowing, file_changed, loans
+from polyaccel.checkpoint.storage.mapping import map_file
 from polyaccel.checkpoint.threads import for_each
 
 _WORTH_MAPPING = 1 << 18
 _WINDOW = 1 << 16  # Small tensors share one read, or one write, of this much.
-_READ = 8 << 20  # The most that one thread reads at once.
+_READ = 1 << 20  # The least that is worth a thread.
+_MOST_READS = 8
 _BINARY = getattr(os, "O_BINARY", 0)
 _WRITEBACK = 8 << 20
 _SYNC_FILE_RANGE_WRITE = 2
@@ -101,49 +102,53 @@ class LocalFile(Blob):
         self._seeking = threading.Lock()
         self._version = _version(self._file.fileno())
         self.size = self._version[0]
-        self._mapping = LeasedMapping(self._file.fileno()) if self.size >= _WORTH_MAPPING else None
+        self._mapping = map_file(self._file.fileno()) if self.size >= _WORTH_MAPPING else None
+        self.always_copies = self._mapping is None
 
     def view(self, offset: int, length: int) -> memoryview:
         length = max(0, min(length, self.size - offset))
         start, window = self._window
         if not start <= offset <= start + len(window) - length:
             if length > _WINDOW // 4:
-                return self._checked(offset, length)
+                return self._fetch(offset, length)
             start = offset - offset % 64
-            window = self._checked(start, max(0, min(_WINDOW, self.size - start))).toreadonly()
+            window = self._fetch(start, max(0, min(_WINDOW, self.size - start))).toreadonly()
             self._window = start, window
         return window[offset - start : offset - start + length]
 
-    def _checked(self, offset: int, length: int) -> memoryview:
+    def _fetch(self, offset: int, length: int) -> memoryview:
+        if length < _WORTH_MAPPING:
+            # A plain read would fill the page cache with small pages, which are slower to map.
+            with borrowing():
+                if mapped := self._borrow(offset, length):
+                    return np.array(mapped).data
+        elif mapped := self._borrow(offset, length):
+            return mapped
+        self.read_into(offset, data := np.empty(length, np.uint8).data)
+        return data
+
+    def _borrow(self, offset: int, length: int) -> memoryview | None:
+        releases = loans.get()
+        if releases is None or not self._mapping or not (mapped := self._mapping.acquire()):
+            return None
+        releases.append(self._mapping.release)
+        self.check_unchanged()  # It may have been shortened before the lease was taken.
+        return mapped[offset : offset + length]
+
+    def read_into(self, offset: int, target: memoryview) -> None:
+        step = max(_READ, -(-len(target) // _MOST_READS))
         try:
-            data = self._borrow(offset, length) or self._copy(offset, length)
+            starts = range(0, len(target), step)
+            for_each(lambda at: self._read(offset + at, target[at : at + step]), starts)
             self.check_unchanged()
         except OSError as error:
             if error.errno not in (errno.ESTALE, errno.ENOENT):  # Another host has removed it.
                 raise
             raise file_changed(self._location) from None
-        return data
 
     def check_unchanged(self) -> None:
         if _version(self._file.fileno()) != self._version:
             raise file_changed(self._location)
-
-    def _borrow(self, offset: int, length: int) -> memoryview | None:
-        releases = loans.get()
-        if releases is None or length < _WORTH_MAPPING or not self._mapping:
-            return None
-        if mapped := self._mapping.acquire():
-            releases.append(self._mapping.release)
-        return mapped and mapped[offset : offset + length]
-
-    def _copy(self, offset: int, length: int) -> memoryview:
-        data = np.empty(length, np.uint8).data
-        if length <= _READ:
-            self._read(offset, data)
-        else:
-            starts = range(0, length, _READ)
-            for_each(lambda at: self._read(offset + at, data[at : at + _READ]), starts)
-        return data
 
     def _read(self, offset: int, buffer: memoryview) -> None:
         while buffer:

@@ -26,24 +26,31 @@ def _is_local(descriptor: int) -> bool:
     return ctypes.CDLL(None).fstatfs(descriptor, statfs) == 0 and statfs[0] in _LOCAL_FILE_SYSTEMS
 
 
+def map_file(descriptor: int) -> LeasedMapping | None:
+    """The mapping of an open file; None if it cannot be mapped, or leased."""
+    if sys.platform == "linux" and _is_local(descriptor):
+        with suppress(OSError, ValueError):
+            mapping = LeasedMapping(descriptor)
+            if mapping.acquire():
+                mapping.release()
+                return mapping
+    return None
+
+
 class LeasedMapping:
-    """The mapping of an open file. Several threads may use it at once."""
+    """Several threads may use it at once."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         self._lock = threading.Lock()
         self._users = 0
-        self._bytes: memoryview | None = None
-        if sys.platform == "linux" and _is_local(descriptor):
-            with suppress(OSError, ValueError):
-                mapping = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
-                self._bytes = memoryview(mapping)
-                mapping.madvise(mmap.MADV_HUGEPAGE)  # Read from the disk in huge pages.
+        mapping = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+        self._bytes = memoryview(mapping)
+        with suppress(OSError):
+            mapping.madvise(mmap.MADV_HUGEPAGE)  # Read from the disk in huge pages.
 
     def acquire(self) -> memoryview | None:
         """The file's bytes, valid until `release`. None if they must be read instead."""
-        if self._bytes is None:
-            return None
         with self._lock:
             try:
                 if not self._users:

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from polyaccel import load_checkpoint, save_checkpoint, set_backend
+from polyaccel import load_checkpoint, resume, save_checkpoint, set_backend
 from polyaccel.checkpoint.load import loading
 from polyaccel.checkpoint.storage import mapping
 from polyaccel.checkpoint.storage.base import FileChangedError, borrowing
@@ -108,6 +108,15 @@ def test_a_writer_waits_for_a_mapped_view_and_no_longer(tmp_path):
     blob.close()
 
 
+def test_a_small_view_of_a_file_that_was_shortened_is_an_error(tmp_path):
+    (file := tmp_path / "file").write_bytes(VALUES.tobytes())
+    blob = LocalStorage(file).open()
+    truncate(file)
+    with pytest.raises(FileChangedError):
+        blob.view(1 << 20, 8)
+    blob.close()
+
+
 def refuse(code):
     def refused(*arguments, **options):
         raise OSError(code, os.strerror(code))
@@ -132,6 +141,8 @@ def test_a_load_needs_only_plain_reads(tmp_path, monkeypatch, write, lack):
     elif lack == "long reads":
         monkeypatch.setattr(os, "preadv", lambda fd, into, at: preadv(fd, [into[0][:9999]], at))
     np.testing.assert_array_equal(load_checkpoint(path)["w"], VALUES)
+    resume(path, {"w": (target := np.zeros_like(VALUES))})
+    np.testing.assert_array_equal(target, VALUES)
 
 
 @pytest.mark.parametrize("blocking", [True, False])
