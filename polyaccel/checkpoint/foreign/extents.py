@@ -228,6 +228,13 @@ class ExtentTensor(ForeignTensor):
         array: Array = np.ndarray(shape, self._stored, self.extent.view(start, length), 0, strides)
         return array.astype(self.dtype, copy=False)
 
+    def place(self) -> tuple[Blob, int] | None:
+        # A subclass of either changes the bytes, or finds them elsewhere.
+        is_plain = type(self) is ExtentTensor and type(self.extent) is Extent
+        if is_plain and self._strides is None and self._stored.isnative:
+            return self.extent.file.blob, self.extent.offset + self._offset
+        return None
+
 
 class Contents(NamedTuple):
     """What one checkpoint holds.
