@@ -8,7 +8,8 @@ import pytest
 from tests.processes import launch
 from tests.training.data import sources_script as script
 
-pytestmark = [pytest.mark.integration, pytest.mark.timeout(1500)]
+# The first test waits for all six launches, each of which has a limit of its own.
+pytestmark = [pytest.mark.integration, pytest.mark.timeout(3600)]
 
 SIZES = (1, 2, 3)
 OWN_ORDER = ("seeded", "weighted", "stateful", "stateful stream", "tf.data")
