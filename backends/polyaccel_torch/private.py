@@ -1,7 +1,8 @@
 """Every private name of torch's that this backend uses. A test checks that each exists."""
 
 import sys
-from operator import attrgetter
+from collections.abc import Callable
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.utils.data._utils import worker as _worker
 
 PYTREE_NODES = _pytree.SUPPORTED_NODES
 tree_map_only = _pytree.tree_map_only
-flatten_dense = torch._utils._flatten_dense_tensors
+flatten_dense: Callable[..., torch.Tensor] = torch._utils._flatten_dense_tensors
 foreach_mul = torch._foreach_mul
 foreach_mul_ = torch._foreach_mul_
 foreach_copy_ = torch._foreach_copy_
@@ -21,7 +22,7 @@ update_scale_ = torch._amp_update_scale_
 foreach_norm = torch._foreach_norm
 make_subclass = torch.Tensor._make_subclass
 swap_contents = torch._C._swap_tensor_impl
-use_count = torch.Tensor._use_count
+use_count = methodcaller("_use_count")
 sparse_indices = torch.Tensor._indices
 quantized = torch._make_per_tensor_quantized_tensor
 quantized_by_channel = torch._make_per_channel_quantized_tensor
@@ -30,7 +31,7 @@ current_backward_id = torch._C._current_graph_task_id
 after_backward = torch.autograd.Variable._execution_engine.queue_callback
 in_functorch_transform = torch._C._are_functorch_transforms_active
 is_view = torch.Tensor._is_view
-eagerly = torch._disable_dynamo  # torch.compiler.disable, but it imports dynamo only when called.
+eagerly = torch._disable_dynamo  # type: ignore[attr-defined]  # torch.compiler.disable, but it imports dynamo only when called.
 plugin_device_kind = torch._C._get_privateuse1_backend_name
 collate = _collate.collate
 COLLATE_FUNCTIONS = _collate.default_collate_fn_map
@@ -64,7 +65,8 @@ def is_compiled(module: object) -> bool:
 def mesh_all_reduce(tensor: torch.Tensor, op: str, mesh: Any, axis: int) -> torch.Tensor:
     from torch.distributed._functional_collectives import all_reduce
 
-    return all_reduce(tensor, op, (mesh, axis))
+    reduced: torch.Tensor = all_reduce(tensor, op, (mesh, axis))
+    return reduced
 
 
 def grad_version(tensor: Any) -> int:

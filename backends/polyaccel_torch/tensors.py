@@ -172,7 +172,7 @@ class TorchTensors(Tensors):
     def copy_lent(self, lent: Any, device: Any) -> Any | None:
         if device.type not in _DLPACK_KINDS:
             return None
-        borrowed = torch.from_dlpack(lent)
+        borrowed = torch.utils.dlpack.from_dlpack(lent)
         copied = borrowed.to(device, copy=True)
         _wait_for(copied)
         return copied

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 from polyaccel.checkpoint.export.exporting import Output, export_source
 from polyaccel.checkpoint.export.parts import everything, select_part
 from polyaccel.checkpoint.export.writers import WRITERS
+from polyaccel.checkpoint.find.opening import open_source
 from polyaccel.checkpoint.foreign import foreign_steps
 from polyaccel.checkpoint.format.folders import committed_steps
 from polyaccel.checkpoint.format.source import ByRank, LazyTensor, entries, join, named_leaves
-from polyaccel.checkpoint.load.opening import open_source
 from polyaccel.checkpoint.storage.locations import open_storage
 from polyaccel.errors import CheckpointError, InvalidValueError, printable
 

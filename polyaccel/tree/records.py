@@ -14,15 +14,21 @@ from collections.abc import Callable, Mapping
 from functools import lru_cache
 from itertools import islice
 from types import MemberDescriptorType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from polyaccel.registry import dispatch
 from polyaccel.tree.containers import ATOMS
 from polyaccel.tree.traverse import split_to_move
 
+T = TypeVar("T")
+
 _DECLARED_FIELDS = ("__pydantic_fields__", "__fields__", "__struct_fields__")
 # A search runs for each batch, and an object may refer to the whole program.
 _SEARCHED_VALUES, _SEARCHED_CHILDREN = 1000, 100
+
+
+def _by_class(function: Callable[[type], T]) -> Callable[[type], T]:
+    return lru_cache(dispatch.CACHE_LIMIT)(function)
 
 
 class Role(enum.Enum):
@@ -34,7 +40,7 @@ class Role(enum.Enum):
     TOOL = "A data set, a scheduler or a function: a copy would not stand in for it."
 
 
-@lru_cache(dispatch.CACHE_LIMIT)
+@_by_class
 def role_of(cls: type) -> Role:
     if issubclass(cls, (*ATOMS, type, ModuleType)) or dispatch.owner_of_type(cls):
         return Role.VALUE
@@ -51,7 +57,7 @@ def role_of(cls: type) -> Role:
     return Role.OBJECT if has_methods else Role.RECORD
 
 
-@lru_cache(dispatch.CACHE_LIMIT)
+@_by_class
 def _slots(cls: type) -> dict[str, MemberDescriptorType]:
     members = (item for base in reversed(cls.__mro__) for item in vars(base).items())
     return {name: slot for name, slot in members if isinstance(slot, MemberDescriptorType)}
@@ -88,7 +94,8 @@ def replaced(value: Any, changes: Mapping[str, Any]) -> Any:
 
 def holds(value: Any, wanted: Callable[[Any], bool]) -> bool:
     """Whether `wanted` accepts `value`, or something near the top of its containers and records."""
-    queue, seen = deque([value]), {}
+    queue = deque([value])
+    seen: dict[int, Any] = {}
     while queue and len(seen) < _SEARCHED_VALUES:
         item = queue.popleft()
         if id(item) in seen:

@@ -20,12 +20,12 @@ from polyaccel.base import dtypes
 from polyaccel.checkpoint.export.live import LiveState
 from polyaccel.checkpoint.export.parts import cast, select, select_part
 from polyaccel.checkpoint.export.writers import WRITERS, Exported, write_file, write_folder
+from polyaccel.checkpoint.find.opening import open_source
 from polyaccel.checkpoint.foreign import ForeignSource
 from polyaccel.checkpoint.foreign.model_folder import USUAL_NAMES
 from polyaccel.checkpoint.foreign.source import MODEL, as_source_tree, files_parts
 from polyaccel.checkpoint.format.manifest import MANIFEST
 from polyaccel.checkpoint.format.source import LazyTensor, Source, entries, named_leaves
-from polyaccel.checkpoint.load.opening import open_source
 from polyaccel.checkpoint.save.saving import await_background
 from polyaccel.checkpoint.storage.locations import Location
 from polyaccel.checkpoint.team import Team

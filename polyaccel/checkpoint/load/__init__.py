@@ -1,1 +1,1 @@
-"""Loading: find a checkpoint, match it to a template, verify it, and fill the template."""
+"""Loading: match a checkpoint to a template, verify it, and fill the template."""

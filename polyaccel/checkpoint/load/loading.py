@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any, SupportsIndex
 
+from polyaccel.checkpoint.find.attempts import open_and_verify
+from polyaccel.checkpoint.find.opening import check_step, explained_if_changed, find_latest_step
 from polyaccel.checkpoint.format.source import Request, Source, entries, named_leaves
-from polyaccel.checkpoint.load.attempts import open_and_verify
 from polyaccel.checkpoint.load.mapping import KeyMapping, apply_mapping
 from polyaccel.checkpoint.load.matching.filling import Reads
 from polyaccel.checkpoint.load.matching.matcher import Matcher, Undoable
 from polyaccel.checkpoint.load.matching.report import Report, check_patterns
-from polyaccel.checkpoint.load.opening import check_step, explained_if_changed, find_latest_step
 from polyaccel.checkpoint.load.updating import check_updatable, update
 from polyaccel.checkpoint.progress import progress_bar
 from polyaccel.checkpoint.save.saving import await_background

@@ -10,7 +10,7 @@ from cases import run
 
 import polyaccel
 from polyaccel import PerRank, load_checkpoint, save_checkpoint
-from polyaccel.checkpoint.load import relay
+from polyaccel.checkpoint.find import relay
 from polyaccel.checkpoint.save import writing
 
 polyaccel.set_backend("numpy")

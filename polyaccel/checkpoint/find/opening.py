@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import NamedTuple, SupportsIndex
 
 from polyaccel.base.arguments import check_integer
+from polyaccel.checkpoint.find.absence import confirm_absent
 from polyaccel.checkpoint.format.folders import (
     UNDATED,
     Listing,
@@ -20,7 +21,6 @@ from polyaccel.checkpoint.format.folders import (
 from polyaccel.checkpoint.format.manifest import MANIFEST
 from polyaccel.checkpoint.format.reader import NativeSource
 from polyaccel.checkpoint.format.source import Source
-from polyaccel.checkpoint.load.absence import confirm_absent
 from polyaccel.checkpoint.storage.base import FileChangedError, Storage
 from polyaccel.checkpoint.storage.locations import Location, open_storage
 from polyaccel.errors import (

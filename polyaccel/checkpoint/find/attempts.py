@@ -8,11 +8,11 @@ from contextlib import ExitStack
 from functools import partial
 from typing import TypeAlias, TypeVar
 
+from polyaccel.checkpoint.find.absence import confirm_absent
+from polyaccel.checkpoint.find.opening import Candidate, explained, locate, not_found, open_other
+from polyaccel.checkpoint.find.relay import open_on_every_rank
 from polyaccel.checkpoint.format.folders import step_folder
 from polyaccel.checkpoint.format.source import Source
-from polyaccel.checkpoint.load.absence import confirm_absent
-from polyaccel.checkpoint.load.opening import Candidate, explained, locate, not_found, open_other
-from polyaccel.checkpoint.load.relay import open_on_every_rank
 from polyaccel.checkpoint.storage.base import Storage
 from polyaccel.checkpoint.team import Team
 from polyaccel.errors import CheckpointDamagedError, CheckpointError
