@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import struct
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
@@ -45,6 +46,17 @@ def _origin(text: str) -> Origin:
     return Origin(framework, place != "device")
 
 
+class _Scratch(threading.local):
+    """Each thread's buffer for a block. A new one for every block would cost page faults."""
+
+    _bytes: memoryview | None = None
+
+    def take(self, size: int) -> memoryview:
+        if self._bytes is None or len(self._bytes) < size:
+            self._bytes = np.empty(size, np.uint8).data
+        return self._bytes[:size]
+
+
 class _File:
     """A data file, opened when it is first verified."""
 
@@ -82,21 +94,24 @@ class _File:
         except FileChangedError:
             raise damaged(self.place, "it changed while it was being read") from None
 
-    def verify(self, blocks: list[_Block]) -> int:
+    def verify(self, blocks: list[_Block], scratch: _Scratch) -> int:
         """Check neighbouring blocks, and return their length."""
         start, end = blocks[0].offset, blocks[-1].end
         with self.unchanged():
             self.blob.prefetch(start, end - start)
             for run in _runs(blocks, BLOCK):
-                if (offset := self._first_mismatch(run)) is not None:
+                if (offset := self._first_mismatch(run, scratch)) is not None:
                     name = self._name_at(offset)
                     raise damaged(self.place, f"the bytes of {name} do not match their checksum")
         return end - start
 
-    def _first_mismatch(self, run: list[_Block]) -> int | None:
-        start = run[0].offset
+    def _first_mismatch(self, run: list[_Block], scratch: _Scratch) -> int | None:
+        start, size = run[0].offset, run[-1].end - run[0].offset
         with borrowing():
-            data = self.blob.view(start, run[-1].end - start)
+            if self.blob.always_copies:
+                self.blob.read_into(start, data := scratch.take(size))
+            else:
+                data = self.blob.view(start, size)
             for offset, length, expected in run:
                 if checksum(data[offset - start : offset - start + length]) != expected:
                     return offset
@@ -307,8 +322,12 @@ class NativeSource(Source):
             for piece, local in tensor.parts(region):
                 wanted.setdefault(piece.file, []).extend(piece.blocks(local, self._block))
         for_each(_File.open, list(wanted))
+        if any(region is not None for _, region in requests):
+            for file in wanted:
+                file.blob.expect_shards()
+        scratch = _Scratch()
         runs = [(file, run) for file in wanted for run in _runs(sorted(wanted[file]), _BATCH)]
-        for_each(lambda job: advance(job[0].verify(job[1])), runs)
+        for_each(lambda job: advance(job[0].verify(job[1], scratch)), runs)
 
     def close(self) -> None:
         for file in self._files:

@@ -66,6 +66,9 @@ class Blob(ABC):
     def prefetch(self, offset: int, length: int) -> None:
         """Download the range now, if the file is remote."""
 
+    def expect_shards(self) -> None:
+        """A hint: this process wants only a part of each tensor, and should hold no more."""
+
     def check_unchanged(self) -> None:
         """Raise `FileChangedError` unless all that was fetched is of one version of the file.
 

@@ -6,12 +6,14 @@ import mmap
 import os
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
 from polyaccel import load_checkpoint, resume, save_checkpoint, set_backend
+from polyaccel.checkpoint.format.reader import NativeSource
 from polyaccel.checkpoint.load import loading
 from polyaccel.checkpoint.storage import mapping
 from polyaccel.checkpoint.storage.base import FileChangedError, borrowing
@@ -115,6 +117,18 @@ def test_a_small_view_of_a_file_that_was_shortened_is_an_error(tmp_path):
     with pytest.raises(FileChangedError):
         blob.view(1 << 20, 8)
     blob.close()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux maps files.")
+@pytest.mark.parametrize("region", [None, (slice(0, 1000),)])
+def test_a_load_of_shards_keeps_no_page_of_the_file(tmp_path, region):
+    path, file = write_native(tmp_path)
+    with NativeSource(LocalStorage(path)) as source:
+        source.verify([source.tree["w"].request(region)])
+        _, found, rest = Path("/proc/self/smaps").read_text().partition(file.name)
+    if not found:
+        pytest.skip("This file system is read with copies.")
+    assert (int(rest.partition("Rss:")[2].split()[0]) == 0) == (region is not None)
 
 
 def refuse(code):
