@@ -1,7 +1,9 @@
 """One launch for each number of ranks runs all of its checks, which are in checks.py."""
 
 import json
+import subprocess
 from functools import cache
+from traceback import format_exception
 
 import pytest
 
@@ -9,7 +11,8 @@ from tests.processes import ROOT, launch
 from tests.training.layouts import checks
 from tests.training.layouts.kit import CASES
 
-pytestmark = pytest.mark.integration
+LAUNCH_LIMIT = 1500  # Seconds. The first test that asks for a launch waits for all of its checks.
+pytestmark = [pytest.mark.integration, pytest.mark.timeout(LAUNCH_LIMIT + 100)]
 
 ON_DEVICES = tuple(name for name in CASES[2] if name.startswith(("scalars", "a_rank", "only_rank")))
 
@@ -20,10 +23,13 @@ def results(tmp_path_factory):
     def of(ranks, device="cpu", only=()):
         folder = tmp_path_factory.mktemp("layouts")
         env = {"PYTHONPATH": ROOT, "OMP_NUM_THREADS": 1, "POLYACCEL_DEVICE": device}
-        job = launch(
-            "polyaccel", ranks, checks.__file__, folder, *only, env=env, timeout=900, check=False
-        )
-        reports = [(folder / f"{rank}.jsonl").read_text().splitlines() for rank in range(ranks)]
+        arguments = "polyaccel", ranks, checks.__file__, folder, *only
+        try:
+            job = launch(*arguments, env=env, timeout=LAUNCH_LIMIT, check=False)
+        except subprocess.TimeoutExpired as error:  # Or each later test would launch it again.
+            job = subprocess.CompletedProcess(error.cmd, None, "", "".join(format_exception(error)))
+        paths = [folder / f"{rank}.jsonl" for rank in range(ranks)]
+        reports = [path.read_text().splitlines() if path.exists() else [] for path in paths]
         return job, [{name: failure for name, failure, _ in map(json.loads, r)} for r in reports]
 
     return of
