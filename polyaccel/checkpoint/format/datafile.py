@@ -5,12 +5,12 @@ The safetensors library needs every tensor on the host at once and cannot report
 
 from __future__ import annotations
 
-import json
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from json.encoder import encode_basestring_ascii as quoted
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -114,8 +114,7 @@ def header(tensors: Iterable[tuple[str, DType, tuple[int, ...]]]) -> bytes:
             code, shape = "U8", (*shape, dtype.itemsize)
         sizes = ",".join(map(str, shape))
         fields.append(
-            f'{json.dumps(name)}:{{"dtype":"{code}","shape":[{sizes}],'
-            f'"data_offsets":[{offset},{end}]}}'
+            f'{quoted(name)}:{{"dtype":"{code}","shape":[{sizes}],"data_offsets":[{offset},{end}]}}'
         )
         offset = end
     text = ("{" + ",".join(fields) + "}").encode()

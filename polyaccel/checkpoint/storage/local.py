@@ -22,8 +22,7 @@ from polyaccel.checkpoint.threads import for_each
 
 _WORTH_MAPPING = 1 << 18
 _WINDOW = 1 << 16  # Small tensors share one read, or one write, of this much.
-_READ = 1 << 20  # The least that is worth a thread.
-_MOST_READS = 8
+_READ = 16 << 20  # One thread's share of a read. Less would not pay for starting it.
 _BINARY = getattr(os, "O_BINARY", 0)
 _WRITEBACK = 8 << 20
 _SYNC_FILE_RANGE_WRITE = 2
@@ -142,10 +141,12 @@ class LocalFile(Blob):
         return mapped[offset : offset + length]
 
     def read_into(self, offset: int, target: memoryview) -> None:
-        step = max(_READ, -(-len(target) // _MOST_READS))
         try:
-            starts = range(0, len(target), step)
-            for_each(lambda at: self._read(offset + at, target[at : at + step]), starts)
+            if len(target) <= _READ:
+                self._read(offset, target)
+            else:
+                starts = range(0, len(target), _READ)
+                for_each(lambda at: self._read(offset + at, target[at : at + _READ]), starts)
             self.check_unchanged()
         except OSError as error:
             if error.errno not in (errno.ESTALE, errno.ENOENT):  # Another host has removed it.
