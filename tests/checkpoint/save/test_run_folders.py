@@ -12,8 +12,8 @@ import pytest
 import polyaccel
 from polyaccel import latest_step, load_checkpoint, save_checkpoint
 from polyaccel.checkpoint import progress
+from polyaccel.checkpoint.find import attempts
 from polyaccel.checkpoint.format.manifest import MANIFEST
-from polyaccel.checkpoint.load import attempts
 from polyaccel.checkpoint.save import staging, writing
 from polyaccel.errors import (
     CheckpointDamagedError,
