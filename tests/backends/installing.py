@@ -21,7 +21,7 @@ def install(site, modules, entry_points=None, name="vendor"):
 
 # The simulated device under Ascend's names, with the scaler's signature in torch_npu 2.14.
 TORCH_NPU = """
-    import torch
+    import sys, types, torch
     from polyaccel_simnpu.extension import register
 
     register(kind="npu", collectives="hccl", visible_devices="ASCEND_RT_VISIBLE_DEVICES")
@@ -40,6 +40,8 @@ TORCH_NPU = """
             super().unscale_(optimizer)
 
     torch.npu.amp.GradScaler = GradScaler
+    sys.modules["torch_npu.npu.utils"] = utils = types.ModuleType("torch_npu.npu.utils")
+    utils.is_support_inf_nan = lambda: False  # An older chip, which needs that scaler.
 
     def _autoload():
         pass
