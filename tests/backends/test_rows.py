@@ -183,16 +183,18 @@ def test_one_name_is_not_read_as_its_letters(field):
 
 def test_a_torch_device_without_a_row_gets_a_default_one():
     code = """if True:
-        import numpy as np, polyaccel as pa
+        import numpy as np, polyaccel as pa, torch
         pa.set_backend("torch", "cpu")
         from polyaccel_simnpu.extension import register
         register(kind="acme", collectives="accl", visible_devices="ACME_VISIBLE_DEVICES")
         backend = pa.set_backend("torch")
         print(pa.to_device(np.ones(2)).device, backend.row.collectives, pa.supports("streams"))
+        del type(torch.acme).Stream
+        print(pa.supports("streams"))
         pa.set_backend("torch", "simnpu")
     """
     result = python(code, {"CUDA_VISIBLE_DEVICES": ""}, check=False)
-    assert result.stdout.split() == ["acme:0", "accl", "False"]
+    assert result.stdout.split() == ["acme:0", "accl", "True", "False"]
     assert "'acme' holds it" in result.stderr.splitlines()[-1]
 
 
