@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
+from torch.optim.sgd import sgd
 
 from polyaccel.plugin.gradients import Reduction
 from polyaccel_torch import private
@@ -24,7 +25,9 @@ _JOINED = 2**21
 # norm up to 1e34.
 _SMALLEST_LIMIT = 1e-3
 _DTYPES = {torch.float32, torch.float16, torch.bfloat16}
-_DTYPE, _DEVICE = attrgetter("dtype"), attrgetter("device")
+_DTYPE, _DEVICE, _SHAPE = map(attrgetter, ("dtype", "device", "shape"))
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_NO_UPDATE: dict[str, Any] = dict.fromkeys(("lr", "momentum", "dampening", "weight_decay"), 0.0)
 
 Groups = dict[torch.dtype, list[Tensor]]
 
@@ -39,6 +42,16 @@ class Shards(NamedTuple):
 
     reduce: Callable[[Tensor, Reduction], Tensor]
     alike: bool
+
+
+def _has_no_gaps(x: Tensor) -> bool:
+    layout = _CHANNELS_LAST.get(x.dim(), torch.contiguous_format)
+    return x.is_contiguous() or x.is_contiguous(memory_format=layout)
+
+
+def have_no_gaps(values: Sequence[Tensor]) -> bool:
+    """Whether each tensor fills one run of memory."""
+    return all(map(Tensor.is_contiguous, values)) or all(map(_has_no_gaps, values))
 
 
 def _by_dtype(values: Sequence[Tensor], dtypes: set[torch.dtype]) -> Groups:
@@ -118,7 +131,8 @@ def _small_ones(group: Sequence[Tensor]) -> Iterator[list[Tensor]]:
 
 def _scale_in_buckets(groups: Groups, factor: Tensor, in_place: bool) -> dict[int, Tensor]:
     """The new tensors by the id of the old. Small ones are scaled together."""
-    needed, scaled = factor < 1, {}
+    needed = factor < 1
+    scaled: dict[int, Tensor] = {}
     # A factor with no axes would be rounded to the gradient's own 16 bits.
     vector = factor.reshape(1)
     for group in groups.values():
@@ -134,13 +148,57 @@ def _scale_in_buckets(groups: Groups, factor: Tensor, in_place: bool) -> dict[in
     return scaled
 
 
-def _scale_in_place(groups: Groups, factor: Tensor) -> None:
+def _factor(norm: Tensor, limit: Any) -> Tensor:
+    """What to multiply by: 1 for a norm that is under the limit, or not finite."""
+    bound = norm.nan_to_num(0.0, 0.0).clamp_(min=limit)
+    return torch.div(limit, bound, out=norm.new_empty((), dtype=torch.float32))
+
+
+def _flat_pieces(x: Tensor) -> Sequence[Tensor]:
+    size = x.numel()
+    if size <= _BUCKET and x.is_contiguous():
+        return (x,)
+    return x.as_strided((size,), (1,)).split(_BUCKET)
+
+
+def _scale_16_bits(group: list[Tensor], norm: Tensor, limit: float) -> None:
+    """Clip tensors without gaps in place, with the kernel of a fused SGD that updates nothing.
+
+    It divides gradients by a float32 number, or at a flag writes nothing. torch's other
+    multi-tensor kernels round the factor to bf16, or change the bits of a NaN.
+    """
+    if max(map(Tensor.numel, group)) > _BUCKET or not all(map(Tensor.is_contiguous, group)):
+        group = [piece for x in group for piece in _flat_pieces(x)]
+    # It wants a parameter for each gradient. They share one buffer, whose values nothing uses.
+    shapes = list(map(_SHAPE, group))
+    sizes = {shape: shape.numel() for shape in set(shapes)}
+    unused = group[0].new_empty(max(sizes.values()))
+    views = {shape: unused[:size].view(shape) for shape, size in sizes.items()}
+    finite = norm.nan_to_num(0.0, 0.0)
+    sgd(
+        list(map(views.__getitem__, shapes)),
+        group,
+        [],
+        fused=True,
+        grad_scale=torch.div(finite, limit, out=norm.new_empty((), dtype=torch.float32)),
+        found_inf=torch.le(finite, limit, out=norm.new_empty((), dtype=torch.float32)),
+        nesterov=False,
+        maximize=False,
+        **_NO_UPDATE,
+    )
+
+
+def _scale_in_place(groups: Groups, norm: Tensor, limit: float) -> None:
     for dtype, group in groups.items():
-        if dtype is torch.bfloat16:  # No multi-tensor kernel takes a wider factor for it.
-            private.foreach_mul_(group, factor.to(dtype))
-        else:  # Unlike a product, this leaves every bit as it is when the factor is 1.
+        if dtype is torch.float32:
+            # Unlike a product, this leaves every bit as it is when the factor is 1.
+            factor = _factor(norm, limit)
             private.unscale_(group, torch.empty_like(factor), factor)
-            torch.autograd.graph.increment_version(group)
+        elif have_no_gaps(group):
+            _scale_16_bits(group, norm, limit)
+        else:
+            _scale_in_buckets({dtype: group}, _factor(norm, limit), True)
+        torch.autograd.graph.increment_version(group)
 
 
 def clip_on_device(
@@ -168,20 +226,17 @@ def clip_on_device(
     if limit == math.inf:
         return values, norm.float()
 
-    multi_tensor = amp_kernels and (in_place or torch.bfloat16 not in dtypes)
-    if wide:
-        dtype = next(iter(dtypes)) if multi_tensor and dtypes == {torch.bfloat16} else torch.float32
-        numerator: Any = limit
-        bound = norm.nan_to_num(0.0, 0.0).clamp_(min=limit)
-        factor = torch.div(numerator, bound, out=norm.new_empty((), dtype=dtype))
-    else:
-        factor = torch.where((norm > limit) & (ratio < math.inf), limit / ratio / unit, 1.0)
-    if multi_tensor:
+    # A multi-tensor copy of 16-bit numbers goes through float32, which may change a NaN.
+    if wide and amp_kernels and (in_place or dtypes == {torch.float32}):
         if not in_place:
             originals, values = list(values), list(map(torch.empty_like, values))
             private.foreach_copy_(values, originals)
             groups = _by_dtype(values, dtypes)
-        _scale_in_place(groups, factor)
+        _scale_in_place(groups, norm, limit)
         return values, norm.float()
+    if wide:
+        factor = _factor(norm, limit)
+    else:
+        factor = torch.where((norm > limit) & (ratio < math.inf), limit / ratio / unit, 1.0)
     scaled = _scale_in_buckets(groups, factor, in_place)
     return values if in_place else [scaled.get(id(x), x) for x in values], norm.float()

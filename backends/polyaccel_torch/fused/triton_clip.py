@@ -17,13 +17,12 @@ import torch
 from torch import Tensor
 
 from polyaccel.plugin import Array
-from polyaccel_torch.fused.device import Shards, clip_on_device
+from polyaccel_torch.fused.device import Shards, clip_on_device, have_no_gaps
 from polyaccel_torch.fused.optimizers import is_capturing
 
 # The elements that one program serves, and those that it holds at a time.
 _CHUNK, BLOCK, WARPS = 2**15, 2**11, 8
 _DTYPES = {torch.float32, torch.float16, torch.bfloat16}
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 # Where the kernels have passed their check, and where they have failed it.
 _passed: set[tuple[torch.device, torch.dtype]] = set()
@@ -76,12 +75,15 @@ class _Plan:
         self._table: tuple[list[int], Tensor, bool] | None = None
 
     def locate(self, values: Sequence[Tensor]) -> tuple[Tensor, bool] | None:
-        """The table of addresses, and whether all are aligned. None if the devices differ."""
+        """The table of addresses, and whether all are aligned. None if one is elsewhere."""
         addresses, table = list(map(Tensor.data_ptr, values)), self._table
         if table is None or table[0] != addresses:
             if any(x.device != self._device for x in values):
                 return None
             array = np.array(addresses, np.int64)
+            # The zeros that autograd gives for `sgn` and the like have no memory.
+            if any(values[index].numel() for index in np.flatnonzero(array == 0).tolist()):
+                return None
             table = addresses, _upload(array, self._device), not (array % 16).any()
             self._table = table
         return table[1:]
@@ -174,11 +176,6 @@ def _is_trusted(device: torch.device, dtype: torch.dtype) -> bool:
     return device not in _failed
 
 
-def _has_no_gaps(x: Tensor) -> bool:
-    layout = _CHANNELS_LAST.get(x.dim(), torch.contiguous_format)
-    return x.is_contiguous() or x.is_contiguous(memory_format=layout)
-
-
 def clip_with_triton(
     values: Sequence[Tensor], dtypes: set[torch.dtype], limit: float, shards: Shards | None
 ) -> Tensor | None:
@@ -192,7 +189,8 @@ def clip_with_triton(
     # A graph would replay the upload of a table that is long gone. Replays cost the host nothing.
     if not dtypes <= _DTYPES or is_capturing(device):
         return None
-    if not (all(map(Tensor.is_contiguous, values)) or all(map(_has_no_gaps, values))):
+    # A subclass, such as the result of a collective under way, may keep its numbers elsewhere.
+    if set(map(type, values)) != {Tensor} or not have_no_gaps(values):
         return None
     if not all(_is_trusted(device, dtype) for dtype in dtypes):
         return None

@@ -5,11 +5,12 @@ import math
 import numpy as np
 import pytest
 import torch
+from torch.testing._internal.two_tensor import TwoTensor
 
 import polyaccel as pa
-from benchmarks.launches import as_accelerator, count
+from benchmarks.launches import as_accelerator, count, triton_without_kernels
 from polyaccel_torch import private
-from polyaccel_torch.fused import device
+from polyaccel_torch.fused import device, triton_clip
 from tests.tensors.gradients.kit import (
     assert_close,
     assert_same_bits,
@@ -53,12 +54,44 @@ def test_a_kept_nan_keeps_its_bits(row, in_place):
     assert signalling.mul(1).view(torch.int32)[0] != 0x7FA00001
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("in_place", [True, False])
+@pytest.mark.parametrize("row", ROWS)
+def test_16_bits_are_rounded_once_and_keep_a_nan(monkeypatch, row, in_place, dtype):
+    monkeypatch.setattr(device, "_BUCKET", 200)
+    monkeypatch.setattr(device, "_SMALL", 200)
+    torch.manual_seed(0)
+    whole = torch.randn(2, 3, 4, 10).to(dtype)
+    for odd in (whole, whole.to(memory_format=torch.channels_last), whole.clone()[..., ::2]):
+        grads = [odd, torch.randn(()).to(dtype), torch.randn(70).to(dtype), torch.randn(3)]
+        expected = true_clip([x.clone() for x in grads], 1.0)
+        with as_accelerator(**ROWS[row]):
+            clipped = pa.clip_grad(holding(grads) if in_place else grads, 1.0).grads
+        for new, right in zip(clipped[:3], expected, strict=False):
+            assert torch.equal(new, torch.tensor(right).to(dtype))
+    nan = torch.tensor([0x7FC1, 0x7D81, 0x4040], dtype=torch.int16).view(dtype)
+    with as_accelerator(**ROWS[row]):
+        kept = pa.clip_grad(holding([nan.clone()]) if in_place else [nan.clone()], 1.0).grads
+    assert_same_bits(kept[0], nan)
+
+
 @pytest.mark.parametrize("row", ROWS)
 def test_a_limit_of_zero_and_gradients_that_are_all_empty(row):
     with as_accelerator(**ROWS[row]):
         assert pa.clip_grad(holding([torch.zeros(0)]), 1.0).norm == 0
         for value in (0.0, 2.0):
             assert not pa.clip_grad(holding([torch.full((2,), value)]), 0.0).grads[0].any()
+
+
+def test_triton_is_not_given_the_address_of_a_tensor_without_memory():
+    x = torch.ones(3, requires_grad=True)
+    zeros = torch.autograd.grad(x.sgn().sum(), x)[0]
+    wrapped = TwoTensor(torch.ones(3), torch.ones(3))[1:]
+    with triton_without_kernels() as launched:
+        for grad in (zeros, wrapped, torch.ones(3)):
+            assert not launched
+            triton_clip.clip_with_triton([grad], {grad.dtype}, 1.0, None)
+        assert launched
 
 
 def test_without_float64_no_norm_is_taken_tensor_by_tensor(monkeypatch):
