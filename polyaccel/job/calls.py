@@ -45,12 +45,16 @@ def current_call(what: str = "") -> Call:
 
 
 def _outermost_function() -> str:
+    """Of the core's and the backends' frames that lead here. A backend's methods name nothing."""
     frame: FrameType | None = sys._getframe()
     name = ""
     while frame is not None:
         module = frame.f_globals.get("__name__") or ""
         if module.startswith("polyaccel.") and not module.startswith(_CALLERS):
             name = frame.f_code.co_qualname
+        elif module.startswith("polyaccel_") and "." in module:
+            if (function := frame.f_code.co_qualname).isidentifier() and function[0] != "_":
+                name = function
         elif module != "contextlib":
             break
         frame = frame.f_back

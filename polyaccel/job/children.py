@@ -79,4 +79,4 @@ def _is_worker(rank_pid: int) -> bool:
 
 def _identity(launch: Launch) -> str:
     """Tells a rank's child from a rank of another job, which that child may launch."""
-    return f"{launch.rank}/{launch.size}:{launch.port}:{launch.job}"
+    return f"{launch.name}:{launch.rank}/{launch.size}:{launch.port}:{launch.job}"

@@ -21,6 +21,9 @@ from dataclasses import dataclass
 from types import FrameType, TracebackType
 from typing import Any, NoReturn
 
+# The children that these fork never reach the exit handlers, so they are spared the tracing.
+_OWN_EXITS = ("multiprocessing", "multiprocess", "billiard", "subprocess")
+
 
 @dataclass
 class _Hooks:
@@ -93,8 +96,8 @@ def _watch_forked_child() -> None:
     """Follow the outermost frame of a child, to learn the code that it is to exit with."""
     frame = sys._getframe()
     forker = frame.f_back.f_globals.get("__name__", "") if frame.f_back else "subprocess"
-    if forker.partition(".")[0] in ("multiprocessing", "subprocess"):
-        _hooks.child_exit_code = None  # Their children never reach the exit handlers.
+    if forker.partition(".")[0] in _OWN_EXITS:
+        _hooks.child_exit_code = None
         return
     while frame.f_back:
         frame = frame.f_back
