@@ -111,6 +111,8 @@ def _select(framework: str | None, device: object) -> Backend:
         backend = _open(impl, request)
         backend.row.bind(backend.index)
         mark_as_rank()
+        if request.index is not None:
+            joining.claim_device(impl, backend.row, backend.index)
         _current, CHOICE.device = backend, (impl, backend.row)
         impl.devices.after_selection()
         return backend

@@ -84,6 +84,16 @@ def follow_selection(framework: Framework, row: DeviceSpec, index: int) -> None:
         _join_engine(group, framework, row, index)
 
 
+def claim_device(framework: Framework, row: DeviceSpec, index: int) -> None:
+    """Compare a named device with the other ranks', if they joined before they chose one."""
+    group = JOB.own_group()
+    if not (group and group.hosts and framework.joins_first and sharing.can_share(framework, row)):
+        return
+    # A lone device may be one that the script has picked for this rank, by hiding the rest.
+    if row.count() > 1 and (device := sharing.device_id(own_launch(), framework, row, index)):
+        group.watchdog.claim(device, f"{row.kind}:{index}")
+
+
 def find_place(row: DeviceSpec) -> Place | None:
     """Who shares this host and its devices. It calls the roll, unless this process must not."""
     launch = detect(os.environ)

@@ -73,6 +73,7 @@ def test_with_too_few_devices_every_rank_moves_on_shares_or_is_refused(select, c
         ("torch 1 nccl auto", "", "0=cuda:0 1=cuda:0", "share one cuda device, so the ranks'"),
         ("jax 1 nccl auto", "", "0=cpu:0 1=cpu:0", "same accelerator, which jax cannot share"),
         ("jax 1 nccl cuda", "", None, "jax cannot put two ranks on one cuda device"),
+        ("tensorflow 2 own card:0", "", "0=card:0 1=card:0", "ranks 0, 1 have selected the same"),
         ("numpy 1 shared card", "", "0=card:0 1=card:0", "Ranks 0 and 1 share one card device"),
         ("numpy 1 own card", "", None, "Ranks 0 and 1 have the same card device"),
         ("numpy 2 own card:1", "", None, "Ranks 0 and 1 have the same card device"),

@@ -71,6 +71,8 @@ class Watchdog:
         self._values: dict[int, Any] = {}
         self._combine: Callable[[list[Any]], Any] = list
         self._answer: list[Any] = []
+        self._device_owners: dict[str, int] = {}
+        self._has_said_shared = False
         self._all_left = False
         self._closed = False
         self._changed = threading.Condition()
@@ -123,6 +125,11 @@ class Watchdog:
         with self._changed:
             self._send_batch(batch)
         self.check()
+
+    def claim(self, device: str, name: str) -> None:
+        """Have rank 0 warn if another rank claims this device too. It does not wait."""
+        with self._changed:
+            self._tell_main("device", device, name)
 
     def leave(self, together: bool) -> None:
         """Say that this rank takes no further step, and perhaps wait until all have said so."""
@@ -198,6 +205,14 @@ class Watchdog:
                 if len(self._values) == self.size:
                     values, self._values = self._values, {}
                     self._tell_all("result", self._combine([values[r] for r in range(self.size)]))
+            case ["device", device, name]:
+                owner = self._device_owners.setdefault(device, sender)
+                if owner != sender and not self._has_said_shared:
+                    self._has_said_shared = True
+                    say(
+                        f"{name_ranks([owner, sender])} have selected the same device, {name}. "
+                        "Leave out the index, and each rank takes its own."
+                    )
             case ["leaving", steps]:
                 self._departures[sender] = steps
                 if sender == 0 or self._earliest is None or steps < self._earliest[0]:

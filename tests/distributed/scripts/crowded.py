@@ -20,6 +20,8 @@ elif name == "jax":
     from polyaccel_jax import gpus
 
     gpus.visible_gpus = lambda: [f"uuid{index}" for index in range(count)]
+elif name == "tensorflow":
+    from polyaccel_tensorflow import TensorFlowDevice as Row
 else:
     from polyaccel_numpy import NumpyDevice as Row
 
