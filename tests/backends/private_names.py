@@ -9,7 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 BACKENDS = Path(__file__).parents[2] / "backends"
-PRIVATE_NAME = re.compile(r"_[A-Za-z]\w*")
+PRIVATE_NAME = re.compile(r"_(?!(fields|replace|asdict)$)[A-Za-z]\w*")  # Not a namedtuple's.
 PRIVATE_MODULE = re.compile(r"\._[a-z]|^keras\.src|^tensorflow\.python")
 
 
@@ -50,6 +50,7 @@ def torch_holders():
         torch.nn.parallel.DistributedDataParallel,
     ]
     modules += [torch.ops.aten.add.Tensor]
+    modules.append(pkgutil.resolve_name("torch.utils.data._utils.worker"))
     return [*modules, layer, layer.state_dict(), compiled, checkpoint_wrapper(layer)]
 
 
