@@ -15,6 +15,8 @@ KILLS = {
     "two-ranks": 40,
 }
 
+pytestmark = pytest.mark.integration
+
 
 def play(scenario, folder, count=0):
     command = [sys.executable, "-m", "tests.checkpoint.save.crashes", scenario, folder, count]
