@@ -14,6 +14,7 @@ from polyaccel.plugin.precision import Cell, DeviceScale, Growth
 from polyaccel_torch import private
 
 _OPTIMIZERS = (optim.AdamW, optim.Adam, optim.SGD, optim.Adagrad)
+_TORCHS_MODULES = ("torch.optim.", "torch.utils.")
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -27,11 +28,13 @@ def _has_torchs_step(optimizer: Any) -> bool:
     if not isinstance(optimizer, _OPTIMIZERS):
         return False
     # torch wraps the `step` of each class in use, and a scheduler wraps the instance's.
+    # A wrapper copies `__module__`, so only its globals say whose it is.
     step = optimizer.step
-    while hasattr(step, "__wrapped__"):
-        step = step.__wrapped__
-    ours = getattr(step, "__module__", "").startswith("torch.optim.")
-    return ours and not private.has_step_pre_hooks(optimizer)
+    while step is not None:
+        if not getattr(step, "__globals__", {}).get("__name__", "").startswith(_TORCHS_MODULES):
+            return False
+        step = getattr(step, "__wrapped__", None)
+    return not private.has_step_pre_hooks(optimizer)
 
 
 def _would_keep_garbage(optimizer: Any) -> bool:

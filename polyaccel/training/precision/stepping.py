@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from polyaccel.distributed.collectives import all_reduce
@@ -49,6 +50,14 @@ class Clipping(NamedTuple):
     norm_type: float
 
 
+def _on_bool(operation: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
+    """A method and its reflection, which read `self` as a bool."""
+    return (
+        lambda self, other: operation(bool(self), other),
+        lambda self, other: operation(other, bool(self)),
+    )
+
+
 class _DeferredBool:
     """True unless a flag on the device is set. It is read anew each time, as after a replay."""
 
@@ -64,13 +73,15 @@ class _DeferredBool:
     def __eq__(self, other: object) -> bool:
         return bool(self) == other
 
-    def __add__(self, other: Any) -> Any:
-        return bool(self) + other
+    def __hash__(self) -> int:
+        return hash(bool(self))
 
-    __radd__ = __add__
-
-    def __rsub__(self, other: Any) -> Any:
-        return other - bool(self)
+    __add__, __radd__ = _on_bool(operator.add)
+    __sub__, __rsub__ = _on_bool(operator.sub)
+    __mul__, __rmul__ = _on_bool(operator.mul)
+    __and__, __rand__ = _on_bool(operator.and_)
+    __or__, __ror__ = _on_bool(operator.or_)
+    __lt__, __gt__ = _on_bool(operator.lt)
 
     def __format__(self, spec: str) -> str:
         return format(bool(self), spec)

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import json
 import math
 import pickle
@@ -104,6 +105,7 @@ def test_stepped_reads_as_a_bool_and_the_state_still_loads(unread):
     scaler = pa.LossScaler("fp16", growth_interval=3)
     good, bad = (scaler.step(model(x).sum() * k, optimizer).stepped for k in (1, math.nan))
     assert (good, bad) == (True, False) and sum([good, bad, good]) == 2 and 1 - bad == 1
+    assert (True & good, bad | False, good * 3, {True: "yes"}[good]) == (True, False, 3, "yes")
     assert f"{good} {bad!r}" == "True False" and pickle.loads(pickle.dumps(good)) is True
     assert json.loads(json.dumps(scaler.state_dict())) == {"scale": 2**15, "good_steps": 0}
     scaler.load_state_dict({"scale": 4.0, "good_steps": 7})
@@ -112,7 +114,7 @@ def test_stepped_reads_as_a_bool_and_the_state_still_loads(unread):
     assert scaler.step(model(x).sum(), torch.optim.SGD(model.parameters())).stepped is True
 
 
-@pytest.mark.parametrize("way", ["hook", "subclass"])
+@pytest.mark.parametrize("way", ["hook", "subclass", "decorator"])
 def test_code_that_runs_before_the_kernel_sees_true_gradients(unread, way):
     w, seen = torch.nn.Parameter(torch.zeros(1)), []
 
@@ -124,5 +126,8 @@ def test_code_that_runs_before_the_kernel_sees_true_gradients(unread, way):
     optimizer = (Looking if way == "subclass" else torch.optim.Adam)([w], fused=True)
     if way == "hook":
         optimizer.register_step_pre_hook(lambda *_: seen.append(w.grad.item()))
+    if way == "decorator":
+        step = optimizer.step
+        optimizer.step = functools.wraps(step)(lambda: (seen.append(w.grad.item()), step()))
     pa.LossScaler("fp16").step(w.sum() * 4, optimizer, clip=1.0)
     assert seen == [1]
