@@ -21,12 +21,19 @@ _SCALARS = (
 )
 
 
+def _has_checksum(path: Path) -> bool:
+    """Asked to check a file that has none, MindSpore warns."""
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - 17))
+        return file.read(7) == b"crc_num"
+
+
 class MindSporeFiles(Files):
     def read(self, format: str, path: Path) -> Any:
         with tempfile.TemporaryDirectory() as scratch:
             if path.suffix != _SUFFIX:  # MindSpore opens no other name.
                 path = Path(shutil.copyfile(path, Path(scratch, f"copy{_SUFFIX}")))
-            found = ms.load_checkpoint(str(path))
+            found = ms.load_checkpoint(str(path), crc_check=_has_checksum(path))
         return {
             name: TENSORS.to_host(value) if isinstance(value, ms.Tensor) else value
             for name, value in found.items()

@@ -12,7 +12,7 @@ from polyaccel.checkpoint.export.exporting import Output, export_source
 from polyaccel.checkpoint.export.parts import everything, select_part
 from polyaccel.checkpoint.export.writers import WRITERS
 from polyaccel.checkpoint.find.opening import open_source
-from polyaccel.checkpoint.foreign import foreign_steps
+from polyaccel.checkpoint.foreign import foreign_steps, has_final_model
 from polyaccel.checkpoint.format.folders import committed_steps
 from polyaccel.checkpoint.format.source import ByRank, LazyTensor, entries, join, named_leaves
 from polyaccel.checkpoint.storage.locations import open_storage
@@ -179,7 +179,10 @@ def _listing(tree: Any) -> dict[str, object]:
 
 
 def _verify(args: argparse.Namespace) -> int:
-    steps = _steps(args.path) if args.step is None else []
+    steps: list[int | None] = [*_steps(args.path)] if args.step is None else []
+    root = open_storage(args.path)
+    if steps and not committed_steps(root) and has_final_model(root):
+        steps.append(None)
     failures = 0
     for step in steps or [args.step]:
         try:

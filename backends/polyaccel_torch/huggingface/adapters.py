@@ -25,6 +25,8 @@ _PREFIX = "base_model.model."
 _PROMPT = "prompt_embeddings"
 # They scale an adapter's output without changing the shape of any tensor.
 _SCALES = ("lora_alpha", "alpha_pattern", "use_rslora", "alpha")
+# These ways to start an adapter take it out of the base model's weights.
+_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq")
 
 
 def _active(model: Any) -> str:
@@ -81,7 +83,11 @@ def convert(
 
 
 def _check_scales(config: Any, saved: Any) -> None:
-    for name in _SCALES if isinstance(saved, dict) else ():
+    if not isinstance(saved, dict):
+        return
+    start = "init_lora_weights"
+    is_residual = str(saved.get(start)).startswith(_CHANGE_THE_BASE)
+    for name in (*_SCALES, start) if is_residual else _SCALES:
         if name in saved and (ours := getattr(config, name, saved[name])) != saved[name]:
             raise errors.CheckpointMismatchError(
                 f"its adapter has {name}={ours}, and the saved one has {saved[name]}. Build it "

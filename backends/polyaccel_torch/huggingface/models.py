@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import logging
 import re
+import sys
 from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 from pathlib import Path
@@ -103,10 +104,12 @@ def _of_other_heads(model: Any, keys: Collection[str], config: Any) -> set[str]:
     if not keys:
         return set()
     names = config.get("architectures") if isinstance(config, dict) else None
-    classes: list[Any] = [getattr(transformers, str(name), None) for name in names or ()]
+    # A name from the file is looked up beside the model's own classes, so it imports nothing.
+    modules = [sys.modules.get(cls.__module__) for cls in type(model).__mro__]
+    classes: list[Any] = [vars(m).get(str(name)) for m in modules if m for name in names or ()]
     classes += [transformers.MODEL_FOR_PRETRAINING_MAPPING.get(type(model.config), None)]
     known: set[str] = set()
-    for cls in classes:
+    for cls in dict.fromkeys(cls for cls in classes if isinstance(cls, type)):
         fits = isinstance(model.config, getattr(cls, "config_class", None) or ())
         if fits and issubclass(cls, transformers.PreTrainedModel) and cls is not own_class(model):
             with torch.device("meta"):

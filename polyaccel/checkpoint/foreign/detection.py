@@ -22,6 +22,7 @@ READABLE = (
     "polyaccel reads the checkpoints of torch, safetensors, Hugging Face, accelerate, Orbax, "
     "flax, Keras, TensorFlow, MindSpore and NumPy."
 )
+_LENGTH = rb"[\x80-\xff]{0,4}[\x01-\x7f]"  # Of a field of a protobuf.
 _NOT_THE_FILE = {
     rb"version https://git-lfs": (
         "a Git LFS pointer, not the file that it points to. Fetch that with: git lfs pull"
@@ -36,6 +37,9 @@ _UNREAD = {
     rb"GGUF": f"a GGUF file. {READABLE}",
     rb"(?s:....)TFL3": f"a TensorFlow Lite model. {READABLE}",
     rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x3a]": f"an ONNX model or another protobuf. {READABLE}",
+    rb"\n%s\n%s[ -~]+[\x12\x15]" % (_LENGTH, _LENGTH): (
+        f"a TensorFlow graph, a SentencePiece model or another protobuf. {READABLE}"
+    ),
     rb"PAR1|ARROW1": f"a Parquet or Arrow table. {READABLE}",
     rb"\x1f\x8b": "a gzip archive. Unpack it first.",
     rb"BZh[1-9]|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf": "a compressed archive. Unpack it first.",
@@ -48,7 +52,7 @@ _UNREAD = {
 # Neither has a magic number. One is a map whose first key is text, and the other a protobuf
 # whose first entry has a name and then a tensor.
 _MSGPACK = re.compile(rb"(?s)([\x81-\x8f]|\xde..|\xdf....)([\xa1-\xbf]|\xd9.)[ -~]")
-_MINDSPORE = re.compile(rb"(?s)\n[\x80-\xff]{0,4}[\x01-\x7f]\n[\x80-\xff]?[\x01-\x7f][ -~]+\x12")
+_MINDSPORE = re.compile(rb"\n%s\n%s[ -~]+\x12%s[\x08\n\x12]" % (_LENGTH, _LENGTH, _LENGTH))
 
 
 def read_file(place: Storage, opened: OpenFiles) -> Contents:
@@ -81,7 +85,9 @@ def _read(place: Storage, file: File, opened: OpenFiles) -> Contents:
         return libraries.read_with(libraries.FLAX, place, opened)
     if _MINDSPORE.match(head):
         return libraries.read_with(libraries.MINDSPORE, place, opened)
-    if not head or (len(head) < 24 and not head.decode("latin-1").strip().isprintable()):
+    is_whole = head.startswith(b"\x80") and head.endswith(b".")  # A pickle of a small value.
+    is_text = bool(head) and head.decode("latin-1").strip().isprintable()
+    if len(head) < 24 and not is_whole and not is_text:
         raise file.truncated("no checkpoint is that short")
     refuse_stand_in(file)
     kinds = (kind for pattern, kind in _UNREAD.items() if re.match(pattern, head))

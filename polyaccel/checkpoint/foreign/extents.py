@@ -24,8 +24,15 @@ from polyaccel.errors import (
 from polyaccel.plugin.state import Region
 from polyaccel.plugin.tensors import Array, DType
 
+EXPANSION_LIMIT = 1 << 30
+"""The bytes that a file's tensors may have beyond what it stores, as expanded views do."""
+
 Check: TypeAlias = Callable[[], int]
 """Fetches and verifies some bytes, and returns their number. Equal checks are run once."""
+
+
+class LimitError(Exception):
+    """A file is past one of the readers' limits, though it may be as it was written."""
 
 
 @contextmanager
@@ -39,6 +46,10 @@ def parsing(location: str, what: str) -> Iterator[None]:
         # Libraries report bad bytes as an OSError too, but with no error number.
         if isinstance(error, OSError) and error.errno is not None:
             raise CheckpointError(f"Cannot read {location}: {error}") from error
+        if isinstance(error, MemoryError):
+            raise CheckpointError(f"Cannot read {location}: there is too little memory.") from error
+        if isinstance(error, ImportError | NotImplementedError | LimitError):
+            raise CheckpointFormatError(f"Cannot load {location}: {error}.") from error
         why = f"{what} cannot be read ({type(error).__name__}: {str(error)[:200]})"
         raise CheckpointDamagedError(f"{location} is damaged: {why}.") from error
 

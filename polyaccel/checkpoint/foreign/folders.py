@@ -10,7 +10,8 @@ from functools import partial
 from polyaccel.checkpoint.foreign import dcp, libraries, model_folder
 from polyaccel.checkpoint.foreign.detection import read_file
 from polyaccel.checkpoint.foreign.extents import Contents, OpenFiles
-from polyaccel.checkpoint.foreign.source import ForeignSource
+from polyaccel.checkpoint.foreign.source import FinishedRun, ForeignSource
+from polyaccel.checkpoint.format.folders import warn_once
 from polyaccel.checkpoint.storage.base import Storage
 from polyaccel.checkpoint.storage.local import LocalStorage
 from polyaccel.checkpoint.storage.locations import open_storage
@@ -39,6 +40,10 @@ _UNREAD = {
         "a DeepSpeed checkpoint. Join its shards with DeepSpeed's zero_to_fp32.py, and pass the "
         "result"
     ),
+    r"__\d+\.metadata": (
+        "a torch.distributed.checkpoint that each rank wrote for itself. Load it with that "
+        "library, and save it again without use_collectives=False"
+    ),
     r"latest_checkpointed_iteration\.txt": (
         "a Megatron run folder. Convert it with Megatron's tools, and pass the result"
     ),
@@ -47,14 +52,25 @@ _UNREAD = {
 
 def open_foreign(root: Storage, step: int | None = None) -> ForeignSource | None:
     """Another tool's checkpoint, or the last or given step of its run folder; None if none."""
-    if step is None and (source := _open_one(root)) is not None:
-        return source
+    opened = OpenFiles()
+    try:
+        source = _open_one(root, opened) if step is None else None
+        source = source or _open_step(root, step, opened)
+    except BaseException:
+        opened.close()
+        raise
+    if source is None:
+        opened.close()
+    return source
+
+
+def _open_step(root: Storage, step: int | None, opened: OpenFiles) -> ForeignSource | None:
     steps = _finished_steps(root)
     if steps and step is not None and step not in steps:
         known = sorted(steps)
         shown = ", ".join(map(str, known if len(known) <= 10 else ["...", *known[-10:]]))
         raise CheckpointNotFoundError(f"{root} has no step {step}. It has: {shown}.")
-    return _open_one(steps[max(steps) if step is None else step]) if steps else None
+    return _open_one(steps[max(steps) if step is None else step], opened) if steps else None
 
 
 def foreign_steps(root: Storage) -> list[int]:
@@ -62,20 +78,23 @@ def foreign_steps(root: Storage) -> list[int]:
     return sorted(_finished_steps(root))
 
 
-def _open_one(place: Storage) -> ForeignSource | None:
+def has_final_model(root: Storage) -> bool:
+    """Whether a model's weights lie at the top of another tool's run folder."""
+    return any(map(model_folder.is_weights_name, root.names())) and bool(_series(root))
+
+
+def _open_one(place: Storage, opened: OpenFiles) -> ForeignSource | None:
     denied: list[PermissionError] = []
-    opened = OpenFiles()
-    try:
-        found = _open(place, opened, denied)
-    except BaseException:
-        opened.close()
-        raise
-    if found is None:
+    if (found := _open(place, opened, denied)) is None:
         if denied:
             raise denied[0]
         return None
     location, contents, folder = found
     read_json = partial(model_folder.read_json, folder) if folder else lambda name: None
+    # With an optimizer beside it, the model at the top is a whole checkpoint of its own.
+    if folder is place and "optimizer" not in (contents.parts or ()) and has_final_model(place):
+        last_step = partial(_open_step, place, None, opened)
+        return FinishedRun(place.location, contents, opened, read_json, last_step)
     return ForeignSource(location, contents, opened, read_json)
 
 
@@ -106,6 +125,12 @@ def _open(
     else:  # A web server lists nothing, and is asked for each name.
         weights = next((n for n in model_folder.USUAL_NAMES if is_file(place.child(n))), None)
     if weights is not None:
+        adapters = [name for name in names if name.startswith(model_folder.ADAPTER)]
+        if adapters and not weights.startswith(model_folder.ADAPTER):
+            warn_once(
+                f"{place} holds a model and an adapter, and only the model is read. For the "
+                f"adapter, pass {place.child(max(adapters))}."
+            )
         location = place if model_folder.INDEX.fullmatch(weights) else place.child(weights)
         contents = model_folder.read_model_folder(place, weights, names, opened)
         return (place if len(contents.parts or ()) > 1 else location).location, contents, place
@@ -138,20 +163,27 @@ def _read_folder(folder: Storage, names: Sequence[str], opened: OpenFiles) -> Co
         if _FABRIC_VALUES in names:  # Lightning keeps all but the sharded objects there.
             contents.tree.update(read_file(folder.child(_FABRIC_VALUES), opened).tree)
         return contents
-    if any(name in names for name in _ORBAX):
+    if _is_orbax(folder, names):
         return libraries.read_with(libraries.ORBAX, folder, opened)
+    for pattern, kind in _UNREAD.items():
+        if any(re.fullmatch(pattern, name) for name in names):
+            raise CheckpointFormatError(f"{folder} is {kind}.")
     if any(name.endswith(".distcp") for name in names):
         raise CheckpointDamagedError(
             f"{folder} holds the data of torch.distributed.checkpoint, but no {dcp.METADATA}. "
             "The save did not finish, or a copy left out that hidden file."
         )
-    for pattern, kind in _UNREAD.items():
-        if any(re.fullmatch(pattern, name) for name in names):
-            raise CheckpointFormatError(f"{folder} is {kind}.")
     indexes = {match[1] + _TF_INDEX for match in map(_TF_DATA.fullmatch, names) if match}
     if len(indexes) == 1 and (index := indexes.pop()) in names and not _TF_STEP.fullmatch(index):
         return _read_tf(folder, index, opened)
     return None
+
+
+def _is_orbax(folder: Storage, names: Sequence[str]) -> bool:
+    if any(name in names for name in _ORBAX):
+        return True
+    # Older releases put no file at the top of a step.
+    return "default" in names and "_METADATA" in folder.child("default").names()
 
 
 def _read_tf(folder: Storage, index: str, opened: OpenFiles) -> Contents:
@@ -169,13 +201,14 @@ def _is_finished(step: Storage, name: str) -> bool:
     names = step.names()
     if not names:
         return bool(_FLAX_STEP.fullmatch(name)) and step.is_file()
-    if any(marker in names for marker in (dcp.METADATA, *_ORBAX)):
+    if dcp.METADATA in names or _is_orbax(step, names):
         return True
     # Models in folders with bare numbers are more likely the runs of a sweep.
     return not name.isdecimal() and any(map(model_folder.is_weights_name, names))
 
 
-def _finished_steps(root: Storage) -> dict[int, Storage]:
+def _series(root: Storage) -> dict[str, dict[int, Storage]]:
+    """The finished steps, by the start of their names."""
     names = root.names()
     series: dict[str, dict[int, Storage]] = {}
     for name in sorted(names):
@@ -184,12 +217,16 @@ def _finished_steps(root: Storage) -> dict[int, Storage]:
             match = match if _is_finished(root.child(name), name) else None
         if match is not None:
             series.setdefault(match[1], {})[int(match[2])] = root.child(name)
-    if len(series) > 1:
+    if not series and "checkpoints" in names:  # Where accelerate numbers them by itself.
+        return _series(root.child("checkpoints"))
+    return series
+
+
+def _finished_steps(root: Storage) -> dict[int, Storage]:
+    if len(series := _series(root)) > 1:
         lasts = ", ".join(str(steps[max(steps)]) for steps in series.values())
         raise CheckpointError(
             f"{root} holds several series of checkpoints, which end with {lasts}. Pass the one "
             "to resume from."
         )
-    if not series and "checkpoints" in names:  # Where accelerate numbers them by itself.
-        return _finished_steps(root.child("checkpoints"))
     return next(iter(series.values()), {})

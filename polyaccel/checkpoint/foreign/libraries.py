@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import logging
+import math
 import tempfile
 from collections.abc import Mapping
 from functools import partial
@@ -14,7 +15,14 @@ import numpy as np
 
 from polyaccel.base import dtypes
 from polyaccel.checkpoint.foreign.archives import Member
-from polyaccel.checkpoint.foreign.extents import Contents, File, OpenFiles, parsing, valid_shape
+from polyaccel.checkpoint.foreign.extents import (
+    EXPANSION_LIMIT,
+    Contents,
+    File,
+    OpenFiles,
+    parsing,
+    valid_shape,
+)
 from polyaccel.checkpoint.foreign.source import MODEL, as_source_tree
 from polyaccel.checkpoint.format.source import Placeholder
 from polyaccel.checkpoint.storage.base import Storage
@@ -30,6 +38,7 @@ logger = logging.getLogger("polyaccel")
 
 KERAS_WEIGHTS = "model.weights.h5"
 _OPTIMIZER = "optimizer"
+_BEST_COMPRESSION = 1100  # gzip cannot pass 1032 to 1.
 
 
 class Format(NamedTuple):
@@ -118,11 +127,17 @@ def read_hdf5(file: File, opened: OpenFiles) -> Contents:
         root = opened.enter_context(h5py.File(file.stream(), "r"))
         links: dict[str, Any] = {}
         root.visititems_links(links.__setitem__)
+        room = EXPANSION_LIMIT
         for path, link in links.items():
             if isinstance(link, h5py.HardLink):
                 if not isinstance(node := root[path], h5py.Dataset):
                     continue
-                leaf = _dataset(h5py, node)
+                if (added := _unstored_bytes(node, file.blob.size)) > room:
+                    why = f"which is over the limit of {EXPANSION_LIMIT:,} bytes"
+                    leaf: object = Placeholder(f"tensor expanded to {list(node.shape)}", why)
+                else:
+                    room -= added
+                    leaf = _dataset(h5py, node)
             else:
                 leaf = Placeholder("an HDF5 link", "which is not followed")
             *groups, name = path.split("/")
@@ -139,11 +154,26 @@ def read_hdf5(file: File, opened: OpenFiles) -> Contents:
     return Contents("Keras", tree, parts=parts)
 
 
+def _filters(dataset: Any) -> list[int]:
+    properties = dataset.id.get_create_plist()
+    return [properties.get_filter(n)[0] for n in range(properties.get_nfilters())]
+
+
+def _unstored_bytes(dataset: Any, file_size: int) -> int:
+    """A dataset may declare any shape: what was never written reads as its fill value."""
+    stored = min(dataset.id.get_storage_size(), file_size)
+    declared = math.prod(dataset.shape or ()) * dataset.dtype.itemsize
+    return max(0, int(declared - stored * (_BEST_COMPRESSION if _filters(dataset) else 1)))
+
+
 def _dataset(h5py: Any, dataset: Any) -> object:
     if dataset.external or dataset.is_virtual:
         return Placeholder("an HDF5 dataset that lies in other files", "which are not opened")
     if dataset.shape is None:
         return None
+    if lacking := [code for code in _filters(dataset) if not h5py.h5z.filter_avail(code)]:
+        why = "which h5py lacks. Import hdf5plugin first"
+        return Placeholder(f"tensor packed with HDF5's filter {lacking[0]}", why)
     if h5py.check_string_dtype(dataset.dtype) and dataset.size <= dataset.id.get_storage_size():
         text = dataset.asstr(errors="replace")[()]
         return text if isinstance(text, str) else np.asarray(text)

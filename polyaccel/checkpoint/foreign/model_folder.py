@@ -25,6 +25,7 @@ _WEIGHTS = [
     "adapter_model.safetensors",
     "adapter_model.bin",
 ]
+ADAPTER = "adapter_model."
 USUAL_NAMES = [name + suffix for name in _WEIGHTS for suffix in ("", ".index.json")]
 _RARER_NAMES = ["pytorch_model_fsdp.bin", "pytorch_model_fsdp_0", "flax_model.msgpack"]
 _STEM = r"(?:model|(?:diffusion_)?pytorch_model|adapter_model)"

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Sized
 from typing import IO, Any, ClassVar, NamedTuple
 
 from polyaccel.base import dtypes
+from polyaccel.checkpoint.foreign.extents import LimitError
 from polyaccel.checkpoint.foreign.rebuilds import (
     TorchDType,
     TorchStorage,
@@ -122,12 +123,12 @@ class _Unpickler(pickle._Unpickler):
     def charge(self, work: int) -> None:
         self._work += work
         if self._work > _WORK and self._work > _WORK + _WORK_PER_BYTE * self._position():
-            raise pickle.UnpicklingError("it repeats its values past the limit of work")
+            raise LimitError("it repeats its values past the limit of work")
 
     def charge_hash(self, value: tuple[Any, ...], depth: int = 0) -> None:
         """Hashing a tuple visits all of it, with no guard against running out of stack."""
         if depth > MAX_DEPTH:
-            raise pickle.UnpicklingError(f"it nests deeper than the limit of {MAX_DEPTH}")
+            raise LimitError(f"it nests deeper than the limit of {MAX_DEPTH}")
         self.charge(len(value))
         for item in value:
             if type(item) is tuple:
@@ -147,7 +148,7 @@ class _Unpickler(pickle._Unpickler):
         full = f"{module[:200].replace('__builtin__', 'builtins')}.{name[:200]}"
         if full not in self._classes:
             if len(self._classes) == _CLASS_LIMIT:
-                raise pickle.UnpicklingError(f"it names over the limit of {_CLASS_LIMIT:,} classes")
+                raise LimitError(f"it names over the limit of {_CLASS_LIMIT:,} classes")
             self._classes[full] = type("Unknown", (Unknown,), {"name": full})
         return self._classes[full]
 

@@ -18,6 +18,7 @@ from polyaccel.checkpoint.foreign.extents import (
     checks_for,
     parsing,
 )
+from polyaccel.checkpoint.format.folders import warn_once
 from polyaccel.checkpoint.format.source import (
     KEEP,
     ArrayTensor,
@@ -177,3 +178,36 @@ class ForeignSource(Source):
 
     def close(self) -> None:
         self._opened.close()
+
+
+class FinishedRun(ForeignSource):
+    """A run folder with a final model at its top, as transformers' Trainer leaves one.
+
+    A state resumes from the last step, which `latest_step` names. All else gets the final model,
+    as it would from `from_pretrained`.
+    """
+
+    def __init__(
+        self,
+        location: str,
+        contents: Contents,
+        opened: OpenFiles,
+        read_json: Callable[[str], Any],
+        open_last_step: Callable[[], ForeignSource | None],
+    ) -> None:
+        super().__init__(location, contents, opened, read_json)
+        self._open_last_step = open_last_step
+
+    def tree_for(self, into: Any, mapping: Any) -> Any:
+        both = f"{self.location} holds a final model and the steps of a run."
+        if isinstance(into, Mapping) and (last := self._open_last_step()) is not None:
+            tree = last.tree_for(into, mapping)
+            if tree is not last.tree or not last._openers:  # It is no dict of the weights.
+                warn_once(
+                    f"{both} The state is loaded from the last step, {last.location}. For the "
+                    "final model, pass the model alone."
+                )
+                self._contents, self.read_json = last._contents, last.read_json
+                return tree
+        warn_once(f"{both} The final model is loaded. For a step, pass step=.")
+        return super().tree_for(into, mapping)

@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import io
 import math
-import pickle
 from collections.abc import Mapping
 from typing import IO, Any
 
 import numpy as np
 
 from polyaccel.checkpoint.foreign.archives import Member
-from polyaccel.checkpoint.foreign.extents import Contents, Extent, ExtentTensor, File
+from polyaccel.checkpoint.foreign.extents import (
+    EXPANSION_LIMIT,
+    Contents,
+    Extent,
+    ExtentTensor,
+    File,
+    LimitError,
+)
 from polyaccel.checkpoint.foreign.pickles import (
     VALUE_LIMIT,
     Unpickled,
@@ -24,7 +30,6 @@ from polyaccel.checkpoint.format.values import MAX_DEPTH
 from polyaccel.plugin.state import Region
 from polyaccel.plugin.tensors import Array
 
-_EXPANSION_LIMIT = 1 << 30  # The bytes that a file's expanded views may add to their storages.
 _LEGACY_MAGIC = b"\x8a\x0a" + (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _ORIGIN = Origin("torch")
 
@@ -153,9 +158,9 @@ class _TreeBuilder:
             )
         built = self._built.get(id(node))
         if built is None or depth + built[2] > MAX_DEPTH:
-            raise pickle.UnpicklingError(f"it nests deeper than the limit of {MAX_DEPTH}")
+            raise LimitError(f"it nests deeper than the limit of {MAX_DEPTH}")
         if built[1] > VALUE_LIMIT:
-            raise pickle.UnpicklingError(f"it holds more than the limit of {VALUE_LIMIT:,} values")
+            raise LimitError(f"it holds more than the limit of {VALUE_LIMIT:,} values")
         return built
 
     def _leaf(self, node: object) -> object:
@@ -179,9 +184,9 @@ class _TreeBuilder:
     def _tensor(self, saved: TorchTensor) -> ExtentTensor | Placeholder:
         size = saved.dtype.itemsize
         added = max(0, math.prod(saved.shape) - saved.span) * size
-        if self._expanded + added > _EXPANSION_LIMIT:
+        if self._expanded + added > EXPANSION_LIMIT:
             name = f"tensor expanded to {list(saved.shape)}"
-            return Placeholder(name, f"which is over the limit of {_EXPANSION_LIMIT:,} bytes")
+            return Placeholder(name, f"which is over the limit of {EXPANSION_LIMIT:,} bytes")
         self._expanded += added
         tensor = (_FlaggedTensor if saved.conjugated or saved.negated else ExtentTensor)(
             self._extents[saved.storage.key],

@@ -38,6 +38,11 @@ except polyaccel.errors.CheckpointMismatchError as error:
 else:
     raise AssertionError("A layer that the model lacks went unnoticed.")
 
+weight = first[0].weight.asnumpy().tobytes()
+changed = (folder / "weights.ckpt").read_bytes().replace(weight, weight[::-1])
+(folder / "changed.ckpt").write_bytes(changed)
+assert main(["checkpoint", "verify", str(folder / "changed.ckpt")]) == 1
+
 resumed, optimizer, train_resumed = start(1)
 polyaccel.load_checkpoint(folder / "all.ckpt", into={"model": resumed, "optimizer": optimizer})
 train(x, x)

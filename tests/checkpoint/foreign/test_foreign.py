@@ -237,7 +237,7 @@ def test_a_tree_that_is_too_deep_cyclic_or_vast_is_refused(path):
         vast = [vast, vast]
     for state in (deep, cyclic, vast):
         torch.save(state, path)
-        with pytest.raises(CheckpointDamagedError, match="the limit of"):
+        with pytest.raises(CheckpointFormatError, match="the limit of"):
             load_checkpoint(path)
 
 
@@ -313,12 +313,22 @@ def zipped(*names):
     return buffer.getvalue()
 
 
+def two_arrays():
+    buffer = io.BytesIO()
+    for size in (2, 3):
+        np.save(buffer, np.ones(size))
+    return buffer.getvalue()
+
+
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:%s\nsize 9\n" % (b"0" * 64)
 LOOK_ALIKES = {
     "Git LFS pointer.*git lfs pull": LFS_POINTER,
     "web page": b"\n<!DOCTYPE html><html>Sign in</html>",
     "JSON file": b'{"weight_map": {}}',
     "plain pickle": pickle.dumps({"a rather long key": list(range(9))}),
+    "a plain pickle": pickle.dumps(7),
+    "TensorFlow graph": b"\n\x10\n\x01x\x12\x0bPlaceholder" * 2,
+    "several arrays": two_arrays(),
     "tar archive.*torch's earliest format": tarfile.TarInfo("storages").tobuf(),
     "GGUF": b"GGUF\x03\0\0\0" + bytes(99),
     "ONNX": b"\x08\x09\x12\x07pytorch" + bytes(99),

@@ -3,6 +3,7 @@
 import copy
 import json
 import logging
+import sys
 
 import pytest
 import safetensors.torch
@@ -125,6 +126,15 @@ def test_prefixes_old_names_and_other_heads(tmp_path, caplog):
         load_checkpoint(tmp_path, into=make("BertForMaskedLM", 1, num_hidden_layers=1))
 
 
+def test_a_class_that_a_configuration_names_is_not_imported(tmp_path):
+    (saved := make("GPT2DoubleHeadsModel", 0, like="GPT2LMHeadModel")).save_pretrained(tmp_path)
+    saved.config.architectures += ["ZambaModel"]
+    saved.config.save_pretrained(tmp_path)
+    model = load_checkpoint(tmp_path, into=make("GPT2LMHeadModel", 1))
+    assert_same(model.transformer, saved.transformer)
+    assert "transformers.models.zamba.modeling_zamba" not in sys.modules
+
+
 def test_strictness_survives_the_rules(tmp_path):
     make("MixtralForCausalLM", 0).save_pretrained(tmp_path)
     whole, model = weights_in(tmp_path), make("MixtralForCausalLM", 1)
@@ -240,6 +250,9 @@ def test_an_adapter_must_fit(tmp_path):
     ]:
         with pytest.raises(CheckpointMismatchError, match=why):
             load_checkpoint(tmp_path, into=adapted("lora", 2, **changes))
+    adapted("lora", 1, init_lora_weights="pissa").save_pretrained(tmp_path)
+    with pytest.raises(CheckpointMismatchError, match="saved one has pissa"):
+        load_checkpoint(tmp_path, into=adapted("lora", 2))
 
 
 def test_an_adapter_loads_into_a_transformers_model_that_has_one(tmp_path):

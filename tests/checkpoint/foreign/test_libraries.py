@@ -70,6 +70,7 @@ def test_an_orbax_run_folder(tmp_path):
         for step in (9, 10):
             manager.save(step, args=ocp.args.StandardSave(saved := linen_state(0, step - 8)))
     assert latest_step(folder) == 10
+    (folder / "9/_CHECKPOINT_METADATA").unlink()  # Older releases wrote none.
     assert_same_state(load_checkpoint(folder, into=linen_state(1, 0), missing_ok=True), saved)
     assert_same_state(load_checkpoint(folder, step=9, into=linen_state(1, 0)), linen_state(0, 1))
     assert_cli_exports(folder, "params.kernel", saved.params["kernel"], tmp_path)
@@ -138,6 +139,21 @@ def test_hdf5(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "h5py", None)
     with pytest.raises(CheckpointFormatError, match="pip install h5py"):
         load_checkpoint(path)
+
+
+def test_hdf5_datasets_that_cannot_be_read_do_not_spoil_the_others(tmp_path):
+    import h5py
+
+    with h5py.File(path := tmp_path / "w.h5", "w") as file:
+        file.create_dataset("vast", (2**20, 2**20), "f4", compression="gzip")
+        file.create_dataset("unwritten", (3,), "f4", fillvalue=2)
+        file.create_dataset("zeros", data=np.zeros(10**5), compression="gzip")
+        options = {"compression": 32015, "allow_unknown_filter": True}
+        file.create_dataset("zstd", (4,), "u1", **options).id.write_direct_chunk((0,), b"data")
+    loaded = load_checkpoint(path)
+    assert "expanded" in repr(loaded.pop("vast"))
+    assert "filter 32015" in repr(loaded.pop("zstd"))
+    np.testing.assert_equal(loaded, {"unwritten": [2, 2, 2], "zeros": np.zeros(10**5)})
 
 
 def keras_model(seed, width=3, compiled=True):

@@ -148,6 +148,7 @@ def test_numbered_folders_are_steps_only_when_that_is_clear(tmp_path):
     [
         ("saved_model.pb", "SavedModel"),
         ("mp_rank_00_model_states.pt", "DeepSpeed"),
+        ("__0.metadata", "each rank wrote for itself"),
         ("latest_checkpointed_iteration.txt", "Megatron"),
     ],
 )
@@ -155,3 +156,37 @@ def test_a_folder_of_an_unread_kind_is_named(name, kind, tmp_path):
     (tmp_path / name).touch()
     with pytest.raises(CheckpointFormatError, match=kind):
         load_checkpoint(tmp_path, missing_ok=True)
+
+
+@pytest.mark.parametrize("tool", ["trainer", "dcp"])
+def test_a_state_resumes_from_the_last_step_beside_a_final_model(tool, tmp_path, caplog):
+    first, resumed, final = start(0), start(1), start(2)["model"]
+    train(first)
+    (step := tmp_path / "checkpoint-2").mkdir()
+    if tool == "dcp":
+        save_dcp(first, step)
+    else:
+        for name, part in first.items():
+            file = "pytorch_model.bin" if name == "model" else f"{name}.pt"
+            torch.save(part.state_dict(), step / file)
+    torch.save(final.state_dict(), top := tmp_path / "pytorch_model.bin")
+    assert latest_step(tmp_path) == 2
+    alone = load_checkpoint(tmp_path, into={"model": start(3)["model"]})["model"]
+    torch.testing.assert_close(alone.state_dict(), first["model"].state_dict())
+    load_checkpoint(tmp_path, into=resumed)
+    assert "from the last step" in caplog.text
+    assert_go_on_alike(first, resumed)
+
+    load_checkpoint(tmp_path, into=alone)
+    torch.testing.assert_close(alone.state_dict(), final.state_dict())
+    assert "The final model is loaded" in caplog.text
+    assert main(["checkpoint", "verify", str(tmp_path)]) == 0
+    top.write_bytes(top.read_bytes()[:-99])
+    assert main(["checkpoint", "verify", str(tmp_path)]) == 1
+
+
+def test_an_adapter_beside_a_model_is_not_passed_over_in_silence(tmp_path, caplog):
+    for name in ("model", "adapter_model"):
+        safetensors.torch.save_file({name: torch.ones(1)}, tmp_path / f"{name}.safetensors")
+    assert list(load_checkpoint(tmp_path)) == ["model"]
+    assert f"pass {tmp_path / 'adapter_model.safetensors'}" in caplog.text
