@@ -33,7 +33,7 @@ scaler = pa.LossScaler()
 mean = pa.Mean()
 
 state = {"model": model, "optimizer": optimizer, "scaler": scaler, "loader": loader, "loss": mean}
-if pa.load_checkpoint(RUN, into=state, missing_ok=True):
+if pa.resume(RUN, state):
     pa.print_main(f"resumed at step {loader.step}")
 
 for _ in (bar := trange(loader.epoch, EPOCHS, unit="epoch", disable=not world.is_main)):

@@ -276,7 +276,7 @@ class OptimizerState(Stateful):
     def _group(self, ours: Any, theirs: Any, slots: Mapping[Any, Any]) -> dict[str, Any]:
         """The saved options, with this optimizer's own parameters and choice of kernels."""
         indices = ours["params"]
-        group = {key: value for key, value in theirs.items() if key not in _KERNEL_OPTIONS}
+        group = {k: value for k, value in theirs.items() if k in ours or k not in _KERNEL_OPTIONS}
         group |= {key: ours[key] for key in _KERNEL_OPTIONS if key in ours}
         on_device = [bool(g.get("fused") or g.get("capturable")) for g in (theirs, ours)]
         if on_device == [True, False]:  # The other kernels keep these on the host.
