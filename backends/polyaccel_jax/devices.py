@@ -74,6 +74,11 @@ class JaxDevice(DeviceSpec):
         try:
             self._devices()
         except RuntimeError as error:
+            if _start_failures and "topology/cpu" in _start_failures[0]:
+                return (
+                    "It is built on XLA's CPU client, of which a job can have only one. Set "
+                    f"JAX_PLATFORMS={self.platform or self.kind}, to leave out JAX's own."
+                )
             if _start_failures:
                 return _start_failures[0]
             advice = f" Its plugin comes with: {self.install}" if self.install else ""
