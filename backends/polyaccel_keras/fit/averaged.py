@@ -14,7 +14,8 @@ import polyaccel as pa
 from polyaccel.plugin import errors
 from polyaccel_keras import private
 from polyaccel_keras.fit.batches import Batch, count_rows, map_arrays
-from polyaccel_keras.fit.replica import Logs, Replica, optimizers_of, variables_of
+from polyaccel_keras.fit.noise import own_noise, seeds_of
+from polyaccel_keras.fit.replica import TRAIN, Logs, Replica, optimizers_of, variables_of
 
 _log = logging.getLogger("polyaccel")
 
@@ -53,6 +54,9 @@ class AveragedReplica(Replica):
         self._weight = keras.Variable(1.0, dtype="float32", trainable=False)
         self._broadcast: set[int] = set()
         self._statistics: list[Any] = []
+        self._seeds: list[Any] = []
+        self._steps = 0
+        self._has_drifted = False
         # On torch, Keras would average the gradients and sum the metrics a second time.
         vars(model)["ddp_model"] = False
         if type(model).get_metrics_result is keras.Model.get_metrics_result:
@@ -79,6 +83,7 @@ class AveragedReplica(Replica):
         if new := [v for v in variables_of(model) if id(v) not in self._broadcast]:
             _assign(new, pa.broadcast([variable.value for variable in new]))
             self._broadcast.update(map(id, new))
+        self._seeds = seeds_of(model)
         self._statistics = [
             variable
             for layer in private.all_layers(model)
@@ -102,7 +107,8 @@ class AveragedReplica(Replica):
         if not pa.is_main_process():
             model.reset_metrics()
         before = [] if batch.rows else _values(model.metrics_variables)
-        logs = super().step(method, _filled(batch))
+        with own_noise(self._seeds):
+            logs = super().step(method, _filled(batch))
         metrics = model.metrics_variables
         sums = _values(metrics)
         if not batch.rows:
@@ -119,7 +125,26 @@ class AveragedReplica(Replica):
             )
         )
         _assign([*metrics, *self._statistics], [*sums, *statistics])
+        if method is TRAIN:
+            self._steps += 1
+            if self._steps.bit_count() == 1 and not self._has_drifted:  # Steps 1, 2, 4, 8...
+                self._warn_of_drift()
         return self.results({name: value.tolist() for name, value in logs.items()})
+
+    def _warn_of_drift(self) -> None:
+        """A custom step or layer can change weights in ways that no rank tells the others of."""
+        weights = [w for w in self.model.weights if keras.backend.is_float_dtype(w.dtype)]
+        sizes = [np.abs(_values([weight])[0]).sum(dtype=np.float64) for weight in weights]
+        ranks = pa.all_gather(np.array([sizes]))
+        alike = np.isclose(ranks, ranks[0], rtol=1e-5, equal_nan=True).all(0)
+        self._has_drifted = not alike.all()
+        if self._has_drifted and pa.is_main_process():
+            _log.warning(
+                "The ranks hold different values of %s, so they are not training one model. Only "
+                "the gradients given to a Keras optimizer that is an attribute of the model are "
+                "averaged. Average any other update with polyaccel.all_reduce.",
+                weights[alike.argmin()].path,
+            )
 
     def predict(self, batch: Batch) -> Any:
         outputs = super().predict(_filled(batch))

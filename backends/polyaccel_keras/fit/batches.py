@@ -41,17 +41,40 @@ def count_rows(tree: Any) -> int:
 
 
 class _PyDatasetBatches:
-    """Iterates over a `keras.utils.PyDataset`, which has no `__iter__` that knows its epochs."""
+    """The epochs of a `keras.utils.PyDataset`. `Loader` seeds the generators that this uses."""
 
-    def __init__(self, dataset: Any) -> None:
-        self.dataset = dataset
+    def __init__(self, dataset: Any, shuffle: bool) -> None:
+        self._dataset, self._shuffle = dataset, shuffle
+        self._closing_seed: int | None = None
+
+    def __len__(self) -> int:
+        if self._dataset.num_batches is None:
+            raise TypeError("The dataset is infinite.")
+        return int(self._dataset.num_batches)
+
+    def _end_epoch(self) -> None:
+        """`on_epoch_end` often shuffles. It must do so alike for an epoch that a resume skips."""
+        seed, self._closing_seed = self._closing_seed, None
+        if seed is not None:
+            random.seed(seed)
+            np.random.seed(seed)
+            self._dataset.on_epoch_end()
 
     def __iter__(self) -> Iterator[Any]:
-        dataset = self.dataset
+        return self._epoch(random.getrandbits(31))
+
+    def _epoch(self, seed: int) -> Iterator[Any]:
+        dataset = self._dataset
+        self._end_epoch()
+        self._closing_seed = seed
+        random.seed(seed + 1)
+        np.random.seed(seed + 1)
         dataset.on_epoch_begin()
-        for index in count() if dataset.num_batches is None else range(dataset.num_batches):
+        size = dataset.num_batches
+        order = count() if size is None else range(size)
+        for index in random.sample(range(size), size) if size and self._shuffle else order:
             yield dataset[index]
-        dataset.on_epoch_end()
+        self._end_epoch()
 
 
 def _is_arrays(x: Any) -> bool:
@@ -76,12 +99,22 @@ def _differs_by_rank(sample: Any) -> bool:
     return differs
 
 
+def _new_seed() -> int:
+    """With a fixed seed, each call of `fit` would repeat the last one's order and random draws."""
+    seed: int = pa.broadcast_object(random.getrandbits(31))
+    return seed
+
+
 def open_loader(
     x: Any, y: Any, sample_weight: Any, batch_size: int | None, shuffle: bool = False
 ) -> pa.Loader:
     """A `Loader` over anything that Keras's methods take as `x`, `y` and `sample_weight`."""
     several = pa.get_world_size() > 1
     if not isinstance(x, pa.Loader) and _is_arrays(x):
+        if y is None and sample_weight is not None:
+            raise errors.InvalidValueError(
+                "sample_weight needs y. A step that has no targets can be given x again as y."
+            )
         given = (x,) if y is None else (x, y) if sample_weight is None else (x, y, sample_weight)
         arrays = map_arrays(_indexable, given)
         step = max(1, count_rows(arrays) // 16)
@@ -90,7 +123,7 @@ def open_loader(
             arrays,
             batch_size or _DEFAULT_BATCH_SIZE,
             shuffle=bool(shuffle),
-            seed=pa.broadcast_object(random.getrandbits(31)) if shuffle else 0,
+            seed=_new_seed() if shuffle else 0,
             fill=True,
             presharded=several and _differs_by_rank(sample),
         )
@@ -101,12 +134,13 @@ def open_loader(
         )
     if isinstance(x, pa.Loader):
         return x
-    stream: Any = _PyDatasetBatches(x) if isinstance(x, keras.utils.PyDataset) else x
-    if not several:
-        return pa.Loader(stream)
-    head = list(islice(stream, 1))
+    stream: Any = _PyDatasetBatches(x, shuffle) if isinstance(x, keras.utils.PyDataset) else x
+    # Loader shuffles a torch DataLoader itself, so its first batch says nothing of its data.
+    if not several or hasattr(x, "batch_sampler"):
+        return pa.Loader(stream, seed=_new_seed())
+    head = list(islice(x, 1)) if stream is x else [x[0]]
     stream = chain(head, stream) if isinstance(stream, Iterator) else stream
-    return pa.Loader(stream, presharded=_differs_by_rank(head))
+    return pa.Loader(stream, seed=_new_seed(), presharded=_differs_by_rank(head))
 
 
 def split_validation(arrays: tuple[Any, Any, Any], fraction: float) -> tuple[Any, Any]:

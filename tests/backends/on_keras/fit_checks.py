@@ -77,6 +77,79 @@ def check_ranks_with_data_of_their_own_train_one_model():
     expect_close(weights(model), weights(shared))
 
 
+class Rows(keras.utils.PyDataset):
+    """Batches of 8. `seen` holds the first row of each that was read."""
+
+    def __init__(self, reshuffles=False):
+        super().__init__()
+        self.order, self.seen, self.reshuffles = np.arange(len(X)), [], reshuffles
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        rows = self.order[8 * index : 8 * index + 8]
+        self.seen.append(rows[0])
+        return X[rows], Y[rows]
+
+    def on_epoch_end(self):
+        if self.reshuffles:
+            np.random.shuffle(self.order)
+
+
+def native_data(shuffle=False):
+    if BACKEND == "tensorflow":
+        import tensorflow as tf
+
+        return tf.data.Dataset.from_tensor_slices((X, Y)).batch(8)
+    from torch.utils.data import DataLoader
+
+    return DataLoader(list(zip(X, Y, strict=True)), 8, shuffle=shuffle)
+
+
+def check_other_kinds_of_data_train_as_arrays_do():
+    model = pa.parallelize(make(optimizer="sgd"))
+    start, ends = weights(model), []
+    for data in pa.Loader((X, Y), 8), Rows(), native_data():
+        model.set_weights(start)
+        history = model.fit(data, epochs=2, shuffle=False, validation_data=data, verbose=0).history
+        ends.append((history, weights(model)))
+    expect_close(ends[1:], [ends[0]] * 2)
+
+    rows, orders = Rows(), set()
+    for _ in range(4):
+        model.fit(rows, verbose=0)
+        assert sorted(rows.seen[-4:]) == [0, 8, 16, 24]
+        orders.add(tuple(rows.seen[-4:]))
+    assert len(orders) > 1, "shuffle=True had no effect, or each fit repeats the last one's order"
+
+    keras.utils.set_random_seed(WORLD.rank)  # A shuffling DataLoader is still one set of data.
+    hits = model.evaluate(native_data(shuffle=True), verbose=0)[-1]
+    assert hits == model.evaluate(X, Y, 8, verbose=0)[-1] > 0
+
+
+def check_a_pydataset_that_shuffles_itself_resumes():
+    def fit(folder, epochs):
+        model, saver = pa.parallelize(make()), Checkpoint(FOLDER / folder)
+        model.fit(Rows(reshuffles=True), epochs=epochs, callbacks=[saver], verbose=0)
+        return weights(model)
+
+    fit("halves", 2)
+    expect_close(fit("halves", 3), fit("at once", 3), 0)
+
+
+def check_each_rank_draws_a_dropout_mask_of_its_own():
+    ones = np.ones((WORLD.size, 256), "float32")
+    for seed in None, 1:
+        keras.utils.set_random_seed(0)
+        dense = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+        model = keras.Sequential([keras.Input((256,)), keras.layers.Dropout(0.5, seed=seed), dense])
+        model.compile(keras.optimizers.SGD(1.0), "mae")
+        pa.parallelize(model).fit(ones, ones[:, :1], verbose=0)
+        # A weight has moved by the number of samples whose mask kept its input.
+        assert len(np.unique(weights(model)[0])) == WORLD.size + 1
+
+
 class Unbuilt(keras.Model):
     def __init__(self):
         super().__init__()
@@ -163,6 +236,15 @@ def check_the_variable_sets_the_policy_and_fp16_skips_an_overflow_on_every_rank(
     assert np.abs(weights(model)[0] - before[0]).max() > 1e-3
 
 
+class Remembers(keras.layers.Layer):
+    def build(self, shape):
+        self.last = self.add_weight((), "zeros", trainable=False, name="last")
+
+    def call(self, x):
+        self.last.assign(keras.ops.mean(x))
+        return x
+
+
 def check_what_would_go_wrong_is_said():
     said = []
     handler = logging.Handler()
@@ -173,6 +255,10 @@ def check_what_would_go_wrong_is_said():
         model.fit(pa.Loader((X, Y), 8))
     model.fit(X, Y, epochs=0, verbose=0)
     assert "a model of its own" in said[-1]
+    said.clear()
+    pa.parallelize(make(0, Remembers())).fit(pa.Loader((X, Y), 8, fill=True), verbose=0)
+    drifts = ["different values of" in text and "/last" in text for text in said]
+    assert drifts == [True] * (BACKEND != "jax" and WORLD.is_main), said
     with pytest.raises(pa.PolyaccelError, match="RematScope"):
         pa.parallelize(model, recompute=True)
     with pytest.MonkeyPatch.context() as patch:
