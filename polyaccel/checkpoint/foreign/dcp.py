@@ -65,14 +65,17 @@ class _DataFiles:
                     ) from None
             return self._files[name]
 
+    def refuse_transforms(self, where: dict[str, Any]) -> None:
+        if where.get("transform_descriptors"):
+            raise self.metadata.unread(
+                "its data is compressed or encrypted by an extension. Load it with "
+                "torch.distributed.checkpoint, and save it again without one."
+            )
+
     def read(self, where: dict[str, Any]) -> Any:
         """The value at a position that the metadata gives."""
         with self.metadata.parsing("a position in it"):
-            if where.get("transform_descriptors"):
-                raise self.metadata.unread(
-                    "its data is compressed or encrypted by an extension. Load it with "
-                    "torch.distributed.checkpoint, and save it again without one."
-                )
+            self.refuse_transforms(where)
             file, (offset, length) = self._file(where["relative_path"]), _span(where)
             if offset + length > file.blob.size:
                 raise file.truncated(f"{METADATA} describes {offset + length:,}")
@@ -156,8 +159,15 @@ def _tensor(files: _DataFiles, name: str, entry: dict[str, Any], places: dict[An
             continue
         where = places.pop((name, start))
         inside = all(at + n <= size for at, n, size in zip(start, sizes, shape, strict=True))
-        if not inside or math.prod(sizes) * dtype.itemsize > _span(where)[1]:
+        files.refuse_transforms(where)
+        spare = _span(where)[1] - math.prod(sizes) * dtype.itemsize
+        if not inside or spare < 0:
             raise files.metadata.damaged(f"a chunk of {name!r} is too large")
+        if not spare:  # A torch file is longer than its tensor.
+            raise files.metadata.unread(
+                "its tensors were saved with serialization_format=SAFETENSORS. Load it with "
+                "torch.distributed.checkpoint, and save it again in the default format."
+            )
         chunks.append(_Chunk(files, where, dtype, start, sizes))
     if not valid_shape(shape) or sum(math.prod(c.shape) for c in chunks) != math.prod(shape):
         raise files.metadata.damaged(f"the chunks of {name!r} do not cover it")

@@ -190,3 +190,13 @@ def test_an_adapter_beside_a_model_is_not_passed_over_in_silence(tmp_path, caplo
         safetensors.torch.save_file({name: torch.ones(1)}, tmp_path / f"{name}.safetensors")
     assert list(load_checkpoint(tmp_path)) == ["model"]
     assert f"pass {tmp_path / 'adapter_model.safetensors'}" in caplog.text
+
+
+def test_a_dcp_folder_of_raw_tensors_is_not_called_damaged(tmp_path):
+    from torch.distributed.checkpoint import filesystem, save
+
+    raw = filesystem.SerializationFormat.SAFETENSORS
+    writer = filesystem.FileSystemWriter(tmp_path, serialization_format=raw)
+    save({"w": torch.ones(2)}, storage_writer=writer, no_dist=True)
+    with pytest.raises(CheckpointFormatError, match="SAFETENSORS"):
+        load_checkpoint(tmp_path)
