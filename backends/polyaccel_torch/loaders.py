@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -69,7 +69,13 @@ def _draw_base_seed(generator: torch.Generator) -> None:
     torch.empty((), dtype=torch.int64, device=generator.device).random_(generator=generator)
 
 
-def open_loader(loader: Any, shard: bool) -> LoaderSettings | None:
+def whole_sampler(sampler: Any) -> tuple[Iterable[Any], int] | None:
+    if not _iterates_like(sampler, DistributedSampler):
+        return None
+    return _Undistributed(sampler), sampler.num_replicas
+
+
+def open_loader(loader: Any) -> LoaderSettings | None:
     if not _iterates_like(loader, DataLoader):
         return None
     if getattr(loader, "next_iter_state", None):
@@ -78,7 +84,7 @@ def open_loader(loader: Any, shard: bool) -> LoaderSettings | None:
             "and load the Loader instead: its state includes the dataset's own."
         )
     data, sampler, batch_sampler = loader.dataset, loader.sampler, loader.batch_sampler
-    batch_size, drop_last, shuffle, interleaved = None, False, False, False
+    batch_size, drop_last, shuffle = None, False, False
     if _iterates_like(batch_sampler, BatchSampler):
         batch_size, drop_last = batch_sampler.batch_size, batch_sampler.drop_last
         sampler, batch_sampler = batch_sampler.sampler, None
@@ -87,9 +93,6 @@ def open_loader(loader: Any, shard: bool) -> LoaderSettings | None:
     elif _is_plain(sampler, data):
         shuffle = type(sampler) is RandomSampler
         sampler = None
-    elif shard and batch_size and _iterates_like(sampler, DistributedSampler):
-        batch_size *= sampler.num_replicas
-        sampler, interleaved = _Undistributed(sampler), True
     generator = loader.generator
     return LoaderSettings(
         data=data,
@@ -100,7 +103,6 @@ def open_loader(loader: Any, shard: bool) -> LoaderSettings | None:
         batch_sampler=batch_sampler,
         collate_fn=collate if loader.collate_fn is default_collate else loader.collate_fn,
         workers=loader.num_workers,
-        interleaved=interleaved,
         on_epoch=None if generator is None else partial(_draw_base_seed, generator),
         worker_init=loader.worker_init_fn,
         worker_context=loader.multiprocessing_context,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -154,8 +154,11 @@ class TorchParallel(Parallel):
             return None
         return lambda indices: [_take_pinned(t, torch.from_numpy(indices)) for t in sources]
 
-    def open_loader(self, data: Any, shard: bool) -> LoaderSettings | None:
-        return loaders.open_loader(data, shard)
+    def open_loader(self, data: Any) -> LoaderSettings | None:
+        return loaders.open_loader(data)
+
+    def whole_sampler(self, sampler: Any) -> tuple[Iterable[Any], int] | None:
+        return loaders.whole_sampler(sampler)
 
     def is_stream(self, data: Any) -> bool:
         return isinstance(data, IterableDataset)

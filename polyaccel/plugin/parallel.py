@@ -149,11 +149,12 @@ class Parallel:
         """A way to `take` from each of these host arrays straight into pinned memory, or None."""
         return None
 
-    def open_loader(self, data: Any, shard: bool) -> LoaderSettings | None:
-        """The parts of `data`, if it is the framework's own loader and can be taken apart.
+    def open_loader(self, data: Any) -> LoaderSettings | None:
+        """The parts of `data`, if it is the framework's own loader and can be taken apart."""
+        return None
 
-        With `shard`, a sampler that splits the data by rank is replaced by one over all of it.
-        """
+    def whole_sampler(self, sampler: Any) -> tuple[Iterable[Any], int] | None:
+        """For a sampler that deals an order out to the ranks in turn: that order, and how many."""
         return None
 
     def is_stream(self, data: Any) -> bool:

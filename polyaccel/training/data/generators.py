@@ -84,7 +84,7 @@ class GlobalGenerators:
         for framework in imported_frameworks():
             if generator := framework.parallel.host_generator():
                 self._others[framework.name] = generator
-        self._spare = np.random.MT19937(0)
+        self._spare, self._small = np.random.MT19937(0), np.random.PCG64(0)
 
     def offsets(self) -> dict[str, int]:
         """Offsets that are equal on two ranks for just those generators that are in step."""
@@ -101,18 +101,28 @@ class GlobalGenerators:
         for name, generator in self._others.items():
             generator.seed((seed + self._offsets.get(name, 0)) % 2**64)
 
+    def _holds_normal(self, bits: Any) -> bool:
+        """Whether NumPy has a normal variate in store, which it keeps outside of `bits`."""
+        # Only get_state tells, and it takes over 100 us to copy an MT19937's state as well.
+        owner = _np_random.get_state.__self__
+        owner._bit_generator = self._small
+        try:
+            return bool(owner.get_state(legacy=False)["has_gauss"])
+        finally:
+            owner._bit_generator = bits
+
     @contextmanager
     def borrowed(self) -> Iterator[None]:
         """A region whose draws and seeds leave the script's random numbers as they were."""
         states = [generator.get_state() for generator in self._others.values()]
-        whole = np.random.get_state(legacy=False)
         bits = _np_random.get_bit_generator()
+        whole = np.random.get_state(legacy=False) if self._holds_normal(bits) else None
         _np_random.set_bit_generator(self._spare)  # Much faster than restoring its state.
         try:
             yield
         finally:
             _np_random.set_bit_generator(bits)
-            if whole["has_gauss"]:  # The swap has dropped a normal variate that was in store.
+            if whole is not None:  # The swap has dropped a normal variate that was in store.
                 np.random.set_state(whole)
             for generator, state in zip(self._others.values(), states, strict=True):
                 generator.set_state(state)

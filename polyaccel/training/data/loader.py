@@ -33,6 +33,7 @@ class LoaderState(TypedDict):
         size: The samples of data that has an index.
         shuffle: False, True, or "computed" for the order that needs no table.
         source: What a sampler, a stream or presharded data needs besides.
+        dataset: The own states of a dataset that has an index, by rank and worker.
     """
 
     epoch: int
@@ -42,6 +43,7 @@ class LoaderState(TypedDict):
     shuffle: bool | str
     seed: int
     source: NotRequired[dict[str, Any]]
+    dataset: NotRequired[list[list[Any]]]
 
 
 class Loader:
@@ -87,6 +89,7 @@ class Loader:
         count: The real samples in this rank's part of that batch.
         weight: That part's size over the average part's. A rank's mean loss times `weight`,
             averaged over the ranks, is the mean loss of the global batch.
+        fill: Whether the next loop gives fillers.
     """
 
     def __init__(
@@ -125,7 +128,7 @@ class Loader:
             fill = True
         seed = check_integer("Loader's seed", seed)
         opened = open_source(settings, seed, self._shard, fill, presharded)
-        self._source, self._fill, self._interleaved, self._is_split = opened
+        self._source, self.fill, self._interleaved, self._is_split = opened
         self._presharded = (
             self._shard and not opened.interleaved and (presharded or opened.is_split)
         )
@@ -169,7 +172,7 @@ class Loader:
         ranks = topology.data_size if self._shard else 1
         is_common = has_peers and not self._presharded
         part = (topology.data_rank, ranks) if is_common else (0, 1)
-        share = Share(*part, self._fill, pad, topology.pieces, self._interleaved)
+        share = Share(*part, self.fill, pad, topology.pieces, self._interleaved)
         loop = Loop(self.epoch, share, backend, topology.data_rank, is_common, self._offsets)
         steps = placed(source.read(loop), backend, self._prefetch)
         if self._presharded and has_peers:
@@ -229,12 +232,19 @@ class Loader:
             self._begin(epoch)
 
     def state_dict(self) -> LoaderState:
-        """The position after the batch last yielded, whatever was read ahead."""
+        """The position after the batch last yielded, whatever was read ahead.
+
+        All ranks call, if the data is presharded or is a dataset with a `state_dict` of its own.
+        """
         if self._presharded:
             state = lockstep.save(self._source, self._steps_taken, self._offsets)
         else:
             state = self._source.state()
         return cast(LoaderState, {"epoch": self.epoch, "step": self.step, **state})
+
+    def _convert_saved_state(self, saved: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Called by `load_checkpoint`, before it compares the keys."""
+        return {"dataset": None, **saved}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next loop go on from a saved position, in the saved seed's order.

@@ -12,6 +12,8 @@ from polyaccel.plugin.tensors import Array
 
 # A larger shuffle would need a table of over 1 GiB on every rank.
 MAX_TABLE = 2**27
+# Where no checkpoint of an earlier release depends on the table, it must not delay the first batch.
+MAX_QUICK_TABLE = 2**20
 _BLOCK = 2**16
 _ROUNDS = 6
 

@@ -50,6 +50,11 @@ class Workers:
     def check_copies(self) -> None:
         """Stop the workers if the script has changed the dataset since they copied it."""
         if self._idle is not None and self._copied != self._attributes():
+            self.stop()
+
+    def stop(self) -> None:
+        """Make the next loop start new workers."""
+        if self._idle is not None:
             self._idle.close()
             self._idle = None
 

@@ -105,6 +105,25 @@ class Lagging(Bookmark):
         return {"at": max(self.at - 1, 0) if self.at < 12 else 0}
 
 
+class Noisy:
+    """Has an index, and a generator of its own."""
+
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
+
+    def __len__(self):
+        return 11
+
+    def __getitem__(self, index):
+        return 100 * index + int(self.rng.integers(100))
+
+    def state_dict(self):
+        return self.rng.bit_generator.state
+
+    def load_state_dict(self, state):
+        self.rng.bit_generator.state = state
+
+
 def torch_loader(**options):
     import torch
 
@@ -173,6 +192,35 @@ def test_a_position_goes_through_a_checkpoint_into_a_new_loader(name, tmp_path):
     resumed = MAKERS[name]()
     pa.load_checkpoint(tmp_path, into={"loader": resumed})
     assert list(run(resumed)) == expected
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.integration)])
+def test_a_dataset_with_an_index_resumes_with_its_own_state(workers, tmp_path):
+    loader, steps = pa.Loader(Noisy(), 3, workers=workers), []
+    for step in run(loader, 2):
+        steps.append(step)
+        pa.save_checkpoint(tmp_path / str(len(steps)), {"loader": loader})
+    assert steps[0][0] != steps[5][0]
+    for done in (1, 3, 5, 7):
+        for resumed in (pa.Loader(Noisy(), 3, workers=workers), loader):
+            pa.load_checkpoint(tmp_path / str(done), into={"loader": resumed})
+            assert list(run(resumed, 2)) == steps[done:]
+
+
+def test_a_position_without_the_datasets_state_loads(tmp_path):
+    pa.save_checkpoint(tmp_path, {"loader": pa.Loader(list(range(11)), 3)})
+    loader = pa.Loader(Noisy(), 3)
+    list(loader)
+    pa.load_checkpoint(tmp_path, into={"loader": loader})
+    assert loader.epoch == 0
+
+
+def test_a_plain_datasets_state_never_makes_one_rank_wait_for_the_others(as_rank, caplog):
+    as_rank(0, 2)
+    loader = pa.Loader(Noisy(), 4)
+    list(loader)
+    assert "dataset" not in loader.state_dict()
+    assert "PerRank(dataset)" in caplog.text
 
 
 def test_a_streams_own_state_spares_reading_it_again():
@@ -256,6 +304,34 @@ def test_a_distributed_sampler_gets_the_scripts_epoch_or_else_the_loaders(first,
         if first:
             own.sampler.set_epoch(epoch + first)
         assert epoch_of(loader) == epoch_of(plain)
+
+
+def test_a_distributed_samplers_repeats_are_dropped_or_else_named(as_rank, caplog):
+    from torch.utils.data import BatchSampler, DistributedSampler
+
+    as_rank(2, 3)
+    sampler = DistributedSampler(range(11), 3, 2, shuffle=False)
+    assert list(sampler) == [2, 5, 8, 0]
+    assert epoch_of(pa.Loader(np.arange(11), 2, sampler=sampler)) == [[2, 5], [8]]
+    assert not caplog.text
+    pa.Loader(np.arange(11), batch_sampler=BatchSampler(sampler, 2, False))
+    assert "deals out 12 samples of 11" in caplog.text
+
+
+@pytest.mark.parametrize("drawn", [0, 1])
+def test_a_stream_leaves_numpys_next_normal_variate_as_it_was(drawn):
+    np.random.seed(4)
+    np.random.randn(drawn)
+    list(pa.Loader(lambda: np.random.randn(5), 2))
+    assert np.random.randn() == np.random.RandomState(4).randn(2)[drawn]
+
+
+def test_a_large_dataloaders_shuffle_needs_no_table(monkeypatch):
+    from torch.utils.data import DataLoader
+
+    monkeypatch.delattr(Schedule, "order")
+    first = next(iter(pa.Loader(DataLoader(range(10**7), 100, shuffle=True))))
+    assert first.mean() > 10**6
 
 
 @pytest.mark.parametrize("name", ["function", "shuffle", "in place"])

@@ -5,8 +5,10 @@ import json
 import numpy as np
 import pytest
 
-from tests.processes import launch
+import polyaccel as pa
+from tests.processes import ROOT, launch
 from tests.training.data import sources_script as script
+from tests.training.data.test_sources import Noisy
 
 # The first test waits for all six launches, each of which has a limit of its own.
 pytestmark = [pytest.mark.integration, pytest.mark.timeout(3600)]
@@ -140,3 +142,31 @@ def test_ranks_that_split_a_layer_share_their_batches_and_count_once(tmp_path):
     for one, other in zip(ranks[0], ranks[2], strict=True):
         assert one[1:] == other[1:] == [list(range(9)), 9, 4]
         assert {a + b for (_, a), (_, b) in zip(one[0], other[0], strict=True)} == {2}
+
+
+OWN_STATE = """
+import sys, polyaccel as pa
+from tests.training.data.test_sources import Noisy
+pa.set_backend("numpy")
+pa.init_distributed()
+for workers in (0, 2):
+    make = lambda: pa.Loader(Noisy(), 3, sampler=range(11), workers=workers)
+    loader, resumed, folder = make(), make(), f"{sys.argv[1]}/{workers}"
+    steps = iter(loader)
+    next(steps)
+    pa.save_checkpoint(folder, {"loader": loader})
+    rest = [batch.tolist() for batch in steps]
+    pa.load_checkpoint(folder, into={"loader": resumed})
+    assert [batch.tolist() for batch in resumed] == rest
+"""
+
+
+def test_each_rank_resumes_with_its_own_copy_of_a_datasets_state(tmp_path, fresh_selection, caplog):
+    (tmp_path / "script.py").write_text(OWN_STATE)
+    job = launch("polyaccel", 2, tmp_path / "script.py", tmp_path, env={"PYTHONPATH": ROOT})
+    assert "outside PerRank" not in job.stderr
+    pa.set_backend("numpy")
+    alone = pa.Loader(Noisy(), 3, sampler=range(11))
+    pa.load_checkpoint(tmp_path / "2", into={"loader": alone}, restore_rng=False)
+    assert (np.concatenate(list(alone)) // 100).tolist() == list(range(3, 11))
+    assert "another number of ranks or workers" in caplog.text

@@ -233,3 +233,12 @@ def test_workers_outlast_a_signal_to_the_ranks_but_never_the_ranks(tmp_path, fat
         assert job.output.count("stopped cleanly") == (2 if fate == "preempted" else 0), job.output
     _, alive = psutil.wait_procs(workers, timeout=10)
     assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in alive)
+
+
+def test_workers_refuse_to_take_turns_at_differently_shuffled_streams():
+    def stream(seed=None):
+        return np.random.default_rng(seed).permutation(100)
+
+    assert sorted(items(pa.Loader(lambda: stream(0), 8, workers=2))) == list(range(100))
+    with pytest.raises(pa.errors.InvalidValueError, match="fixed seed"):
+        list(pa.Loader(stream, 8, workers=2))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Set
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Set, Sized
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,6 +18,8 @@ from polyaccel.training.data.sources.datasets import Arrays, Samples
 from polyaccel.training.data.sources.indexed import IndexedSource
 from polyaccel.training.data.sources.samplers import nested
 from polyaccel.training.data.sources.streams import StreamSource
+
+logger = logging.getLogger("polyaccel")
 
 _BATCHING = ("batch_size", "shuffle", "drop_last", "sampler", "batch_sampler", "collate_fn")
 
@@ -39,7 +42,10 @@ def open_source(
     given: LoaderSettings, seed: int, shard: bool, fill: bool | None, presharded: bool
 ) -> Opened:
     """The source for `Loader`'s arguments."""
-    settings = _unpack(given, shard)
+    settings = _unpack(given)
+    is_direct = settings is given  # Not taken out of a framework's loader.
+    if shard:
+        settings = _undistributed(settings)
     data = settings.data
     parallel = parallel_of(data)
     sampler = settings.sampler if settings.batch_sampler is None else settings.batch_sampler
@@ -58,7 +64,8 @@ def open_source(
         collating = replace(
             settings, collate_fn=partial(collate_columns, collate) if is_table else collate
         )
-    is_plain = settings is given and sampler is None and not (has_batches or is_table)
+    is_plain = is_direct and sampler is None
+    fills = not is_plain or has_batches or is_table
     is_tree = framework_of(data) is not None or isinstance(
         data, tuple | Mapping | str | bytes | Set
     )
@@ -66,18 +73,20 @@ def open_source(
     if (parallel and parallel.is_stream(data)) or (is_table and not hasattr(data, "__len__")):
         has_index = False
     source: BatchSource
-    if settings is not given and not (parallel and parallel.is_stream(data)):
+    if not is_direct and not (parallel and parallel.is_stream(data)):
         is_tree, has_index = False, True  # A DataLoader indexes whatever it is given.
     if not (is_tree or has_index) and (isinstance(data, Iterable) or callable(data)):
         _check_stream(settings, parallel)
-        source, is_plain = StreamSource(collating, seed, settings is given, presharded), False
+        source, fills = StreamSource(collating, seed, is_direct, presharded), True
     else:
         rows = Samples(data, is_stacked) if has_index and not is_tree else _arrays(settings)
         if sampler is None and not presharded:
             _check_size(rows.size, settings)
-        source = IndexedSource(rows, collating, seed, warns=is_plain and fill is None)
-    is_split = not settings.interleaved and any(map(_splits_by_rank, nested(sampler)))
-    return Opened(source, not is_plain if fill is None else fill, settings.interleaved, is_split)
+        source = IndexedSource(rows, collating, seed, is_plain, warns=not fills and fill is None)
+    split = None if settings.interleaved else next(filter(_splits_by_rank, nested(sampler)), None)
+    if split is not None and shard:
+        _warn_of_repeats(split, data)
+    return Opened(source, fills if fill is None else fill, settings.interleaved, split is not None)
 
 
 class _DefaultCollate:
@@ -96,14 +105,37 @@ class _DefaultCollate:
         return self._collate or get_backend().impl.parallel.collate or stack
 
 
-def _unpack(given: LoaderSettings, shard: bool) -> LoaderSettings:
+def _unpack(given: LoaderSettings) -> LoaderSettings:
     """The settings of a framework's own loader, if that is what was given."""
     parallel = parallel_of(given.data)
-    own = parallel and parallel.open_loader(given.data, shard)
+    own = parallel and parallel.open_loader(given.data)
     if not own:
         return given
     _refuse(given, _BATCHING, f"a {type(given.data).__name__}, which has its own")
     return replace(own, workers=given.workers or own.workers)
+
+
+def _undistributed(settings: LoaderSettings) -> LoaderSettings:
+    """With one sampler over all ranks' samples, if the framework can make it of this rank's."""
+    parallel = parallel_of(settings.sampler)
+    whole = parallel and parallel.whole_sampler(settings.sampler)
+    if not whole or settings.batch_size is None:
+        return settings
+    sampler, ranks = whole
+    batch_size = settings.batch_size * ranks
+    return replace(settings, sampler=sampler, batch_size=batch_size, interleaved=True)
+
+
+def _warn_of_repeats(sampler: Any, data: Any) -> None:
+    total = getattr(sampler, "total_size", None)
+    if isinstance(total, int) and isinstance(data, Sized) and total > len(data):
+        logger.warning(
+            "This %s deals out %d samples of %d, so some count twice, and Loader cannot tell "
+            "which. Give Loader a sampler over all of the data, which it splits with no repeats.",
+            type(sampler).__name__,
+            total,
+            len(data),
+        )
 
 
 def _refuse(settings: LoaderSettings, names: Iterable[str], what: str) -> None:

@@ -95,6 +95,10 @@ def parallel_of(data: Any) -> Parallel | None:
     return next((one.parallel for one in frameworks() if one.name in roots), None)
 
 
+def has_state(value: Any) -> bool:
+    return all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))
+
+
 def enter_worker(settings: LoaderSettings, index: int, seed: int) -> Callable[[], bool]:
     """Tell the frameworks which worker this is. The result says if any code has asked them."""
     asked = [

@@ -18,15 +18,17 @@ from polyaccel.plugin.parallel import Job, LoaderSettings, Parallel
 from polyaccel.training.data import fingerprint
 from polyaccel.training.data.generators import GlobalGenerators, mix
 from polyaccel.training.data.rows import part_of
-from polyaccel.training.data.schedule import MAX_TABLE, Schedule
+from polyaccel.training.data.schedule import MAX_QUICK_TABLE, MAX_TABLE, Schedule
 from polyaccel.training.data.sources.base import (
     Loop,
     Step,
     Steps,
     details,
     enter_worker,
+    has_state,
     parallel_of,
 )
+from polyaccel.training.data.sources.dataset_state import DatasetState
 from polyaccel.training.data.sources.datasets import Arrays, Read, SampleReader, Samples
 from polyaccel.training.data.sources.samplers import SamplerOrder
 from polyaccel.training.data.workers import Workers
@@ -42,29 +44,38 @@ class IndexedSource:
     Its position is a number of samples, which holds at any world size and batch size.
 
     Args:
+        is_plain: The data was given with no sampler, and not in a framework's loader.
         warns: Say so, once, if a rank is going to get an empty part.
     """
 
     def __init__(
-        self, data: Arrays | Samples, settings: LoaderSettings, seed: int, warns: bool
+        self,
+        data: Arrays | Samples,
+        settings: LoaderSettings,
+        seed: int,
+        is_plain: bool,
+        warns: bool,
     ) -> None:
         self._data, self._settings, self._warns = data, settings, warns
         has_sampler = settings.sampler is not None or settings.batch_sampler is not None
         self._sampler = SamplerOrder(settings) if has_sampler else None
         self._holds_batches = settings.batch_size is None and settings.batch_sampler is None
         size, shuffle = data.size, settings.shuffle
-        computed = shuffle and size > MAX_TABLE
+        computed = shuffle and size > (MAX_TABLE if is_plain else MAX_QUICK_TABLE)
         batch_size = settings.batch_size or 1
         self._schedule = Schedule(size, batch_size, shuffle, seed, settings.drop_last, computed)
         self._workers = Workers(settings)
         self._position = 0
+        self._own_state: DatasetState | None = None
+        if isinstance(data, Samples) and has_state(data.dataset):
+            self._own_state = DatasetState(data.dataset, settings.workers, not is_plain)
 
     def __len__(self) -> int:
         return len(self._schedule.starts() if self._sampler is None else self._sampler)
 
     def read(self, loop: Loop) -> Steps:
         data, backend = self._data, loop.backend
-        if self._warns:
+        if self._warns and not loop.share.fill:
             self._warn_of_empty_parts(loop)
         steps = self._plan(loop)
         if isinstance(data, Arrays):
@@ -74,6 +85,8 @@ class IndexedSource:
             if not backend.row.is_host and backend.supports("pinned_memory"):
                 read = data.reader(parallel.pinned_indexer)
             return Steps(_read_each(steps, read or data.read), may_read_ahead=True)
+        if self._own_state is not None:
+            self._own_state.begin(loop, self._position)
         read = SampleReader(data.dataset, self._settings.collate_fn, self._holds_batches)
         steps = (
             self._in_workers(steps, read, loop)
@@ -93,9 +106,10 @@ class IndexedSource:
             batches = self._sampler.batches(loop, self._schedule.seed, self._position)
         choose, batch_size, unchecked = loop.share.choose, self._settings.batch_size, 2
         as_array = isinstance(self._data, Arrays) and self._sampler is not None
+        is_whole = self._holds_batches or (loop.share.ranks == 1 and not loop.share.pad)
         for keys, start, index, is_last in batches:
             total = count = len(keys)
-            if not self._holds_batches:
+            if not is_whole:
                 keys, count = choose(keys, batch_size or total)
             if as_array:
                 keys = self._as_rows(keys)
@@ -133,10 +147,13 @@ class IndexedSource:
         self._workers.check_copies()
         with self._workers.pool(_Task(read, settings), finishes_reads=True) as pool:
             seed = mix(self._schedule.seed, loop.epoch, loop.data_rank + 1) >> 2
+            own = self._own_state
+            states = own.of_workers if own is not None else []
             for worker in range(len(pool)):
-                pool.send(worker, "begin", worker, seed + worker)
-            for worker in range(len(pool)):
-                pool.receive(worker)
+                pool.send(worker, "begin", worker, seed + worker, *states[worker : worker + 1])
+            states = [pool.receive(worker) for worker in range(len(pool))]
+            if own is not None:
+                own.of_workers = states
             waiting: deque[Step] = deque()
 
             def request(steps: Iterator[Step]) -> None:
@@ -147,7 +164,9 @@ class IndexedSource:
             request(islice(steps, len(pool) * pool.depth))
             while waiting:
                 step = waiting.popleft()
-                step.batch = pool.receive(step.index % len(pool))
+                step.batch, state = pool.receive(step.index % len(pool))
+                if own is not None:
+                    step.position = (*step.position, state)
                 request(islice(steps, 1))
                 yield step
 
@@ -182,6 +201,8 @@ class IndexedSource:
 
     def advance(self, step: Step) -> None:
         self._position = step.position[1]
+        if self._own_state is not None and len(step.position) > 2:
+            self._own_state.of_workers[step.index % self._settings.workers] = step.position[2]
 
     def rewind(self) -> None:
         self._position = 0
@@ -198,6 +219,8 @@ class IndexedSource:
         }
         if self._sampler is not None:
             state["source"] = {"kind": "a sampler", **self._sampler.state()}
+        if self._own_state is not None and (own := self._own_state.save(self._position)):
+            state["dataset"] = own
         return state
 
     def load(self, state: Mapping[str, Any]) -> None:
@@ -211,6 +234,9 @@ class IndexedSource:
                 f"shuffle={schedule.shuffle}. Resume on the same data, or leave the loader out "
                 "of what is loaded."
             )
+        if self._own_state is not None and state.get("dataset"):
+            self._own_state.load(state["dataset"])
+            self._workers.stop()
         computed = state["shuffle"] == _COMPUTED if is_same else schedule.computed
         self._schedule = replace(schedule, seed=state["seed"], computed=computed)
         self._position = position
@@ -238,16 +264,23 @@ class _Task:
         self._settings = replace(
             settings, sampler=None, batch_sampler=None, on_epoch=None, worker_context=None
         )
-        self._is_new = True
+        self._is_new, self._has_state = True, has_state(settings.data)
 
-    def begin(self, index: int, seed: int) -> None:
+    def begin(self, index: int, seed: int, state: Any = None) -> Any:
+        """Go on from the dataset's own `state`, if one is given, and return its state."""
         enter_worker(self._settings, index, seed)
         self._generators = GlobalGenerators()
         if self._is_new and self._settings.worker_init:
             self._generators.seed(seed)
             self._settings.worker_init(index)
         self._is_new = False
+        if state is not None:
+            self._settings.data.load_state_dict(state)
+        return self._state()
 
-    def read(self, keys: Any, seed: int) -> Any:
+    def read(self, keys: Any, seed: int) -> tuple[Any, Any]:
         self._generators.seed(seed, is_wide=True)
-        return self._read(keys)
+        return self._read(keys), self._state()
+
+    def _state(self) -> Any:
+        return self._settings.data.state_dict() if self._has_state else None

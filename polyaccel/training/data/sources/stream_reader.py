@@ -15,7 +15,7 @@ from polyaccel.training.data.fingerprint import floats_agree, summarize
 from polyaccel.training.data.generators import GlobalGenerators, mix
 from polyaccel.training.data.rows import part_of
 from polyaccel.training.data.schedule import Share
-from polyaccel.training.data.sources.base import enter_worker, other_order
+from polyaccel.training.data.sources.base import enter_worker, has_state, other_order
 
 logger = logging.getLogger("polyaccel")
 
@@ -68,10 +68,6 @@ class Piece(NamedTuple):
     place: Place
     end: Place | None
     summary: list[Any] | None
-
-
-def _has_state(value: Any) -> bool:
-    return all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))
 
 
 class StreamReader:
@@ -170,7 +166,7 @@ class Pass:
         self._in_turns = bool(saved.get("in_turns"))
         self._first, self._widest = saved.get("first"), saved.get("widest", 0)
         epoch = self._plan.epoch
-        if not _has_state(self._stream) and not isinstance(self._stream, Iterator):
+        if not has_state(self._stream) and not isinstance(self._stream, Iterator):
             # It may count its epochs, as a shuffled tf.data pipeline does.
             for back in range(saved["passes"] - self._reader.passes, 0, -1):
                 self._open(max(epoch - back, 0), None)
@@ -214,12 +210,12 @@ class Pass:
         self._items: Any = iter(stream if hasattr(stream, "__iter__") else stream())
         if iterator_state is not None:
             self._items.load_state_dict(copy.deepcopy(iterator_state))
-        self._iterator_has_state = self._items is not stream and _has_state(self._items)
-        self._is_stateful = self._iterator_has_state or _has_state(stream)
+        self._iterator_has_state = self._items is not stream and has_state(self._items)
+        self._is_stateful = self._iterator_has_state or has_state(stream)
         self._is_over = False
 
     def _own_state(self) -> Any:
-        return copy.deepcopy(self._stream.state_dict()) if _has_state(self._stream) else None
+        return copy.deepcopy(self._stream.state_dict()) if has_state(self._stream) else None
 
     def _read_chunk(self) -> list[Any] | None:
         if self._is_over:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import logging
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from polyaccel.errors import InvalidTypeError, InvalidValueError
 from polyaccel.job.batch_check import Batch
 from polyaccel.plugin.parallel import LoaderSettings
+from polyaccel.training.data.fingerprint import floats_agree
 from polyaccel.training.data.sources.base import EpochSetter, Loop, Step, Steps, details, mismatch
 from polyaccel.training.data.sources.stream_reader import Pass, Piece, Place, Plan, StreamReader
 from polyaccel.training.data.workers import Pool, Workers
@@ -151,6 +153,7 @@ class StreamSource:
         for worker in range(len(pool)):
             pool.send(worker, "begin", plan._replace(worker=worker), self._saved(worker))
         places, ends, are_split = zip(*map(pool.receive, range(len(pool))), strict=True)
+        _check_same_stream(places)
         if not (any(are_split) or self._may_take_turns or self._has_warned) and len(pool) > 1:
             self._has_warned = True
             logger.warning(
@@ -220,6 +223,17 @@ class StreamSource:
         self._position = _Position(state["position"], turn, places)
         self._seed, self._is_loaded, self._only_pass = state["seed"], True, None
         self._unused.clear()
+
+
+def _check_same_stream(places: Iterable[Place]) -> None:
+    """Workers that take turns at different streams would repeat some samples and lose others."""
+    firsts = [place["first"] for place in places if place["in_turns"] and place["first"]]
+    if any(one[0] != other[0] or not floats_agree(one, other) for one, other in pairwise(firsts)):
+        raise InvalidValueError(
+            "Loader's workers take turns at one stream, but their copies of it give different "
+            "samples. Give its shuffle a fixed seed and open its files as it is iterated; or "
+            "split it by get_worker_info(); or leave out workers."
+        )
 
 
 def _next_epoch(place: Place) -> Place:
