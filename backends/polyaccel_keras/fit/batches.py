@@ -197,7 +197,12 @@ class Batches:
     def _read(self) -> Batch | None:
         if self._loop is None:
             self._loop = iter(self.loader)
-        item = next(self._loop, None)
+        # A real sample is a better filler than zeros. A loop reads `fill` at its first batch.
+        fill, self.loader.fill = self.loader.fill, True
+        try:
+            item = next(self._loop, None)
+        finally:
+            self.loader.fill = fill
         if item is None:
             self._loop = None
             return None

@@ -256,7 +256,7 @@ def check_what_would_go_wrong_is_said():
     model.fit(X, Y, epochs=0, verbose=0)
     assert "a model of its own" in said[-1]
     said.clear()
-    pa.parallelize(make(0, Remembers())).fit(pa.Loader((X, Y), 8, fill=True), verbose=0)
+    pa.parallelize(make(0, Remembers())).fit(pa.Loader((X, Y), 8), verbose=0)
     drifts = ["different values of" in text and "/last" in text for text in said]
     assert drifts == [True] * (BACKEND != "jax" and WORLD.is_main), said
     with pytest.raises(pa.PolyaccelError, match="RematScope"):
