@@ -6,10 +6,12 @@ process is a separate script, and a world of its own.
 
 from __future__ import annotations
 
+import hashlib
 import logging
 import os
 import sys
 from functools import cache
+from typing import NamedTuple
 
 from polyaccel.base.arguments import read_variable
 from polyaccel.job.state import JOB
@@ -17,6 +19,14 @@ from polyaccel.launchers.detect import detect
 from polyaccel.plugin.launchers import Launch
 
 MARK_VARIABLE = "POLYACCEL_JOINED"
+
+
+class _Rank(NamedTuple):
+    """The rank's own process, as its mark describes it."""
+
+    pid: int
+    has_joined: bool
+    family: str
 
 
 def mark_as_rank(has_joined: bool = False) -> None:
@@ -30,20 +40,20 @@ def mark_as_rank(has_joined: bool = False) -> None:
         return
     JOB.rank_pid = os.getpid()
     state = "joined" if has_joined else "started"
-    os.environ[MARK_VARIABLE] = f"{JOB.rank_pid} {state} {_identity(launch)}"
+    os.environ[MARK_VARIABLE] = f"{JOB.rank_pid} {state} {_family()} {_identity(launch)}"
 
 
 def is_child_of_rank() -> bool:
     """Whether this process must not join. A worker may, in the place of a rank that has not."""
     parent = _parent_rank()
-    return parent is not None and (parent[1] or not _is_worker(parent[0]))
+    return parent is not None and (parent.has_joined or not _is_worker(parent))
 
 
 def is_separate_script() -> bool:
     parent = _parent_rank()
-    if parent is None or _is_worker(parent[0]):
+    if parent is None or _is_worker(parent):
         return False
-    if not parent[1] and detect(os.environ).size > 1:
+    if not parent.has_joined and detect(os.environ).size > 1:
         _warn_of_running_alone()
     return True
 
@@ -57,24 +67,31 @@ def _warn_of_running_alone() -> None:
     )
 
 
-def _parent_rank() -> tuple[int, bool] | None:
-    """The id of the rank's own process, and whether it had joined, unless this is that process."""
-    match (read_variable(MARK_VARIABLE) or "").split(" ", 2):
-        case [pid, state, identity] if pid.isdecimal() and int(pid) != os.getpid():
+def _parent_rank() -> _Rank | None:
+    """The rank's own process, unless this is that process."""
+    match (read_variable(MARK_VARIABLE) or "").split(" ", 3):
+        case [pid, state, family, identity] if pid.isdecimal() and int(pid) != os.getpid():
             if identity == _identity(detect(os.environ)):
-                return int(pid), state == "joined"
+                return _Rank(int(pid), state == "joined", family)
     return None
 
 
-def _is_worker(rank_pid: int) -> bool:
-    if JOB.rank_pid == rank_pid:  # Inherited through a fork.
+def _is_worker(rank: _Rank) -> bool:
+    if JOB.rank_pid == rank.pid:  # Inherited through a fork.
         return True
     if (multiprocessing := sys.modules.get("multiprocessing")) is None:
         return False
-    if parent := multiprocessing.parent_process():
-        return bool(parent.pid == rank_pid)
-    # While a spawned worker imports the main module, it does not know its parent yet.
-    return bool(getattr(multiprocessing.current_process(), "_inheriting", False))
+    if getattr(multiprocessing.current_process(), "_inheriting", False):
+        return True  # A fork server that imports the main module has no key or parent yet.
+    parent = multiprocessing.parent_process()  # It serves if the script has changed the key.
+    return _family() == rank.family or bool(parent and parent.pid == rank.pid)
+
+
+def _family() -> str:
+    """Equal in a process and its workers, at any depth: `multiprocessing` hands its key down."""
+    import multiprocessing
+
+    return hashlib.sha256(multiprocessing.current_process().authkey).hexdigest()[:16]
 
 
 def _identity(launch: Launch) -> str:

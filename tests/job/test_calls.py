@@ -41,6 +41,7 @@ def test_a_rank_of_a_nested_job_on_the_same_port_is_no_child(monkeypatch):
     monkeypatch.setattr(children.JOB, "rank_pid", None)
     with monkeypatch.context() as parent:
         parent.setattr(children.os, "getpid", lambda: 1)
+        parent.setattr(children, "_family", lambda: "another")
         children.mark_as_rank(has_joined=True)
     children.JOB.rank_pid = None
     assert pa.get_world_size() == 1

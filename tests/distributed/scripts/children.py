@@ -28,6 +28,11 @@ def as_worker():
         return SIZE_ON_IMPORT, pa.get_world_size(), "child process" in str(error)
 
 
+def with_own_worker():
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply(as_worker) == (2, 2, True)
+
+
 def code_of_fork(ending):
     if (child := os.fork()) == 0:
         ending()
@@ -44,6 +49,9 @@ def start_children(run):
     for method in ("fork", "spawn"):
         with multiprocessing.get_context(method).Pool(1) as pool:
             assert pool.apply(as_worker) == (2, 2, True)
+    middle = multiprocessing.get_context("spawn").Process(target=with_own_worker)
+    middle.start(), middle.join()
+    assert middle.exitcode == 0
     fork = multiprocessing.get_context("fork")
     for _ in range(10):  # The signal may come before the child has run at all.
         sleeper = fork.Process(target=time.sleep, args=[600])
