@@ -138,6 +138,8 @@ class TorchCollectives(Collectives):
     _host: Any = None
     _default: Any = None
     _joined_for: tuple[str | None, str, int] | None = None
+    _subgroups: tuple[Any, ...] = ()
+    _timeout: float | None = None
 
     def join(self, rendezvous: Rendezvous, row: DeviceSpec | None, index: int) -> None:
         assert row is not None
@@ -166,18 +168,31 @@ class TorchCollectives(Collectives):
     def adopt(self, row: DeviceSpec | None, index: int, timeout: float) -> None:
         self._host = dist.new_group(backend=_HOST_ENGINE, timeout=timedelta(seconds=timeout))
         self._default, self.on_device = dist.group.WORLD, None
+        self._subgroups, self._timeout = (), timeout
         if row is None or row.collectives in (None, _HOST_ENGINE):
             return
         if str(row.collectives) in str(dist.get_backend_config()):
             self.on_device = _OnDevice(row.native(index))
 
     def set_timeout(self, timeout: float) -> None:
+        self._timeout = timeout
         if self._joined_for is None:  # The default group is not ours.
             self._host.set_timeout(timedelta(seconds=timeout))
-            return
+        own = [self._default] if self._joined_for else []
+        self._apply_timeout([*own, *self._subgroups], timeout)
+
+    def share_timeout(self, groups: Sequence[Any]) -> None:
+        """Give a mesh's groups the job's timeout, now and when it changes. torch gives its own."""
+        new = [group for group in groups if group is not self._default]
+        self._subgroups += tuple(new)
+        if self._timeout is not None:
+            self._apply_timeout(new, self._timeout)
+
+    def _apply_timeout(self, groups: Sequence[Any], timeout: float) -> None:
         engine = str(dist.get_backend())
         try:
-            self._default.set_timeout(_timeout_of(engine, timeout))
+            for group in groups:
+                group.set_timeout(_timeout_of(engine, timeout))
         except RuntimeError as error:
             logging.getLogger("polyaccel").warning(
                 "%s keeps the timeout that it joined with (%s). Set POLYACCEL_TIMEOUT.",
@@ -206,6 +221,7 @@ class TorchCollectives(Collectives):
 
     def leave(self) -> None:
         self._host = self._default = self.on_device = self._joined_for = None
+        self._subgroups, self._timeout = (), None
         if dist.is_initialized():
             dist.destroy_process_group()
 
