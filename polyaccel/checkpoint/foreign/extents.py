@@ -230,6 +230,8 @@ class ExtentTensor(ForeignTensor):
 
     def checks(self, region: Region | None) -> Iterable[Check]:
         _, _, start, length = self._locate(region)
+        if region is not None:
+            self.extent.file.blob.expect_shards()
         return [self.extent.check(start, length)]
 
     def read(self, region: Region | None = None) -> Array:
