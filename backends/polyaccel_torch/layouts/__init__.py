@@ -16,6 +16,7 @@ from polyaccel.plugin.layouts import AXES, Layouts, Options, Setup
 from polyaccel_keras import keras_parallelizer
 from polyaccel_torch import split_by_hand
 from polyaccel_torch.attachments import finish_initialising
+from polyaccel_torch.collectives import COLLECTIVES
 from polyaccel_torch.shards import is_dtensor
 from polyaccel_torch.stateful import ModuleState
 
@@ -35,7 +36,9 @@ class TorchLayouts(Layouts):
                 "collectives pass through the host. Give each rank a device of its own, or set "
                 "POLYACCEL_PARALLEL=replicate."
             )
-        return init_device_mesh(setup.device.type, tuple(setup.layout), mesh_dim_names=AXES)
+        mesh = init_device_mesh(setup.device.type, tuple(setup.layout), mesh_dim_names=AXES)
+        COLLECTIVES.share_timeout(mesh.get_all_groups())
+        return mesh
 
     def parallelize(self, model: Any, setup: Setup, options: Options) -> Any:
         if for_keras := keras_parallelizer(model):

@@ -66,6 +66,9 @@ def register_collectives(name: str, memory: Memory) -> None:
         def getGroupName(self) -> str:
             return self._name
 
+        def set_timeout(self, timeout: timedelta) -> None:
+            self.gloo.set_timeout(timeout)
+
         def barrier(self, *args: Any, **kwargs: Any) -> Any:
             self.gloo.barrier().wait()
             return _finished([])
