@@ -20,6 +20,11 @@ from polyaccel_torch import private
 AVERAGERS: WeakKeyDictionary[torch.nn.Module, HostAverager] = WeakKeyDictionary()
 
 
+def _can_thaw(parameter: torch.Tensor) -> bool:
+    is_ordinary = type(parameter) is torch.nn.Parameter and not parameter.is_inference()
+    return is_ordinary and parameter.is_floating_point()
+
+
 class HostAverager:
     """Averages a model's gradients through the host at the end of each backward pass."""
 
@@ -38,11 +43,13 @@ class HostAverager:
                 host = tensor.detach().cpu().contiguous()
                 dist.broadcast(host.view(-1).view(torch.uint8), 0)
                 tensor.copy_(host)
-        self._parameters = [p for p in model.parameters() if p.requires_grad]
+        self._parameters = [p for p in model.parameters() if p.requires_grad or _can_thaw(p)]
         self._enabled = True
         self._queued_for = -1
         for parameter in self._parameters:
-            parameter.register_post_accumulate_grad_hook(self._on_gradient)
+            is_trained = parameter.requires_grad  # A frozen one takes no hook, but keeps one.
+            parameter.requires_grad_().register_post_accumulate_grad_hook(self._on_gradient)
+            parameter.requires_grad_(is_trained)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -60,7 +67,7 @@ class HostAverager:
 
     @torch.no_grad()
     def _average(self) -> None:
-        parameters = self._parameters
+        parameters = [p for p in self._parameters if p.requires_grad]
         grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
         has_grad = torch.tensor([p.grad is not None for p in parameters], dtype=torch.float32)
         # Joined on the device, so that a lazy one runs its graph once and not for each tensor.

@@ -13,9 +13,18 @@ from polyaccel.plugin import errors
 from polyaccel.plugin.layouts import Options, Setup
 from polyaccel_torch import private
 from polyaccel_torch.averaging import AVERAGERS, HostAverager
+from polyaccel_torch.layouts import (
+    additions,
+    plans,
+    recording,
+    replicated,
+    sharding,
+    syncing,
+    unfilled,
+)
 from polyaccel_torch.layouts import blocks as blocking
-from polyaccel_torch.layouts import plans, recording, replicated, sharding, syncing, unfilled
 from polyaccel_torch.layouts.entries import Entry, Replaced, find_entries, reaches_device
+from polyaccel_torch.layouts.guarded import is_plain
 from polyaccel_torch.layouts.optimizers import follow_parameters
 from polyaccel_torch.shards import is_dtensor
 
@@ -67,6 +76,8 @@ def arrange(model: Any, setup: Setup, options: Options) -> None:
         plans.settle_gradients(model)
     if layout.tensor > 1:
         _share_generators(setup)
+    if setup.ranks > 1:
+        additions.watch(model, is_split=layout.splits_model)
     vars(model)[_ARRANGED] = syncing.NotCopied()
 
 
@@ -158,8 +169,7 @@ def _check_entry(entry: Entry, setup: Setup) -> None:
             f"{entry.name} is sharded already. Use either parallelize, or torch's own calls on "
             "get_mesh()."
         )
-    is_plain = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout is torch.strided
-    if entry.is_parameter and setup.layout.splits_model and not is_plain:
+    if entry.is_parameter and setup.layout.splits_model and not is_plain(tensor):
         raise errors.UnsupportedError(
             f"{entry.name} is a {type(tensor).__name__} with layout {tensor.layout}, and only "
             "ordinary dense parameters can be split. Set POLYACCEL_PARALLEL=replicate."

@@ -5,12 +5,11 @@ Running those ops later, one tensor at a time, initialises a model as its own co
 
 from __future__ import annotations
 
+import gc
 import inspect
 import math
-import threading
-import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,11 +20,11 @@ from torch.overrides import TorchFunctionMode
 
 from polyaccel_torch import private
 from polyaccel_torch.layouts.entries import can_be_nan
+from polyaccel_torch.layouts.guarded import THREAD, EmptyParameter, is_plain
 
 _KEY = "polyaccel_history"
 _OVERWRITES = {"bernoulli_", "copy_", "fill_", "normal_", "random_", "uniform_", "zero_"}
 _ALLOCATES = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
-_thread = threading.local()
 
 
 @dataclass(eq=False)
@@ -97,13 +96,9 @@ def _tensors_in(tree: Any) -> list[torch.Tensor]:
     return found
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
-    return type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout is torch.strided
-
-
 def _history_of(tensor: torch.Tensor) -> _History | None:
     # torch keeps a storage's Python object, with its attributes, for as long as the storage.
-    return vars(tensor.untyped_storage()).get(_KEY) if _is_plain(tensor) else None
+    return vars(tensor.untyped_storage()).get(_KEY) if is_plain(tensor) else None
 
 
 class _Tape(private.TorchDispatchMode):
@@ -113,7 +108,6 @@ class _Tape(private.TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.count = 0
         self.skipped: list[_Step] = []  # The random ops that drew nothing, being on meta.
-        self.parameters: list[weakref.ref[nn.Parameter]] = []
         self.state, self.seed = torch.get_rng_state(), 0
 
     def record(self, tensor: torch.Tensor, is_new: bool = False) -> Record:
@@ -143,7 +137,7 @@ class _Tape(private.TorchDispatchMode):
         inputs = _tensors_in((args, kwargs))
         if name == "lift_fresh":  # torch.tensor(...), whose values come from no op.
             return torch.clone(args[0]) if args[0].is_meta else self._constant(args[0])
-        if op.is_view or torch.Tag.inplace_view in op.tags or not all(map(_is_plain, inputs)):
+        if op.is_view or torch.Tag.inplace_view in op.tags or not all(map(is_plain, inputs)):
             return op(*args, **kwargs)
         is_random = torch.Tag.nondeterministic_seeded in op.tags
         before = torch.get_rng_state() if is_random else None
@@ -153,7 +147,7 @@ class _Tape(private.TorchDispatchMode):
         outputs = _tensors_in(result)
         known = [tensor.untyped_storage() for tensor in inputs]
         for output in outputs:
-            is_new = _is_plain(output) and all(output.untyped_storage() is not s for s in known)
+            is_new = is_plain(output) and all(output.untyped_storage() is not s for s in known)
             step.made.append(made := self.record(output, is_new=True) if is_new else None)
             if made:
                 made.history.steps.append(step)
@@ -172,25 +166,25 @@ class _Tape(private.TorchDispatchMode):
         return tensor
 
     def on_register(self, module: nn.Module, name: str, parameter: nn.Parameter) -> None:
-        if getattr(_thread, "tape", None) is not self or not _history_of(parameter):
+        if getattr(THREAD, "tape", None) is not self or not _history_of(parameter):
             return
         if not parameter.is_meta:
             # In place, since the module's code may hold the parameter, or tie it.
             empty = nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
             vars(empty).update(vars(parameter))
-            try:
+            with suppress(RuntimeError):  # A view of it is in use, so it keeps its memory.
                 torch.utils.swap_tensors(parameter, empty)
-            except RuntimeError:  # A view of it is in use, so it keeps its memory.
-                return
-        self.parameters.append(weakref.ref(parameter))
 
     def close(self) -> None:
-        for parameter in (each() for each in self.parameters):
-            if parameter is not None and (history := _history_of(parameter)):
-                history.version = private.version(parameter)
+        made_any = False
+        # No hook sees the parameters of a layer that is copied, as TransformerEncoder's are.
+        for parameter in [each for each in gc.get_objects() if type(each) is nn.Parameter]:
+            if parameter.is_meta and (history := _history_of(parameter)) and history.tape is self:
+                history.version, made_any = private.version(parameter), True
+                parameter.__class__ = EmptyParameter
         # The skipped draws get the generator as it is now, and later draws get another stream.
         self.state = torch.get_rng_state()
-        if self.skipped or self.parameters:
+        if self.skipped or made_any:
             self.seed = int(torch.randint(2**31, (), device="cpu"))
             torch.default_generator.manual_seed(self.seed)
 
@@ -221,15 +215,15 @@ class _MetaAware(TorchFunctionMode):
 
 @contextmanager
 def empty_parameters() -> Iterator[None]:
-    if getattr(_thread, "tape", None):
+    if getattr(THREAD, "tape", None):
         yield
         return
-    tape = _thread.tape = _Tape()
+    tape = THREAD.tape = _Tape()
     try:
         with register_module_parameter_registration_hook(tape.on_register), _MetaAware(tape), tape:
             yield
     finally:
-        _thread.tape = None
+        THREAD.tape = None
         tape.close()
 
 

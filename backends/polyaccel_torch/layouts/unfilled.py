@@ -20,6 +20,12 @@ from polyaccel_torch.layouts.entries import Entry, can_be_nan, from_rank_0, loca
 
 # Takes records, and whether they are the whole model's; gives each one's values, or None.
 Replay = Callable[[Sequence[Any], bool], Iterator[torch.Tensor | None]]
+_NAN, _NUMBER = "NaN", "number"
+
+
+def _holds(tensor: torch.Tensor) -> set[str]:
+    is_nan = tensor != tensor
+    return {what for what, found in ((_NAN, is_nan.any()), (_NUMBER, ~is_nan.all())) if found}
 
 
 class _Unfilled:
@@ -41,12 +47,19 @@ class _Unfilled:
     def finish(self) -> None:
         if not self._hooks:
             return
-        firsts = [local_of(entry.get()).reshape(-1)[:1].cpu() for entry, _ in self._waiting]
-        blank = [bool((first != first).any()) for first in firsts]
+        ranks = [[_holds(local_of(entry.get())) for entry, _ in self._waiting]]
         # One replica may run alone once it is loaded, but a shard may be empty.
-        if self._setup.layout.splits_model or any(blank):
-            ranks = self._setup.core.all_gather_object(blank)
-            blank = [any(column) for column in zip(*ranks, strict=True)]
+        if self._setup.layout.splits_model or any(_NAN in held for held in ranks[0]):
+            ranks = self._setup.core.all_gather_object(ranks[0])
+        holds = [set().union(*column) for column in zip(*ranks, strict=True)]
+        for (entry, _), held in zip(self._waiting, holds, strict=True):
+            if len(held) > 1:
+                raise errors.InvalidValueError(
+                    f"{entry.name} has values in some places, and NaN in others. It was filled "
+                    "only in part, or on some ranks, or from a checkpoint that has NaN. To "
+                    "change a part of it, do so inside polyaccel.empty_parameters()."
+                )
+        blank = [_NAN in held for held in holds]
         wanted = [each for each, is_blank in zip(self._waiting, blank, strict=True) if is_blank]
         if wanted and (names := self._initialise(wanted, whole_model=all(blank))):
             more = f" and {len(names) - 3} more" if len(names) > 3 else ""

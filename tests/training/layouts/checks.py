@@ -169,6 +169,60 @@ def layers_may_be_unfrozen_later_and_changed_in_place():
 
 
 @case(2, "replicate")
+def the_host_averages_layers_that_are_unfrozen_later():
+    from polyaccel_torch.averaging import HostAverager
+
+    model = nn.Linear(1, 1).requires_grad_(False)
+    HostAverager(model)
+    assert not model.weight.requires_grad
+    model.requires_grad_()(torch.tensor([float(pa.get_rank())])).backward()
+    assert model.weight.grad.item() == 0.5
+
+
+@case(2, "shard")
+def a_rank_may_have_no_part_of_the_model():
+    def build():
+        torch.manual_seed(0)
+        return nn.Linear(4, 1)
+
+    model = pa.parallelize(build())
+    state = {"model": model, "optimizer": optimizer_of(model)}
+    train(model, square_loss, ROWS[:12], state["optimizer"])
+    pa.save_checkpoint(folder("one-row"), state)
+    model = pa.parallelize(build())
+    state = {"model": model, "optimizer": optimizer_of(model)}
+    assert pa.resume(folder("one-row"), state)
+    train(model, square_loss, ROWS[12:], state["optimizer"])
+    wanted = train_alone(build(), square_loss, ROWS)
+    del wanted.norms[0]
+    assert_same_weights(model, wanted)
+
+
+@case(2, "replicate", "shard")
+def a_layer_that_is_added_later_gets_a_warning():
+    model, other = pa.parallelize(Net()), pa.parallelize(Net())
+    with TestCase().assertNoLogs("polyaccel"):
+        train(model, square_loss, ROWS)
+        model.layers[0].dropout, model.head.weight = nn.Identity(), model.head.weight
+    with TestCase().assertLogs("polyaccel") as logs:
+        model.head, other.extra = nn.Linear(4, 2), nn.Parameter(torch.ones(2))
+    assert "Net.head was set after parallelize" in logs.output[0]
+    assert "Net.extra was set after parallelize" in logs.output[1]
+
+
+@case(2, "shard")
+def the_groups_of_a_mesh_have_the_jobs_timeout():
+    def seconds():
+        groups = pa.get_mesh().get_all_groups()
+        engines = [group._get_backend(torch.device("cpu")) for group in groups]
+        return [engine.options._timeout.total_seconds() for engine in engines]
+
+    assert seconds() == pytest.approx([200] * 3, abs=5)
+    pa.init_distributed(timeout=300)
+    assert seconds() == pytest.approx([300] * 3, abs=5)
+
+
+@case(2, "replicate")
 def a_replica_averages_through_any_method_and_its_copy_is_its_own():
     def loss_of(model, rows):
         return model.layers[1](rows).square().mean()

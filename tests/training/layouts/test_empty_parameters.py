@@ -96,3 +96,41 @@ def test_values_that_are_unknown_are_refused(fault):
     pa.parallelize(model.half() if fault == "cast outside" else model)
     with pytest.raises(InvalidValueError, match=r"^weight.* no values"):
         model(torch.ones(2))
+
+
+WRITES = {
+    "in place": nn.init.zeros_,
+    "through data": lambda weight: weight.data.normal_(),
+    "skipped on meta": nn.init.trunc_normal_,
+    "both": lambda weight: nn.init.orthogonal_(weight.data),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_no_write_after_the_block_is_lost_silently(write):
+    with pa.empty_parameters():
+        model = nn.Sequential(nn.Linear(2, 2))
+        model.append(copy.deepcopy(model[0]))
+    copy.deepcopy(model), repr(model[0].bias), model.state_dict(), model.float()  # Only reads.
+    for layer in model:
+        WRITES[write](layer.weight)
+    with pytest.raises(InvalidValueError, match=r"^0.weight, 1.weight have no values"):
+        pa.parallelize(model)(torch.ones(2))
+
+
+def test_a_parameter_that_was_filled_in_part_is_refused():
+    with pa.empty_parameters():
+        model = nn.Embedding(3, 2)
+    pa.parallelize(model).weight.data[1].zero_()
+    with pytest.raises(InvalidValueError, match="filled only in part"):
+        model(torch.tensor([1]))
+
+
+def test_a_model_that_is_loaded_without_parallelize_has_ordinary_parameters(tmp_path):
+    saved = nn.Linear(2, 2)
+    pa.save_checkpoint(tmp_path, {"model": saved})
+    with pa.empty_parameters():
+        model = nn.Linear(2, 2)
+    pa.load_checkpoint(tmp_path, into={"model": model})
+    assert torch.equal(model.weight.data, saved.weight)
+    assert type(model.weight) is nn.Parameter

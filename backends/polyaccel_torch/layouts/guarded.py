@@ -1,0 +1,58 @@
+"""The class of a parameter from the end of `empty_parameters` until it has memory.
+
+A parameter's version shows that it was written since its initialisation was noted. This class
+also counts the two kinds of write that torch does not, and which would otherwise be lost.
+"""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from typing import Any
+
+import torch
+from torch import nn
+from torch.autograd.graph import increment_version
+
+THREAD = threading.local()  # Its `tape` notes the ops, inside `empty_parameters`.
+_DATA: Any = torch.Tensor.data
+_IS_META: Any = torch.Tensor.is_meta
+
+
+def _is_asked_by(module: object) -> bool:
+    """Whether the code that called the caller is in `module`."""
+    frame = inspect.currentframe()
+    for _ in range(2):
+        frame = frame and frame.f_back
+    return frame is not None and frame.f_globals is vars(module)
+
+
+class EmptyParameter(nn.Parameter):
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return nn.Parameter(*args, **kwargs)  # A copy has no noted initialisation to guard.
+
+    @property
+    def is_meta(self) -> bool:  # type: ignore[override]
+        if not _IS_META.__get__(self):
+            self.__class__ = nn.Parameter  # type: ignore[assignment]
+            return False
+        if _is_asked_by(nn.init):  # trunc_normal_ and orthogonal_ ask this, and then do nothing.
+            increment_version(self)
+        return True
+
+    @property
+    def data(self) -> Any:
+        # What it gives has a version of its own, so to take it must count as a write.
+        if self.is_meta and not getattr(THREAD, "tape", None) and not _is_asked_by(nn.parameter):
+            increment_version(self)
+        return _DATA.__get__(self)
+
+    @data.setter
+    def data(self, values: Any) -> None:
+        _DATA.__set__(self, values)
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether it is an ordinary dense tensor or parameter."""
+    ordinary = (torch.Tensor, nn.Parameter, EmptyParameter)
+    return type(tensor) in ordinary and tensor.layout is torch.strided
