@@ -15,13 +15,15 @@ from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defin
 from polyaccel.plugin import Array, DType, errors
 from polyaccel.plugin.state import Assembly, Held, Read, Region, Shard, State, Stateful
 from polyaccel_keras import keras_adapter
+from polyaccel_torch.shards import is_dtensor
 from polyaccel_torch.stateful import parts
 from polyaccel_torch.stateful.models import ModuleState
 from polyaccel_torch.stateful.optimizers import OptimizerState, ZeroState
-from polyaccel_torch.stateful.parts import PLAIN, is_dtensor
+from polyaccel_torch.stateful.parts import PLAIN
 from polyaccel_torch.tensors import TENSORS, as_tensor, numpy_dtype
 from polyaccel_torch.upload import load_into
 
+_QUICK_TO_COPY = 1 << 14  # In bytes. A copy of so few is quicker than an alias.
 _numbers = count(1)
 
 
@@ -40,6 +42,8 @@ def _own_region(tensor: Any) -> Region | None:
 
 def _wrap(array: Array) -> torch.Tensor:
     """A tensor over the array's memory, which is only read if the array is read-only."""
+    if array.nbytes <= _QUICK_TO_COPY and not array.flags.writeable:
+        return as_tensor(array.copy())
     size = array.itemsize
     if not array.size or not array.flags.aligned or any(s < 0 or s % size for s in array.strides):
         array = np.array(array, order="C")

@@ -79,7 +79,9 @@ class ModuleState(Stateful):
         return [key for key in self._state if not frozen.isdisjoint((key, *prefixes(key)))]
 
     def rename(self, key: str) -> str:
-        bare = key if key in self._state else without_wrappers(key)
+        if key in self._state:
+            return key
+        bare = without_wrappers(key)
         while bare not in self._state and bare.startswith("module."):
             bare = bare.removeprefix("module.")
         return bare if bare in self._state else key
@@ -96,7 +98,7 @@ class ModuleState(Stateful):
         }
         template = template | loose if loose else template
         # Files from before batch norms counted their batches load in torch, which keeps the count.
-        counters = {key for key in template if key.rpartition(".")[2] == "num_batches_tracked"}
+        counters = {key for key in template if f".{key}".endswith(".num_batches_tracked")}
         if counters and counters.isdisjoint(context.saved()):
             template = {key: value for key, value in template.items() if key not in counters}
         self._to_call = self._by_owner(live)
@@ -105,7 +107,8 @@ class ModuleState(Stateful):
         return template
 
     def _live(self) -> set[int]:
-        stores = chain.from_iterable(map(private.parameters_and_buffers, self._module.modules()))
+        modules = self._names.modules.values()
+        stores = chain.from_iterable(map(private.parameters_and_buffers, modules))
         return {id(tensor) for store in stores for tensor in store.values()}
 
     def _with_memory(self, context: Context) -> dict[str, Any]:

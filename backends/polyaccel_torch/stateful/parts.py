@@ -18,15 +18,9 @@ from polyaccel_torch.tensors import as_tensor
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 _BY_ROWS = (torch.sparse_csr, torch.sparse_bsr)
 _COMPRESSED = {str(layout): layout for layout in (*_BY_ROWS, torch.sparse_csc, torch.sparse_bsc)}
+_SPARSE = {layout: str(layout) for layout in (torch.sparse_coo, *_COMPRESSED.values())}
 _QUANTIZED = ("torch.qint8", "torch.quint8", "torch.qint32")
 _TYPE = "__type__"
-
-
-def is_dtensor(tensor: Any) -> bool:
-    if type(tensor) in PLAIN:
-        return False
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
 
 
 def _is_wrapper(cls: type) -> bool:
@@ -41,8 +35,7 @@ def kind_of(tensor: torch.Tensor) -> str | None:
         return "torch.subclass"
     if tensor.is_quantized:
         return "torch.quantized"
-    layout = tensor.layout
-    return str(layout) if layout is torch.sparse_coo or layout in _COMPRESSED.values() else None
+    return _SPARSE.get(tensor.layout)
 
 
 def is_dense(value: Any) -> bool:

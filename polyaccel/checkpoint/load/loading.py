@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -12,9 +11,9 @@ from typing import Any, SupportsIndex
 
 from polyaccel.checkpoint.find.attempts import open_and_verify
 from polyaccel.checkpoint.find.opening import check_step, explained_if_changed, find_latest_step
-from polyaccel.checkpoint.format.source import Request, Source, entries, named_leaves
+from polyaccel.checkpoint.format.source import Source, entries, named_leaves
 from polyaccel.checkpoint.load.mapping import KeyMapping, apply_mapping
-from polyaccel.checkpoint.load.matching.filling import Reads
+from polyaccel.checkpoint.load.matching.filling import Reads, request_bytes
 from polyaccel.checkpoint.load.matching.matcher import Matcher, Undoable
 from polyaccel.checkpoint.load.matching.report import Report, check_patterns
 from polyaccel.checkpoint.load.updating import check_updatable, update
@@ -36,13 +35,6 @@ class _Options:
     cast: bool = False
     allow_missing: Sequence[str] = ()
     in_place: bool = False
-
-
-def _nbytes(request: Request) -> int:
-    tensor, region = request
-    if region is None:
-        return tensor.nbytes
-    return math.prod(axis.stop - axis.start for axis in region) * tensor.dtype.itemsize
 
 
 class _Load:
@@ -71,7 +63,7 @@ class _Load:
         # A full load verifies even an unused random state, to notice all damage.
         rng = randomness.requests(source, self._team) if whole or options.restore_rng else []
         # Each byte is verified, and then copied.
-        total = 2 * sum(map(_nbytes, chain(reads.requests(), rng)))
+        total = 2 * (reads.nbytes() + sum(map(request_bytes, rng)))
         bar = progress_bar("Loading", total, enabled=self._team.rank == 0)
         reads.advance = self._stack.enter_context(bar)
         source.verify_with(chain(reads.requests(), rng), reads.advance)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +23,9 @@ from polyaccel.registry import table
 
 Build = Callable[[], Any]
 
+_WORTH_BORROWING = 1 << 12  # In bytes. A loan of less costs more than the copy that it saves.
+_NUMBERS = (int, float, complex, np.number, np.bool_)
+
 
 class Misfit(Exception):
     """What was saved does not fit a template's tensor. The message says how."""
@@ -30,6 +34,13 @@ class Misfit(Exception):
 class _Check(NamedTuple):
     problem: str
     holds: Callable[[], bool]
+
+
+def request_bytes(request: Request) -> int:
+    tensor, region = request
+    if region is None:
+        return tensor.nbytes
+    return math.prod(axis.stop - axis.start for axis in region) * tensor.dtype.itemsize
 
 
 def _converts_exactly(values: Array, dtype: DType) -> bool:
@@ -94,7 +105,11 @@ class _Fill(_Reader):
     def __call__(self) -> Any:
         if id(self) in self.reads.replaced:
             return call_borrowing(self.state.restore, self.tensor, self.read)
-        if id(self) not in self.reads.repeats:
+        if id(self) in self.reads.repeats:
+            return self.tensor
+        if self.saved.nbytes < _WORTH_BORROWING:
+            self.state.fill(self.tensor, self.read)
+        else:
             call_borrowing(self.state.fill, self.tensor, self.read)
         return self.tensor
 
@@ -129,12 +144,16 @@ class Reads:
         yield from (saved.request() for saved in self._whole)
         yield from self._regions
 
+    def nbytes(self) -> int:
+        """The size of all that is read."""
+        return sum(saved.nbytes for saved in self._whole) + sum(map(request_bytes, self._regions))
+
     def fit(self, kind: Tensor, like: Any, dtype: DType | None, saved: Any, name: str) -> _Reader:
         """Check that `saved` fits the template, and return its reader."""
         own, shape = kind.state.describe(like)
         dtype = own if dtype is None else dtype
         regions = None
-        if isinstance(saved, int | float | complex | np.number | np.bool_):
+        if isinstance(saved, _NUMBERS):
             saved = ArrayTensor(np.asarray(saved))
             if saved.dtype.hasobject:
                 raise Misfit("was saved as an integer that is too large for a tensor")
