@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import ChainMap, deque
 from collections.abc import Mapping, MutableMapping, MutableSequence
 from contextlib import suppress
 from typing import Any
@@ -74,7 +74,7 @@ def update(old: Any, new: Any, seen: set[int] | None = None) -> Any:
         key: update(olds[key], child, seen) if key in olds else child
         for key, child in zip(after.keys, after.children, strict=True)
     }
-    if isinstance(old, MutableMapping):
+    if isinstance(old, MutableMapping) and not isinstance(old, ChainMap):  # A record of its maps.
         for key in olds.keys() - news.keys():
             del old[key]
         for key, value in news.items():

@@ -2,7 +2,7 @@
 
 import argparse
 import dataclasses
-from collections import deque, namedtuple
+from collections import ChainMap, deque, namedtuple
 
 import numpy as np
 import pytest
@@ -36,6 +36,7 @@ def job(n):
         "losses": [0.5] * n,
         "recent": deque(range(n), 2),
         "seen": set(range(n)),
+        "options": ChainMap({"lr": n}, {"decay": n}),
         "progress": Progress(n),
         "args": argparse.Namespace(lr=n),
         "pair": (n, [n]),

@@ -370,9 +370,30 @@ def test_non_persistent_buffers_are_never_left_as_garbage_in_silence(tmp_path, c
     assert "non-persistent buffers, such as table" in caplog.text
 
 
+@dataclasses.dataclass
+class Window:
+    length: int
+
+
 class Projector:
     def __init__(self):
         self.basis, self.phase, self.dtype = torch.randn(2), Phase.LATE, torch.bfloat16
+
+
+def test_a_helper_keeps_its_functions_records_and_stateful_objects(tmp_path):
+    def make(n):
+        helper = Projector()
+        helper.curve, helper.window = torch.cos, Window(n)
+        helper.draws, helper.layer = torch.Generator().manual_seed(n), nn.Linear(1, 1)
+        return Replay([helper])
+
+    saved, fresh = make(1), make(2)
+    layer = fresh.rows[0].layer
+    save_checkpoint(tmp_path, saved)
+    (loaded,) = load_checkpoint(tmp_path, into=fresh).rows
+    assert (loaded.curve, loaded.window, loaded.layer) == (torch.cos, Window(1), layer)
+    assert (loaded.draws.initial_seed(), loaded.phase) == (1, Phase.LATE)
+    assert_equal([loaded.basis, layer.weight], [saved.rows[0].basis, saved.rows[0].layer.weight])
 
 
 def test_only_helpers_of_the_owners_own_package_are_saved_and_made(tmp_path):

@@ -127,10 +127,14 @@ class Matcher(TensorMatcher):
     def _present(
         self, template: Any, kind: Kind | None, saved: Any, name: str, mode: Mode
     ) -> Build:
-        if type(saved) is Placeholder or kind_saved(saved) == helpers.HELPER:
+        if type(saved) is Placeholder:
             return self.as_saved(saved, name, mode)
         if type(template) is Loose:
             return self.match(template.hint, saved, name, Mode.LOOSE)
+        if kind_saved(saved) == helpers.HELPER:
+            if self._owners:
+                return self._helper(template, saved, name)
+            return self.as_saved(saved, name, mode)
         if isinstance(kind, Tensor) or type(template) in (Held, Like):
             return self.tensor(template, saved, name, mode)
         if isinstance(kind, Adapted):
@@ -186,6 +190,13 @@ class Matcher(TensorMatcher):
 
         self.undoable.append(Undoable(rebuild, made.clear))
         return made.pop
+
+    def _helper(self, template: Any, saved: Any, name: str) -> Build:
+        """A new helper. One of its class supplies what is not saved: functions, and classes."""
+        cls = helpers.check(saved, {p for o in self._owners for p in helpers.packages_of(o)})
+        own = dict(vars(template)) if type(template) is cls and kind_of(template) is None else None
+        contents = self.match(own, saved["contents"], name, Mode.LOOSE)
+        return lambda: helpers.put_together(cls, contents())
 
     def _stateful(self, owner: Any, adapter: Stateful, saved: Any, name: str, outer: Mode) -> Build:
         self.only_models &= adapter.is_model or outer is not Mode.USER
@@ -272,9 +283,7 @@ class Matcher(TensorMatcher):
         if kind == UNSAVED and mode is not Mode.USER:
             raise Misfit(f"was {saved.get('name')}, which is not saved, and there is none here")
         if kind == helpers.HELPER and self._owners:
-            cls = helpers.check(saved, {p for o in self._owners for p in helpers.packages_of(o)})
-            contents = self.as_saved(saved["contents"], name, Mode.LOOSE)
-            return lambda: helpers.put_together(cls, contents())
+            return self._helper(None, saved, name)
         for framework, state in state_parts() if kind else ():
             if saved[KIND].startswith(f"{framework.name}."):
                 return self.from_parts(state, None, saved, name, in_place=False)
