@@ -120,6 +120,10 @@ class Stateful(ABC):
         """Called on every rank before `state` is taken for a save. It may make collectives."""
         return None
 
+    def gathered(self) -> Any:
+        """For one that `gathers`: the state that the script has gathered on this rank, or None."""
+        return None
+
     def notes(self) -> Any:
         """Plain values that are saved beside the state, for a later load's `Context`."""
         return None

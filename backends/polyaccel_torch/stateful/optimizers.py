@@ -319,8 +319,17 @@ class ZeroState(OptimizerState):
         self._own = torch.optim.Optimizer.state_dict(optimizer) | {"state": {}}
 
     def before_save(self) -> None:
-        self._optimizer.consolidate_state_dict(0)
-        self._own = self._optimizer.state_dict() if self._optimizer.rank == 0 else {}
+        # On a shallow copy, or the optimizer would keep what it gathers, which soon is stale.
+        twin = object.__new__(type(self._optimizer))
+        vars(twin).update(vars(self._optimizer))
+        twin.consolidate_state_dict(0)
+        self._own = twin.state_dict() if twin.rank == 0 else {}
+
+    def gathered(self) -> Any:
+        try:
+            return self._optimizer.state_dict()
+        except RuntimeError:  # The script has not called `consolidate_state_dict`.
+            return None
 
     def _slot_templates(self, param: torch.Tensor, present: Any, saved: Mapping[Any, Any]) -> Any:
         if id(param) not in self._held:

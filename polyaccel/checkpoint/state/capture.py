@@ -175,12 +175,14 @@ class Capture:
         if adapter.gathers:
             if scope is self._own:
                 raise InvalidTypeError("it gathers its own state. Leave out PerRank")
-            if self._alone:
-                raise InvalidTypeError("it is spread over the ranks. Leave out alone=True")
             self._sampler.skip(path)
-        adapter.before_save()
+        if not (adapter.gathers and self._alone):
+            adapter.before_save()
+            state = adapter.state()
+        elif (state := adapter.gathered()) is None:
+            raise InvalidTypeError("it is spread over the ranks. Leave out alone=True")
         with self._object(owner):
-            encoded = self._encode(adapter.state(), path, scope)
+            encoded = self._encode(state, path, scope)
         self._note(adapter.notes(), path, scope)
         return encoded
 

@@ -116,9 +116,22 @@ def random_state(path):
 
 
 def zero_alone(path):
+    """The refusal after a joint save, and the slots that are saved once the script gathers them."""
+    state, refusal = job("zero", 0), None
+    step(state)
+    save_checkpoint(path / "joint", state)
     if RANK == 0:
-        save_checkpoint(path, ZERO, alone=True)
+        try:
+            save_checkpoint(path / "alone", state, alone=True)
+        except TypeError as error:
+            refusal = str(error)
+    step(state)
+    state["optimizer"].consolidate_state_dict()
+    if RANK == 0:
+        save_checkpoint(path / "alone", state, alone=True)
+        slots = load_checkpoint(path / "alone", alone=True)["optimizer"]["state"]
+        return [refusal, [float(each["step"]) for each in slots.values()]]
+    return None
 
 
-ZERO = job("zero", 0)
 run(zero_alone, chain, own_shards, differing, random_state)

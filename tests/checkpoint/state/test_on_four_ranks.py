@@ -43,5 +43,7 @@ def test_ranks_that_now_share_a_batch_draw_the_same_numbers(ranks):
     assert own[0][0] == own[1][0] != own[2][0] == own[3][0] and own[0][1] == 1
 
 
-def test_one_rank_cannot_save_zero_alone(ranks):
-    assert "optimizer: it is spread over the ranks" in ranks["zero_alone"][0]
+def test_one_rank_saves_zero_alone_only_once_the_script_has_gathered_it(ranks):
+    refusal, steps = ranks["zero_alone"][0]
+    assert "optimizer: it is spread over the ranks" in refusal
+    assert steps == [2] * 6
