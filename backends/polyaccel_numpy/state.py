@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from polyaccel.plugin import DType, errors
+from polyaccel.plugin import Array, DType, errors
 from polyaccel.plugin.state import Read, State
 from polyaccel_numpy.tensors import TENSORS
 
@@ -32,6 +32,12 @@ class NumpyState(State):
 
     def fill(self, tensor: Any, read: Read) -> None:
         tensor[...] = read()
+
+    def bytes_to_fill(self, tensor: Any) -> Array | None:
+        is_plain = type(tensor) is np.ndarray and tensor.dtype.isnative
+        if is_plain and tensor.flags.c_contiguous and tensor.flags.writeable:
+            return np.ravel(tensor).view(np.uint8)
+        return None
 
 
 STATE = NumpyState(TENSORS)

@@ -204,6 +204,14 @@ class TorchState(State):
             load_into(tensor.detach().to_local(), _wrap(read(region)))
         return None
 
+    def bytes_to_fill(self, tensor: Any) -> Array | None:
+        if type(tensor) not in PLAIN or not (tensor.is_cpu and tensor.is_contiguous()):
+            return None
+        if tensor.is_conj() or tensor.is_neg() or tensor.is_inference():
+            return None
+        torch.autograd.graph.increment_version(tensor)  # As `copy_` does, for autograd's checks.
+        return _alias(tensor.detach().view(-1).view(torch.uint8)).numpy()
+
     def write_file(self, file: BinaryIO, tree: object) -> None:
         from polyaccel_torch.files import write_file
 

@@ -269,6 +269,13 @@ class State(ABC):
         """Overwrite a mutable tensor with the saved values."""
         raise NotImplementedError
 
+    def bytes_to_fill(self, tensor: Any) -> Array | None:
+        """A contiguous host tensor's own memory, as flat bytes; None for any other tensor.
+
+        A load may then read a file straight into it, in place of `fill`.
+        """
+        return None
+
     def write_file(self, file: BinaryIO, tree: object) -> None:
         """Write NumPy arrays and plain values in the framework's own single-file format."""
         raise UnsupportedError("This framework has no single-file format to export to.")

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from polyaccel.checkpoint.progress import Advance
+from polyaccel.checkpoint.storage.base import Blob
 from polyaccel.plugin.state import KIND as KIND
 from polyaccel.plugin.state import Region, Stateful
 from polyaccel.plugin.tensors import Array, DType
@@ -65,6 +66,10 @@ class LazyTensor(ABC):
 
         The array may be a read-only view of the file, with any strides: the caller copies it.
         """
+
+    def place(self) -> tuple[Blob, int] | None:
+        """The file and the offset at which all the values lie, if as in a contiguous array."""
+        return None
 
 
 class ArrayTensor(LazyTensor):

@@ -24,6 +24,7 @@ from polyaccel.registry import table
 Build = Callable[[], Any]
 
 _WORTH_BORROWING = 1 << 12  # In bytes. A loan of less costs more than the copy that it saves.
+_WORTH_A_READ = 1 << 16
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 
 
@@ -109,9 +110,24 @@ class _Fill(_Reader):
             return self.tensor
         if self.saved.nbytes < _WORTH_BORROWING:
             self.state.fill(self.tensor, self.read)
-        else:
+        elif not self._read_directly():
             call_borrowing(self.state.fill, self.tensor, self.read)
         return self.tensor
+
+    def _read_directly(self) -> bool:
+        """Save a copy, where a file that is not mapped holds just the bytes of a host tensor."""
+        saved = self.saved
+        if saved.nbytes < _WORTH_A_READ or saved.dtype != self.dtype:
+            return False
+        place = saved.place()
+        if place is None or not place[0].always_copies:
+            return False
+        memory = self.state.bytes_to_fill(self.tensor)
+        if memory is None or memory.nbytes != saved.nbytes:
+            return False
+        place[0].read_into(place[1], memory.data)
+        self.reads.advance(memory.nbytes)
+        return True
 
 
 class Reads:
