@@ -158,7 +158,7 @@ def _flat_pieces(x: Tensor) -> Sequence[Tensor]:
     size = x.numel()
     if size <= _BUCKET and x.is_contiguous():
         return (x,)
-    return x.as_strided((size,), (1,)).split(_BUCKET)
+    return tuple(x.as_strided((size,), (1,)).split(_BUCKET))
 
 
 def _scale_16_bits(group: list[Tensor], norm: Tensor, limit: float) -> None:

@@ -29,7 +29,7 @@ def _has_torchs_step(optimizer: Any) -> bool:
         return False
     # torch wraps the `step` of each class in use, and a scheduler wraps the instance's.
     # A wrapper copies `__module__`, so only its globals say whose it is.
-    step = optimizer.step
+    step: Any = optimizer.step
     while step is not None:
         if not getattr(step, "__globals__", {}).get("__name__", "").startswith(_TORCHS_MODULES):
             return False

@@ -163,7 +163,11 @@ def _read_array(extent: Extent, stream: IO[bytes], name: str) -> object:
     end = start + math.prod(shape) * dtype.itemsize
     if valid_shape(shape) and end > extent.nbytes == extent.file.blob.size:
         raise extent.file.truncated(f"its header describes {end:,}")
-    if valid_shape(shape) and end + 6 < extent.nbytes and extent.view(end, 6) == b"\x93NUMPY":
+    if (
+        valid_shape(shape)
+        and end + 6 < extent.nbytes
+        and bytes(extent.view(end, 6)) == b"\x93NUMPY"
+    ):
         raise extent.file.unread(
             "it holds several arrays, one after another. Read them with numpy.load from an open "
             "file, and save them with numpy.savez."
