@@ -40,6 +40,7 @@ TORCH_NPU = """
             super().unscale_(optimizer)
 
     torch.npu.amp.GradScaler = GradScaler
+    del type(torch.npu).Stream  # The simulated one serves FSDP alone, and cannot carry copies.
     sys.modules["torch_npu.npu.utils"] = utils = types.ModuleType("torch_npu.npu.utils")
     utils.is_support_inf_nan = lambda: False  # An older chip, which needs that scaler.
 
