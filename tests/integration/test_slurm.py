@@ -7,6 +7,7 @@ import shutil
 import socket
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -104,6 +105,7 @@ def test_a_killed_rank_ends_the_step_although_srun_would_wait(slurm, tmp_path):
     assert done.returncode and "Rank 1 died" in done.stderr
 
 
+@pytest.mark.timeout(700)
 def test_the_manuals_recipe_saves_requeues_and_resumes(slurm, tmp_path):
     page = (ROOT / "docs" / "distributed.md").read_text().partition("### Slurm, with requeueing")[2]
     batch, script = re.findall(r"(?s)```\w+\n(.*?)```", page)[:2]
@@ -127,11 +129,14 @@ polyaccel.print_main("finished", flush=True)
     wait_until((tmp_path / "waiting").exists, 200)
     slurm("scancel", "--signal=USR1", f"{job}.0")
 
-    def is_pending():
-        return slurm("squeue", "-j", job, "-ho", "%T").stdout == "PENDING\n"
+    def has_finished():
+        # Slurm holds a job that it starts again before its old credential has expired.
+        time.sleep(8)
+        if slurm("squeue", "-j", job, "-ho", "%T", check=False).stdout == "PENDING\n":
+            slurm("scontrol", "release", job, check=False)
+            slurm("scontrol", "update", f"JobId={job}", "StartTime=now", check=False)
+        return "finished" in (tmp_path / "out").read_text()
 
-    wait_until(is_pending)
-    slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
-    wait_until(lambda: "finished" in (tmp_path / "out").read_text(), 300)
+    wait_until(has_finished, 400)
     steps = re.findall(r"(?m)^step (\d+)$", (tmp_path / "out").read_text())
     assert steps == [str(step) for step in range(1, 9)]
