@@ -8,7 +8,7 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
-from weakref import ref
+from weakref import WeakSet, ref
 
 from polyaccel.errors import InvalidTypeError, UnsupportedError
 from polyaccel.plugin.gradients import Tensor
@@ -68,11 +68,13 @@ class _Known(threading.local):
 
     Attributes:
         contained: The ids of those whose loss reached only the parameters of known optimizers.
+        unwatched: The live trackers that have run a backward pass without seeing all it reached.
     """
 
     def __init__(self) -> None:
         self._refs: dict[int, ref[Any]] = {}
         self.contained: set[int] = set()
+        self.unwatched: WeakSet[object] = WeakSet()
 
     def add(self, optimizers: Sequence[Any]) -> bool:
         """Remember them. True if one is new."""

@@ -83,7 +83,6 @@ class Tracker:
         self._part = part
         self._scaling = scaling
         self._served: set[int] = set()
-        self._saw_all = True
         self.by_hand = False
 
     def all_cleared(self, batches: Batches) -> bool:
@@ -106,7 +105,7 @@ class Tracker:
 
     def _unexplained(self, parameters: ById, found: dict[int, Note]) -> set[int]:
         """New parameters with a gradient that an earlier step may have left, unseen."""
-        if self._saw_all or self.by_hand:
+        if not KNOWN.unwatched or self.by_hand:
             return set()
         new = parameters.keys() - self._served - found.keys()
         held = {key: parameters[key] for key in new if parameters[key].grad is not None}
@@ -158,7 +157,8 @@ class Tracker:
         notes.write(part, own.values(), Note(UNSCALED, batches.serial, not self._scaling))
         batches.holders = {}
         self._served.update(own)
-        self._saw_all &= not self.by_hand
+        if self.by_hand:
+            KNOWN.unwatched.add(self)
         self.by_hand = False
 
     def _stamps(self, parameters: ById) -> dict[int, tuple[Tensor, int]]:
@@ -208,7 +208,7 @@ class Tracker:
         known = KNOWN.parameters(but=optimizers)
         contained = KNOWN.contained.issuperset(map(id, optimizers))
         if contained and not known and not batches.reached:
-            self._saw_all = False
+            KNOWN.unwatched.add(self)
             backward()
         else:
             # Walking the graph costs the host about 2 microseconds for each operation.
@@ -266,9 +266,9 @@ class Tracker:
         # If the last loss is not of their kind, these were meant for another optimizer.
         missed = [others[key] for key in batches.holders.keys() & others.keys() - reached.keys()]
         notes.write(part, missed, Note(notes.LEFTOVER if reached else UNUSED))
-        self._saw_all &= reach.complete and all(
-            key in leaves for key, each in own.items() if each.grad is not None
-        )
+        unseen = (key not in leaves for key, each in own.items() if each.grad is not None)
+        if not reach.complete or any(unseen):
+            KNOWN.unwatched.add(self)
 
 
 def check_all_reached(batches: Batches, own: ById) -> None:

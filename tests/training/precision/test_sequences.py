@@ -223,10 +223,12 @@ def test_gradients_of_unclear_standing_are_refused():
         scaler.step(b * 1, on_b)
 
 
-def test_a_network_that_joins_late_does_not_start_with_a_leftover():
-    a, b, on_a, on_b, scaler = scalars()
+@pytest.mark.parametrize("own_scaler", [False, True])
+def test_a_network_that_joins_late_does_not_start_with_a_leftover(own_scaler):
+    a, b, on_a, on_b, first = scalars()
     for loss in (a * 1, a * 1, a + b):
-        scaler.step(loss, on_a)
+        first.step(loss, on_a)
+    scaler = pa.LossScaler() if own_scaler else first
     for _ in range(2):  # It is seen and dropped only if other optimizers keep the scaler looking.
         with contextlib.suppress(errors.InvalidValueError):
             assert scaler.step(b * 2, on_b).norm == 2
