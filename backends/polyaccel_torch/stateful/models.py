@@ -66,6 +66,7 @@ class ModuleState(Stateful):
         return {
             "versions": hooks.versions(self._names),
             "buffers": uninitialised.sizes(self._names),
+            "small_buffers": uninitialised.small_values(self._names),
         }
 
     def frozen(self) -> list[str]:
@@ -88,7 +89,9 @@ class ModuleState(Stateful):
 
     def template(self, context: Context) -> Any:
         notes = context.notes if isinstance(context.notes, dict) else {}
-        self._given_memory, self._warnings = uninitialised.mend(self._names, notes.get("buffers"))
+        self._given_memory, self._warnings = uninitialised.mend(
+            self._names, notes.get("buffers"), notes.get("small_buffers")
+        )
         template = self._with_memory(context)
         live = self._live()
         loose = {

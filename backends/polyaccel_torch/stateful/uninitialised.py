@@ -16,10 +16,11 @@ from polyaccel_torch.attachments import find_sync
 from polyaccel_torch.modules import become
 from polyaccel_torch.shards import is_dtensor
 from polyaccel_torch.stateful.names import Names, join, prefixes
-from polyaccel_torch.stateful.parts import is_dense
+from polyaccel_torch.stateful.parts import PLAIN, is_dense
 
 _MEASURED = 32  # How many of a model's non-persistent buffers a save measures.
 _SAMPLE = 1 << 16
+_KEPT_BYTES = 1 << 18  # How much of their values it keeps, the smallest first.
 
 
 def listed(names: Sequence[str]) -> str:
@@ -77,6 +78,29 @@ def sizes(names: Names) -> dict[str, float]:
     return {names.plain(join(p, name)): _size(b) for p, name, b in some if not b.is_meta}
 
 
+def small_values(names: Names) -> dict[str, dict[str, Any]]:
+    """The small non-persistent buffers as plain values, for a model that has lost its own."""
+    real = [(p, name, b) for p, name, b in _unsaved(names) if type(b) in PLAIN and not b.is_meta]
+    kept, room = {}, _KEPT_BYTES
+    for path, name, buffer in sorted(real, key=lambda found: found[2].nbytes):
+        if (room := room - buffer.nbytes) < 0:
+            break
+        host = torch.empty(buffer.shape, dtype=buffer.dtype, device="cpu").copy_(buffer.detach())
+        data = host.view(-1).view(torch.uint8).numpy().tobytes()
+        entry = {"dtype": str(buffer.dtype), "shape": tuple(buffer.shape), "data": data}
+        kept[names.plain(join(path, name))] = entry
+    return kept
+
+
+def _kept_values(kept: Any, buffer: torch.Tensor) -> torch.Tensor | None:
+    """What `small_values` gave for a buffer, if that was of its dtype and shape."""
+    match kept:
+        case {"dtype": dtype, "shape": shape, "data": bytes(data)}:
+            if (dtype, shape, len(data)) == (str(buffer.dtype), buffer.shape, buffer.nbytes):
+                return torch.frombuffer(bytearray(data), dtype=buffer.dtype).view(shape)
+    return None
+
+
 def _was_written(tensor: torch.Tensor) -> bool:
     return (
         nn.parameter.is_lazy(tensor)
@@ -95,13 +119,23 @@ def _may_be_empty(model: nn.Module) -> bool:
     )
 
 
-def mend(names: Names, saved: Any) -> tuple[list[tuple[torch.Tensor, torch.Tensor]], list[str]]:
+def _lost_its_initialisation(names: Names) -> bool:
+    """For a model that may be empty: whether a layer of it is known to initialise in place."""
+    return any(
+        hasattr(module, "reset_parameters") and next(module.parameters(False), None) is not None
+        for module in names.modules.values()
+    )
+
+
+def mend(
+    names: Names, sizes: Any, kept: Any
+) -> tuple[list[tuple[torch.Tensor, torch.Tensor]], list[str]]:
     """The values to `give` to non-persistent buffers that have none, and warnings for the rest."""
     buffers = {names.plain(join(p, n)): (p, n, b) for p, n, b in _unsaved(names)}
     doubtful = {key: found for key, found in buffers.items() if found[2].is_meta}
     if buffers and _may_be_empty(names.root):
         unwritten = {key: found for key, found in buffers.items() if not _was_written(found[2])}
-        noted = {key: size for key, size in (saved or {}).items() if key in unwritten}
+        noted = {key: size for key, size in (sizes or {}).items() if key in unwritten}
         if not noted or not all(
             not unwritten[key][2].is_meta
             and math.isclose(_size(unwritten[key][2]), size, rel_tol=0.01)
@@ -110,8 +144,12 @@ def mend(names: Names, saved: Any) -> tuple[list[tuple[torch.Tensor, torch.Tenso
             doubtful |= unwritten
     computed = {path: _recompute(names, path) for path in {p for p, _, _ in doubtful.values()}}
     given, changed, unknown = [], [], []
+    was_emptied = bool(doubtful) and _lost_its_initialisation(names)
     for key, (path, name, buffer) in doubtful.items():
-        if (values := computed[path].get(name)) is None:
+        values = computed[path].get(name)
+        if values is None and kept and (buffer.is_meta or was_emptied):
+            values = _kept_values(kept.get(key), buffer)
+        if values is None:
             unknown.append(key)
         elif buffer.is_meta:
             given.append((buffer, values.to(home(names.root))))
@@ -120,15 +158,15 @@ def mend(names: Names, saved: Any) -> tuple[list[tuple[torch.Tensor, torch.Tenso
             changed.append(key)
     if lost := [key for key in unknown if doubtful[key][2].is_meta]:
         raise errors.CheckpointMismatchError(
-            f"no checkpoint holds its non-persistent buffers, and {listed(lost)} are on the meta "
+            f"the checkpoint lacks its non-persistent buffers, and {listed(lost)} are on the meta "
             "device. Build the model under polyaccel.empty_parameters(), which keeps buffers real"
         )
-    warnings = [f"{listed(changed)} had no values after to_empty, and were computed again."] * bool(
-        changed
-    )
+    warnings = []
+    if changed:
+        warnings.append(f"{listed(changed)} had no values after to_empty, and were restored.")
     if unknown:
         warnings.append(
-            f"no checkpoint holds its non-persistent buffers, such as {listed(unknown)}. If the "
+            f"the checkpoint lacks its non-persistent buffers, such as {listed(unknown)}. If the "
             "model went through to_empty, they are garbage: compute them again, or build it "
             "under polyaccel.empty_parameters(), which keeps buffers real."
         )

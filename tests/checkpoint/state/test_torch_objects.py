@@ -350,12 +350,25 @@ def test_a_model_on_the_meta_device_is_given_memory(tmp_path, caplog):
 
 
 class Positions(nn.Linear):
-    def __init__(self):
+    def __init__(self, length=100_000, step=1234.5):
         super().__init__(2, 2)
-        self.register_buffer("table", torch.arange(3.0) * 1234.5, persistent=False)
+        self.register_buffer("table", torch.arange(length) * step, persistent=False)
 
 
-def test_non_persistent_buffers_are_never_left_as_garbage_in_silence(tmp_path, caplog):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_small_non_persistent_buffers_come_back_where_they_were_lost(dtype, tmp_path):
+    save_checkpoint(tmp_path, saved := Positions(3).to(dtype))
+    with torch.device("meta"):
+        on_meta, emptied = Positions(3).to(dtype), Positions(3).to(dtype)
+    emptied.to_empty(device="cpu").table.data.fill_(7)  # Or the memory might hold an old table.
+    for model in (on_meta, emptied):
+        assert_equal(load_checkpoint(tmp_path, into=model).table, saved.table)
+    other = Positions(3, step=2.0).to(dtype)
+    for model in (other, copy.deepcopy(other)):
+        assert load_checkpoint(tmp_path, into=model).table.tolist() == [0, 2, 4]
+
+
+def test_large_non_persistent_buffers_are_never_left_as_garbage_in_silence(tmp_path, caplog):
     save_checkpoint(tmp_path, Positions())
     for sound in (Positions(), copy.deepcopy(Positions())):
         load_checkpoint(tmp_path, into=sound)
