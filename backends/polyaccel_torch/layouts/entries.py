@@ -15,6 +15,13 @@ from polyaccel.plugin.layouts import Setup
 from polyaccel_torch import private
 from polyaccel_torch.shards import from_local, is_dtensor
 
+# The bits of a NaN that a copy keeps, and that any arithmetic turns into another NaN.
+_SIGNALLING_NANS = {
+    torch.float32: (torch.int32, 0x7FA00000),
+    torch.bfloat16: (torch.int16, 0x7FA0),
+    torch.float16: (torch.int16, 0x7D00),
+}
+
 
 class Replaced(NamedTuple):
     """A parameter that the model no longer has, if it is still alive, and the one in its place."""
@@ -70,8 +77,7 @@ class Entry:
         if old.layout is not torch.strided:  # No engine carries it, so each rank keeps its own.
             local = old.to(setup.device)
         elif self.is_unfilled:
-            blank = math.nan if can_be_nan(old) else 0
-            local = torch.full(local_of(current).shape, blank, dtype=old.dtype, device=setup.device)
+            local = _blank(local_of(current).shape, old, setup.device)
         else:
             local = own_part(from_rank_0(old, old, setup), current)
             local = local.to(setup.device, copy=True, memory_format=torch.contiguous_format)
@@ -102,6 +108,21 @@ def find_entries(model: nn.Module) -> list[Entry]:
 
 def can_be_nan(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _blank(shape: torch.Size, like: torch.Tensor, device: torch.device) -> torch.Tensor:
+    if like.dtype in _SIGNALLING_NANS:
+        integer, bits = _SIGNALLING_NANS[like.dtype]
+        return torch.full(shape, bits, dtype=integer, device=device).view(like.dtype)
+    return torch.full(shape, math.nan if can_be_nan(like) else 0, dtype=like.dtype, device=device)
+
+
+def was_computed_on(blank: torch.Tensor) -> bool:
+    """Whether arithmetic has written to a tensor of NaN since `materialise` made it."""
+    if blank.dtype not in _SIGNALLING_NANS:
+        return False
+    integer, bits = _SIGNALLING_NANS[blank.dtype]
+    return bool((blank.view(integer) != bits).any())
 
 
 def local_of(tensor: Any) -> torch.Tensor:

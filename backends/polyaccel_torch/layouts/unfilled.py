@@ -6,6 +6,7 @@ The rest are initialised, or refused, before the model is first run, saved or co
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,7 +17,14 @@ from polyaccel.plugin import errors
 from polyaccel.plugin.layouts import Setup
 from polyaccel_torch import private
 from polyaccel_torch.attachments import UNFILLED
-from polyaccel_torch.layouts.entries import Entry, can_be_nan, from_rank_0, local_of, own_part
+from polyaccel_torch.layouts.entries import (
+    Entry,
+    can_be_nan,
+    from_rank_0,
+    local_of,
+    own_part,
+    was_computed_on,
+)
 
 # Takes records, and whether they are the whole model's; gives each one's values, or None.
 Replay = Callable[[Sequence[Any], bool], Iterator[torch.Tensor | None]]
@@ -61,6 +69,7 @@ class _Unfilled:
                 )
         blank = [_NAN in held for held in holds]
         wanted = [each for each, is_blank in zip(self._waiting, blank, strict=True) if is_blank]
+        self._warn_of_lost_changes([entry for entry, _ in wanted])
         if wanted and (names := self._initialise(wanted, whole_model=all(blank))):
             more = f" and {len(names) - 3} more" if len(names) > 3 else ""
             raise errors.InvalidValueError(
@@ -72,6 +81,15 @@ class _Unfilled:
         for hook in self._hooks:
             hook.remove()
         self._hooks, self._waiting = [], []
+
+    def _warn_of_lost_changes(self, blank: list[Entry]) -> None:
+        changed = (e for e in blank if was_computed_on(local_of(e.get())))
+        if self._setup.rank == 0 and (entry := next(changed, None)):
+            logging.getLogger("polyaccel").warning(
+                "%s was changed while it had no values, and is now initialised afresh. Scale or "
+                "cast parameters inside polyaccel.empty_parameters().",
+                entry.name,
+            )
 
     @torch.no_grad()
     def _initialise(self, wanted: list[tuple[Entry, Any]], whole_model: bool) -> list[str]:

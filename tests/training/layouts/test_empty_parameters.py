@@ -126,6 +126,18 @@ def test_a_parameter_that_was_filled_in_part_is_refused():
         model(torch.tensor([1]))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("scales", [False, True])
+def test_scaling_a_parameter_that_has_no_values_yet_is_reported(scales, dtype, caplog):
+    with pa.empty_parameters():
+        model = nn.Linear(2, 2, dtype=dtype)
+    pa.parallelize(model)
+    if scales:
+        model.bias.data.mul_(0.1)
+    assert model(torch.ones(2, dtype=dtype)).isfinite().all()
+    assert ("was changed while it had no values" in caplog.text) == scales
+
+
 def test_a_model_that_is_loaded_without_parallelize_has_ordinary_parameters(tmp_path):
     saved = nn.Linear(2, 2)
     pa.save_checkpoint(tmp_path, {"model": saved})
