@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
 from typing import TypeAlias, TypeVar
 
 from polyaccel.checkpoint.find.absence import confirm_absent
-from polyaccel.checkpoint.find.opening import Candidate, explained, locate, not_found, open_other
+from polyaccel.checkpoint.find.opening import (
+    Candidate,
+    earlier_foreign_steps,
+    explained,
+    locate,
+    not_found,
+    open_other,
+)
 from polyaccel.checkpoint.find.relay import open_on_every_rank
 from polyaccel.checkpoint.format.folders import step_folder
 from polyaccel.checkpoint.format.source import Source
@@ -19,6 +26,7 @@ from polyaccel.errors import CheckpointDamagedError, CheckpointError
 
 T = TypeVar("T")
 Verify: TypeAlias = Callable[[Source, ExitStack], T]
+Opener: TypeAlias = Callable[[ExitStack], Source | None]
 
 logger = logging.getLogger("polyaccel")
 
@@ -42,8 +50,10 @@ def open_and_verify(
     with explained(root):
         if candidates := _find(root, step, fallback, team):
             return _native(root, step, fallback, candidates, verify, team, stack)
-        if source := _foreign(root, step, team, stack):
-            return verify(source, stack)
+        steps = [step, *(team.lead(partial(earlier_foreign_steps, root, step)) if fallback else ())]
+        openers = [(f"step {s} of {root}", partial(_foreign, root, s, team)) for s in steps]
+        if (verified := _first_undamaged(openers, verify, team, stack)) is not None:
+            return verified
         if not missing_ok:
             raise not_found(root)
         team.lead(partial(confirm_absent, root))
@@ -73,10 +83,12 @@ def _native(
     verify: Verify[T],
     team: Team,
     stack: ExitStack,
-) -> T:
+) -> T | None:
     for _ in range(_ATTEMPTS):
+        folders = (step_folder(root, candidate.step) for candidate in candidates)
+        openers = ((str(each), partial(open_on_every_rank, each, team)) for each in folders)
         try:
-            return _first_undamaged(root, candidates, verify, team, stack)
+            return _first_undamaged(openers, verify, team, stack)
         except CheckpointDamagedError:
             # It is no damage if another process has just replaced or rotated the checkpoint.
             earlier, candidates = candidates, _find(root, step, fallback, team)
@@ -89,23 +101,26 @@ def _native(
 
 
 def _first_undamaged(
-    root: Storage, candidates: Sequence[Candidate], verify: Verify[T], team: Team, stack: ExitStack
-) -> T:
+    openers: Iterable[tuple[str, Opener]], verify: Verify[T], team: Team, stack: ExitStack
+) -> T | None:
+    """Try each checkpoint, given with its name, in turn. None if the first is not there."""
     first = None
-    for candidate in candidates:
-        folder = step_folder(root, candidate.step)
+    for name, opener in openers:
         if first is not None and team.rank == 0:
-            logger.warning("Falling back to %s: %s", folder, first)
+            logger.warning("Falling back to %s: %s", name, first)
         with ExitStack() as attempt:
             try:
-                verified = verify(open_on_every_rank(folder, team, attempt), attempt)
+                if (source := opener(attempt)) is None:
+                    break
+                verified = verify(source, attempt)
             except CheckpointDamagedError as error:
                 first = first or error
                 continue
             stack.push(attempt.pop_all())
             return verified
-    assert first is not None
-    raise first
+    if first is not None:
+        raise first
+    return None
 
 
 def _foreign(root: Storage, step: int | None, team: Team, stack: ExitStack) -> Source | None:

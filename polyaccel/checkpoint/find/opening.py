@@ -114,6 +114,12 @@ def _foreign_steps(root: Storage) -> list[int]:
     return foreign_steps(root)
 
 
+def earlier_foreign_steps(root: Storage, step: int | None) -> list[int]:
+    """Another tool's steps before `step`, or before its last, the latest first."""
+    steps = [] if _is_visible_file(root) else _foreign_steps(root)[::-1]
+    return steps[1:] if step is None else [earlier for earlier in steps if earlier < step]
+
+
 def open_other(root: Storage, step: int | None = None) -> Source | None:
     """A checkpoint that another library wrote, if there is one."""
     from polyaccel.checkpoint.foreign import open_foreign

@@ -71,6 +71,18 @@ def test_a_job_resumes_from_a_dcp_run_folder_and_goes_on_in_it(by_name, order, t
     assert (tmp_path / "step-10/.metadata").exists()
 
 
+def test_fallback_takes_the_step_before_a_damaged_one_of_another_tool(tmp_path, caplog):
+    first, resumed = start(0), start(1)
+    for step in (1, 2, 3):
+        train(first, 1)
+        save_dcp(first, tmp_path / f"step-{step}")
+    (tmp_path / "step-3/__0_0.distcp").write_bytes(b"")
+    with pytest.raises(CheckpointDamagedError, match="step-3"):
+        load_checkpoint(tmp_path, into=resumed)
+    load_checkpoint(tmp_path, into=resumed, fallback=True)
+    assert resumed["scheduler"].last_epoch == 2 and "Falling back to step 2" in caplog.text
+
+
 def test_damage_to_a_dcp_folder_is_named_and_changes_nothing(tmp_path):
     save_dcp(first := start(0), tmp_path)
     data = (file := tmp_path / "__0_0.distcp").read_bytes()
