@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import io
 import pickle
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sized
 from typing import IO, Any, ClassVar, NamedTuple
 
@@ -23,6 +24,7 @@ from polyaccel.checkpoint.format.values import MAX_DEPTH
 
 VALUE_LIMIT = 10_000_000
 _CLASS_LIMIT = 10_000
+_COLLISION_LIMIT = 100
 _WORK = 2_000_000  # In items copied or hashed, and `_WORK_PER_BYTE` more for each byte read.
 _WORK_PER_BYTE = 16
 
@@ -69,6 +71,14 @@ def _reuses(load: _Load) -> _Load:
     return checked
 
 
+def _makes_integer(load: _Load) -> _Load:
+    def checked(self: _Unpickler) -> None:
+        load(self)
+        self.check_collisions(self.stack[-1])
+
+    return checked
+
+
 def _calls(load: _Load) -> _Load:
     def checked(self: _Unpickler) -> None:
         self.charge_copy(self.stack[-2:])
@@ -98,6 +108,7 @@ def _dispatch() -> dict[int, _Load]:
     table: dict[int, _Load] = dict(pickle._Unpickler.dispatch)
     for wrap, codes in (
         (_makes_tuple, pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3),
+        (_makes_integer, pickle.INT + pickle.LONG + pickle.LONG1 + pickle.LONG4),
         (_reuses, pickle.GET + pickle.BINGET + pickle.LONG_BINGET + pickle.DUP),
         (_calls, pickle.REDUCE + pickle.BUILD + pickle.NEWOBJ + pickle.NEWOBJ_EX),
         (_takes_marked, pickle.INST + pickle.OBJ),
@@ -119,6 +130,7 @@ class _Unpickler(pickle._Unpickler):
         self._classes: dict[str, type] = {}
         self._position = file.tell
         self._work = 0
+        self._by_hash: defaultdict[int, set[int]] = defaultdict(set)
 
     def charge(self, work: int) -> None:
         self._work += work
@@ -133,6 +145,13 @@ class _Unpickler(pickle._Unpickler):
         for item in value:
             if type(item) is tuple:
                 self.charge_hash(item, depth + 1)
+
+    def check_collisions(self, number: int) -> None:
+        """Large integers can share a hash, and a dict of such keys takes quadratic time."""
+        if (code := hash(number)) != number:
+            self._by_hash[code].add(number)
+            if len(self._by_hash[code]) > _COLLISION_LIMIT:
+                raise LimitError(f"over {_COLLISION_LIMIT} of its integers have one hash")
 
     def charge_copy(self, values: Iterable[object], depth: int = 0) -> None:
         """A function may copy each of its arguments, and those may be arguments in turn."""

@@ -152,6 +152,7 @@ COSTLY = {
     "a long text, copied again and again": (
         b"c_codecs\nencode\nq\x00" + TEXT + b"\x85q\x01]" + b"h\x00h\x01Ra" * 10**5
     ),
+    "keys with one hash": b"}(%su" % b"".join(b"L%d\nN" % (n * (2**61 - 1)) for n in range(10**5)),
     "a vast bytearray": pickle.BYTEARRAY8 + (2**33).to_bytes(8, "little"),
     "a vast bytes": b"c__builtin__\nbytes\nJ\xff\xff\xff\x7f\x85R",
     "countless classes": b"".join(b"cm\nc%d\n0" % n for n in range(20_000)) + b"N",
