@@ -26,6 +26,7 @@ class Call(NamedTuple):
 
 
 _named: ContextVar[Call | None] = ContextVar("polyaccel_call", default=None)
+_by_every_rank = ContextVar("polyaccel_by_every_rank", default=False)
 
 
 @contextmanager
@@ -36,6 +37,20 @@ def named(name: str, advice: str = "") -> Iterator[None]:
         yield
     finally:
         _named.reset(token)
+
+
+@contextmanager
+def made_by_every_rank(is_true: bool) -> Iterator[None]:
+    """Tell the calls in a block that all ranks are making them, so that they may communicate."""
+    token = _by_every_rank.set(is_true)
+    try:
+        yield
+    finally:
+        _by_every_rank.reset(token)
+
+
+def is_made_by_every_rank() -> bool:
+    return _by_every_rank.get()
 
 
 def current_call(what: str = "") -> Call:
@@ -55,10 +70,15 @@ def _outermost_function() -> str:
         elif module.startswith("polyaccel_") and "." in module:
             if (function := frame.f_code.co_qualname).isidentifier() and function[0] != "_":
                 name = function
-        elif module != "contextlib":
+        elif module != "contextlib" and not _has_backend(module):
             break
         frame = frame.f_back
     return _public_part(name)
+
+
+def _has_backend(module: str) -> bool:
+    """A framework may call back into its backend, as Keras's step does within `fit`."""
+    return f"polyaccel_{module.partition('.')[0]}" in sys.modules
 
 
 @cache

@@ -27,10 +27,12 @@ def name_through(*frames):
         ("polyaccel_acme.loops:fit polyaccel_acme.loops:_epoch polyaccel_acme.x:A.step", "fit"),
         ("polyaccel_acme.hooks:_on_gradient polyaccel_acme.hooks:Sync.end", "barrier"),
         ("polyaccel_acme.loops:fit __main__:callback", "barrier"),
+        ("polyaccel_acme.loops:fit numpy.steps:train polyaccel_acme.x:A.apply", "fit"),
         ("polyaccel_helpers:send", "barrier"),
     ],
 )
 def test_a_wait_is_named_for_the_call_that_the_script_made(frames, name):
+    pa.set_backend("numpy")
     assert name_through(*frames.split()) == name
 
 

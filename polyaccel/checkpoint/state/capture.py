@@ -35,6 +35,7 @@ from polyaccel.checkpoint.state.kinds import (
 )
 from polyaccel.checkpoint.state.replicas import Sampler
 from polyaccel.errors import InvalidTypeError, InvalidValueError
+from polyaccel.job.calls import made_by_every_rank
 from polyaccel.job.group import get_world_size
 from polyaccel.plugin import Node
 from polyaccel.plugin.state import KIND, Held, Stateful
@@ -98,7 +99,8 @@ class Capture:
         self._refusal: InvalidTypeError | None = None
         self.per_rank: list[tuple[str, Json]] = []
         self.sharded: dict[str, tuple[str, tuple[int, ...]]] = {}
-        self.tree = self._encode(state, "", self._common)
+        with made_by_every_rank(not self._alone):
+            self.tree = self._encode(state, "", self._common)
         if self._refusal is not None:
             raise self._refusal
         self.fingerprint = self._sampler.fingerprint(self.tree)

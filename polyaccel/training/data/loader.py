@@ -234,7 +234,7 @@ class Loader:
     def state_dict(self) -> LoaderState:
         """The position after the batch last yielded, whatever was read ahead.
 
-        All ranks call, if the data is presharded or is a dataset with a `state_dict` of its own.
+        All ranks call, if the data is presharded or a sampler's dataset has a `state_dict`.
         """
         if self._presharded:
             state = lockstep.save(self._source, self._steps_taken, self._offsets)

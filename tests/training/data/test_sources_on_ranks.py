@@ -149,8 +149,8 @@ import sys, polyaccel as pa
 from tests.training.data.test_sources import Noisy
 pa.set_backend("numpy")
 pa.init_distributed()
-for workers in (0, 2):
-    make = lambda: pa.Loader(Noisy(), 3, sampler=range(11), workers=workers)
+for workers, sampler in ((0, None), (1, None), (0, range(11)), (2, range(11))):
+    make = lambda: pa.Loader(Noisy(), 3, sampler=sampler, workers=workers, fill=True)
     loader, resumed, folder = make(), make(), f"{sys.argv[1]}/{workers}"
     steps = iter(loader)
     next(steps)

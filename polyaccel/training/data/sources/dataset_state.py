@@ -7,6 +7,7 @@ import logging
 from typing import Any
 
 from polyaccel.distributed.collectives import all_gather_object
+from polyaccel.job.calls import is_made_by_every_rank
 from polyaccel.job.group import get_topology
 from polyaccel.training.data.fingerprint import attributes
 from polyaccel.training.data.gathering import one_per_part
@@ -19,8 +20,8 @@ class DatasetState:
     """Saves a list, by data rank, of the rank's state followed by those of its workers.
 
     Args:
-        may_gather: Saving may be a collective. For a plain dataset it must not be, since a script
-            may ask one rank alone for the `Loader`'s state.
+        may_gather: Saving may always be a collective. For a plain dataset it is one only in a
+            checkpoint, since a script may ask one rank alone for the `Loader`'s state.
 
     Attributes:
         of_workers: Each worker's state after the last of its batches that was yielded.
@@ -58,12 +59,12 @@ class DatasetState:
         """None if there is nothing to save."""
         if self._loaded is not None or not self._ranks:
             return self._loaded
-        if self._ranks > 1 and not self._may_gather:
+        if self._ranks > 1 and not (self._may_gather or is_made_by_every_rank()):
             if not self._has_warned:
                 self._has_warned = True
                 logger.warning(
-                    "On several ranks, Loader saves a dataset's own state only if the dataset is "
-                    "in a DataLoader or has a sampler. Use one, or checkpoint PerRank(dataset)."
+                    "On several ranks, Loader.state_dict() leaves out the dataset's own state. To "
+                    "save that, give save_checkpoint the Loader itself, or PerRank(dataset)."
                 )
             return None
         own = [copy.deepcopy(self._dataset.state_dict()), *self._valid(position)]
