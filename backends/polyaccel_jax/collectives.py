@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from polyaccel.plugin import Array, DeviceSpec, errors
 from polyaccel.plugin.collectives import MAX_TIMEOUT, Collectives, Rendezvous
-from polyaccel_jax import gpus
+from polyaccel_jax import gpus, private
 from polyaccel_jax.meshes import computing_on, is_key, without_mesh
 
 
@@ -59,6 +59,7 @@ class JaxCollectives(Collectives):
 
     _rank: int | None = None
     _order: Array | None = None
+    _gathers = 0
 
     def _own_rank(self) -> int:
         return _cpu_process_index() if self._rank is None else self._rank
@@ -72,6 +73,8 @@ class JaxCollectives(Collectives):
         jax.config.update("jax_enable_preemption_service", False)
         if rendezvous.shares_device:
             jax.config.update("jax_platforms", "cpu")
+        # A job can have one of XLA's CPU clients, and a vendor's simulator may be built on it.
+        private.start_cpu_last()
         seconds = math.ceil(rendezvous.timeout)
         gpu = _own_gpu(rendezvous.local_rank, rendezvous.local_size)
         try:
@@ -120,6 +123,21 @@ class JaxCollectives(Collectives):
     def gather(self, buffer: Array) -> Array:
         rows = self._programs.run(self._programs.gather, buffer)
         return rows if self._order is None else rows[self._order]
+
+    def gather_to_main(self, buffer: Array) -> Array:
+        # Every program leaves a result on each rank, so this goes through rank 0's store.
+        store, rank = private.job_store(), self._own_rank()
+        self._gathers += 1
+        key = f"polyaccel/gather/{self._gathers}/{{}}".format
+        if rank:
+            store.key_value_set_bytes(key(rank), buffer.tobytes())
+            return buffer[:0]
+        rows = np.repeat(buffer[None], jax.process_count(), 0)
+        for other in range(1, len(rows)):
+            data = store.blocking_key_value_get_bytes(key(other), MAX_TIMEOUT * 1000)
+            rows[other] = np.frombuffer(data, np.uint8)
+            store.key_value_delete(key(other))
+        return rows
 
     def broadcast(self, buffer: Array, src: int) -> Array:
         if self._own_rank() != src:

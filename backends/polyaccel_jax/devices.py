@@ -77,7 +77,7 @@ class JaxDevice(DeviceSpec):
             if _start_failures and "topology/cpu" in _start_failures[0]:
                 return (
                     "It is built on XLA's CPU client, of which a job can have only one. Set "
-                    f"JAX_PLATFORMS={self.platform or self.kind}, to leave out JAX's own."
+                    f"JAX_PLATFORMS={self.platform or self.kind}, to leave out the other."
                 )
             if _start_failures:
                 return _start_failures[0]

@@ -138,6 +138,20 @@ class TensorFlowCollectives(Collectives):
             gathered: Array = np.asarray(rows).view(np.uint8).reshape(self._size, -1)
         return gathered
 
+    def gather_to_main(self, buffer: Array) -> Array:
+        # Each rank broadcasts in a group of two, with rank 0.
+        values, rows = buffer.view(np.int64), [buffer]
+        key = self._key("to main", buffer.size)
+        with private.eager_mode(), tf.device("CPU:0"):
+            for rank in [self._rank] if self._rank else range(1, self._size):
+                pair = self._arguments(key) | {"group_size": 2, "group_key": _FIRST_KEY + rank}
+                if self._rank:
+                    tf.raw_ops.CollectiveBcastSendV2(input=values, **pair)
+                else:
+                    row = tf.raw_ops.CollectiveBcastRecvV2(shape=values.shape, T=tf.int64, **pair)
+                    rows.append(np.asarray(row).view(np.uint8))
+        return np.stack(rows)
+
     def broadcast(self, buffer: Array, src: int) -> Array:
         if self._rank != src:
             buffer[:] = 0  # Adding zeros to integers keeps every bit.

@@ -70,7 +70,7 @@ def tensorflow_holders():
 
 
 def jax_holders():
-    return []
+    return [importlib.import_module("jax._src.xla_bridge")]
 
 
 def mindspore_holders():
