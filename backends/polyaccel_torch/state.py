@@ -89,6 +89,9 @@ class TorchState(State):
             return OptimizerState  # It wraps one.
         return GeneratorState if issubclass(cls, torch.Generator) else None
 
+    def is_tensor(self, cls: type) -> bool:
+        return issubclass(cls, torch.Tensor | torch.ScriptObject)
+
     def parser(self, cls: type) -> Callable[[str], Any] | None:
         if cls is torch.device:
             return torch.device
@@ -184,6 +187,8 @@ class TorchState(State):
         return sharded
 
     def is_variable(self, tensor: Any) -> bool:
+        if isinstance(tensor, torch.ScriptObject):
+            return False
         return isinstance(tensor, torch.nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
 
     def is_writable(self, tensor: Any) -> bool:

@@ -13,6 +13,7 @@ import torch
 from polyaccel.plugin import errors
 from polyaccel.plugin.state import KIND, Assembly, Like, Loose
 from polyaccel_torch import private
+from polyaccel_torch.stateful import packed
 from polyaccel_torch.tensors import as_tensor
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -29,10 +30,13 @@ def _is_wrapper(cls: type) -> bool:
     return hasattr(cls, "__tensor_flatten__") and not cls.__module__.startswith(stand_ins)
 
 
-def kind_of(tensor: torch.Tensor) -> str | None:
+def kind_of(tensor: Any) -> str | None:
     """The `KIND` of the tensor's parts; None if it is dense."""
-    if type(tensor) not in PLAIN and _is_wrapper(type(tensor)):
-        return "torch.subclass"
+    if type(tensor) not in PLAIN:
+        if isinstance(tensor, torch.ScriptObject):
+            return packed.PACKED
+        if _is_wrapper(type(tensor)):
+            return "torch.subclass"
     if tensor.is_quantized:
         return "torch.quantized"
     return _SPARSE.get(tensor.layout)
@@ -47,6 +51,8 @@ def parts(tensor: Any) -> dict[str, Any] | None:
     kind = kind_of(tensor)
     if kind is None:
         return None
+    if kind == packed.PACKED:
+        return packed.parts(tensor)
     if kind == "torch.subclass":
         names, attributes = tensor.__tensor_flatten__()
         return {
@@ -91,9 +97,11 @@ def parts(tensor: Any) -> dict[str, Any] | None:
 def assembly(saved: Mapping[str, Any], like: Any, *, in_place: bool) -> Assembly:
     """Check the saved parts against `like`, and say how to make the tensor of them."""
     kind = saved[KIND]
+    if like is not None and (own := kind_of(like)) != kind:
+        raise errors.InvalidTypeError(f"it is {own or 'dense'} here, and was saved as {kind}")
+    if kind == packed.PACKED:
+        return packed.assembly(saved, like)
     if like is not None:
-        if (own := kind_of(like)) != kind:
-            raise errors.InvalidTypeError(f"it is {own or 'dense'} here, and was saved as {kind}")
         shape = tuple(saved.get("shape", getattr(saved.get("values"), "shape", ())))
         if shape != tuple(like.shape):
             raise errors.InvalidTypeError(

@@ -127,6 +127,20 @@ def test_a_module_ends_as_its_own_load_leaves_it(tmp_path, kind):
     assert_equal(comparable(fresh), comparable(expected))
 
 
+@pytest.mark.parametrize("dtype", [torch.qint8, torch.float16])
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
+def test_a_quantised_recurrent_layer_gets_its_packed_weights(tmp_path, layer, dtype):
+    def make(width=3):
+        return quantization.quantize_dynamic(nn.Sequential(layer(2, width, 2)), dtype=dtype)
+
+    saved, fresh, x = make(), make(), torch.randn(4, 1, 2)
+    save_checkpoint(tmp_path, saved)
+    assert not torch.equal(fresh(x)[0], saved(x)[0])
+    assert torch.equal(load_checkpoint(tmp_path, into=fresh)(x)[0], saved(x)[0])
+    with pytest.raises(CheckpointMismatchError, match="it packs"):
+        load_checkpoint(tmp_path, into=make(4))
+
+
 @pytest.mark.parametrize("kind", ["grows in a wrapper", "lazy", "renamed", "weight norm"])
 def test_a_file_without_versions_goes_through_the_modules_hooks(tmp_path, kind):
     safetensors = pytest.importorskip("safetensors.torch")
