@@ -120,6 +120,7 @@ def _host_cost_cases() -> Iterator[Case | Result]:
             for who, call in calls.items():
                 with _CountCopies() as counter:
                     call()
+                assert counter.count, f"No copy of {who}'s was seen."
                 copies[who] = [counter.count]
             yield Result(f"`to_device`, copies, {name}", copies, target, "launches")
 

@@ -10,6 +10,7 @@ import os
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
+from itertools import compress
 from operator import attrgetter
 
 import torch
@@ -24,7 +25,8 @@ FEWEST_PACKED = 6
 PIECE_BYTES = 16 * 1024 * 1024
 # Vectorised kernels want this alignment of the tensors that they are given.
 _ALIGNMENT = 16
-_KIND = attrgetter("dtype", "shape", "is_cpu", "requires_grad")
+_KIND = attrgetter("__class__", "dtype", "is_cpu", "layout", "requires_grad", "is_nested")
+_SHAPE = attrgetter("shape")
 
 
 def _staging(count: int, dtype: torch.dtype) -> torch.Tensor:
@@ -35,82 +37,77 @@ def upload(tensors: Sequence[torch.Tensor], device: torch.device) -> list[torch.
     """The tensors on `device`. One that this has no quicker way for is returned as it is."""
     if len(tensors) < FEWEST_PACKED:
         return [_send_alone(one, device) for one in tensors]
-    if _are_alike(tensors):
-        shape = tensors[0].shape
-        joined = _staging(shape.numel() * len(tensors), tensors[0].dtype).view(-1, *shape[1:])
-        rows = [shape[0]] * len(tensors)
-        return list(_send_and_split(torch.cat(list(tensors), out=joined), rows, device))
+    kinds = list(map(_KIND, tensors))
+    if kinds.count(kinds[0]) == len(kinds):
+        return _send_one_kind(list(tensors), device)
     sent = list(tensors)
-    small: dict[torch.dtype, list[int]] = defaultdict(list)
-    for position, tensor in enumerate(tensors):
-        if _can_stage(tensor):
-            if 0 < tensor.nbytes <= SMALL_BYTES:
-                small[tensor.dtype].append(position)
-            else:
-                sent[position] = _send_alone(tensor, device)
-    for positions in small.values():
-        packed = _send_packed([tensors[position] for position in positions], device)
-        for position, tensor in zip(positions, packed, strict=True):
+    by_kind: dict[object, list[int]] = defaultdict(list)
+    for position, kind in enumerate(kinds):
+        by_kind[kind].append(position)
+    for positions in by_kind.values():
+        group = _send_one_kind([tensors[position] for position in positions], device)
+        for position, tensor in zip(positions, group, strict=True):
             sent[position] = tensor
     return sent
 
 
-def _can_stage(tensor: torch.Tensor) -> bool:
+def _send_one_kind(tensors: list[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
+    """With many small tensors, a loop in Python over them would cost as much as their copies."""
+    if not _is_plain(tensors[0]):
+        return tensors
+    sizes, most = list(map(torch.Tensor.numel, tensors)), SMALL_BYTES // tensors[0].itemsize
+    if min(sizes) and max(sizes) <= most and all(map(torch.Tensor.is_contiguous, tensors)):
+        return _send_packed(tensors, sizes, device)
+    packs = [0 < size <= most and x.is_contiguous() for x, size in zip(tensors, sizes, strict=True)]
+    small = list(compress(tensors, packs))
+    packed = iter(_send_packed(small, list(compress(sizes, packs)), device) if small else ())
+    return [
+        next(packed) if is_packed else _send_alone(tensor, device)
+        for tensor, is_packed in zip(tensors, packs, strict=True)
+    ]
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """It depends only on the tensor's `_KIND`."""
     return (
         type(tensor) is torch.Tensor
         and tensor.is_cpu
         and tensor.layout is torch.strided
         and not (tensor.requires_grad or tensor.is_quantized or tensor.is_nested)
-        and tensor.is_contiguous()
     )
 
 
-def _are_alike(tensors: Sequence[torch.Tensor]) -> bool:
-    """Whether all are small and of one kind, so that they join and split with no call for each."""
-    first = tensors[0]
-    if not (_can_stage(first) and first.ndim and 0 < first.nbytes <= SMALL_BYTES):
-        return False
-    try:
-        return (
-            first.nbytes % _ALIGNMENT == 0
-            and set(map(type, tensors)) == {torch.Tensor}
-            and all(map(_KIND(first).__eq__, map(_KIND, tensors)))
-            and all(map(torch.Tensor.is_contiguous, tensors))
-        )
-    except RuntimeError:  # A nested tensor has no shape, and a compressed sparse one no strides.
-        return False
+def _can_stage(tensor: torch.Tensor) -> bool:
+    return _is_plain(tensor) and tensor.is_contiguous()
 
 
-def _send_packed(tensors: list[torch.Tensor], device: torch.device) -> Sequence[torch.Tensor]:
-    first = tensors[0]
-    unit = max(1, _ALIGNMENT // first.element_size())
-    pieces: list[torch.Tensor] = []
-    sizes, starts = [], []
-    for tensor in tensors:
-        starts.append(len(pieces))
+def _send_packed(
+    tensors: list[torch.Tensor], sizes: list[int], device: torch.device
+) -> list[torch.Tensor]:
+    dtype, shape = tensors[0].dtype, tensors[0].shape
+    unit = max(1, _ALIGNMENT // dtype.itemsize)
+    # Ordinary views share a version counter, so a change to one would spoil the others' autograd.
+    if shape and sizes[0] % unit == 0 and all(map(shape.__eq__, map(_SHAPE, tensors))):
+        joined = torch.cat(tensors, out=_staging(sum(sizes), dtype).view(-1, *shape[1:]))
+        rows = [shape[0]] * len(tensors)
+        return list(joined.to(device, non_blocking=True).unsafe_split_with_sizes(rows))
+    pieces, is_given, paddings = [], [], _paddings(unit, dtype)
+    for tensor, size in zip(tensors, sizes, strict=True):
         pieces.append(tensor)
-        sizes.append(tensor.numel())
-        if gap := -sizes[-1] % unit:
-            pieces.append(_padding(gap, first.dtype))
-            sizes.append(gap)
-    joined = _staging(sum(sizes), first.dtype).copy_(private.flatten_dense(pieces))
-    parts = _send_and_split(joined, sizes, device)
-    return [
-        parts[start] if tensor.ndim == 1 else parts[start].view_as(tensor)
-        for start, tensor in zip(starts, tensors, strict=True)
-    ]
+        is_given.append(True)
+        if size % unit:
+            pieces.append(paddings[-size % unit])
+            is_given.append(False)
+    with private.untracked_views():
+        flat = private.flatten_dense(pieces)
+    sent = _staging(len(flat), dtype).copy_(flat).to(device, non_blocking=True)
+    with private.untracked_views():
+        return list(compress(private.unflatten_dense(sent, pieces), is_given))
 
 
 @cache
-def _padding(count: int, dtype: torch.dtype) -> torch.Tensor:
-    return torch.zeros(count, dtype=dtype, device="cpu")
-
-
-def _send_and_split(
-    joined: torch.Tensor, rows: list[int], device: torch.device
-) -> Sequence[torch.Tensor]:
-    # Ordinary views share a version counter, so a change to one would spoil the others' autograd.
-    return joined.to(device, non_blocking=True).unsafe_split_with_sizes(rows)
+def _paddings(unit: int, dtype: torch.dtype) -> list[torch.Tensor]:
+    return [torch.zeros(count, dtype=dtype, device="cpu") for count in range(unit)]
 
 
 def _send_alone(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

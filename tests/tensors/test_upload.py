@@ -54,10 +54,11 @@ def test_small_tensors_share_one_buffer_per_dtype_and_large_ones_go_in_pieces(se
     assert len(buffers) == 3 + 3
 
 
-def test_changing_one_packed_tensor_leaves_the_others_gradients_alone(send):
+@pytest.mark.parametrize("shape", [(4,), (2, 3)])
+def test_changing_one_packed_tensor_leaves_the_others_gradients_alone(send, shape):
     import torch
 
-    (x, y), _ = send([torch.full((4,), 2.0), torch.ones(4)])
+    (x, y), _ = send([torch.full((4,), 2.0), torch.ones(shape)])
     weight = torch.ones(4, requires_grad=True)
     loss = (weight * x).sum()
     y.add_(1)

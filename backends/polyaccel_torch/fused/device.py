@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -123,10 +125,15 @@ def _times(x: Tensor, factor: Tensor, needed: Tensor) -> Tensor:
     return torch.where(needed, (x.float() * factor).to(x.dtype), x)
 
 
-def _small_ones(group: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+def _small_ones(group: Sequence[Tensor]) -> Iterator[list[list[Tensor]]]:
+    """Buckets of the small tensors. Those of one shape join and part with one call for all."""
     small = [x for x in group if x.numel() <= _SMALL]
     count = _BUCKET // max(map(Tensor.numel, small), default=1)
-    return (small[start : start + count] for start in range(0, len(small), count))
+    for start in range(0, len(small), count):
+        by_shape: defaultdict[torch.Size, list[Tensor]] = defaultdict(list)
+        for x in small[start : start + count]:
+            by_shape[x.shape].append(x)
+        yield list(by_shape.values())
 
 
 def _scale_in_buckets(groups: Groups, factor: Tensor, in_place: bool) -> dict[int, Tensor]:
@@ -136,9 +143,11 @@ def _scale_in_buckets(groups: Groups, factor: Tensor, in_place: bool) -> dict[in
     # A factor with no axes would be rounded to the gradient's own 16 bits.
     vector = factor.reshape(1)
     for group in groups.values():
-        for small in _small_ones(group):
-            flat = _times(private.flatten_dense(small), factor, needed)
-            pieces = list(map(Tensor.view_as, flat.split(list(map(Tensor.numel, small))), small))
+        for bucket in _small_ones(group):
+            stacks = [torch.stack(alike) if alike[1:] else alike[0][None] for alike in bucket]
+            flat = _times(private.flatten_dense(stacks), factor, needed)
+            small = list(chain.from_iterable(bucket))
+            pieces = [x for stack in private.unflatten_dense(flat, stacks) for x in stack.unbind()]
             if in_place:
                 private.foreach_copy_(small, pieces)
             else:
