@@ -94,11 +94,11 @@ class _File:
         except FileChangedError:
             raise damaged(self.place, "it changed while it was being read") from None
 
-    def verify(self, blocks: list[_Block], scratch: _Scratch, sharded: bool) -> int:
+    def verify(self, blocks: list[_Block], scratch: _Scratch) -> int:
         """Check neighbouring blocks, and return their length."""
         start, end = blocks[0].offset, blocks[-1].end
-        # Each view of a mapping costs a lease, so views are large unless they would cost memory.
-        at_once = BLOCK if sharded or self.blob.always_copies else _BATCH
+        # Each view of a mapping costs a lease, so views are large unless they are copies.
+        at_once = BLOCK if self.blob.always_copies else _BATCH
         with self.unchanged():
             self.blob.prefetch(start, end - start)
             for run in _runs(blocks, at_once):
@@ -324,12 +324,12 @@ class NativeSource(Source):
             for piece, local in tensor.parts(region):
                 wanted.setdefault(piece.file, []).extend(piece.blocks(local, self._block))
         for_each(_File.open, list(wanted))
-        if sharded := any(region is not None for _, region in requests):
+        if any(region is not None for _, region in requests):
             for file in wanted:
                 file.blob.expect_shards()
         scratch = _Scratch()
         runs = [(file, run) for file in wanted for run in _runs(sorted(wanted[file]), _BATCH)]
-        for_each(lambda job: advance(job[0].verify(job[1], scratch, sharded)), runs)
+        for_each(lambda job: advance(job[0].verify(job[1], scratch)), runs)
 
     def close(self) -> None:
         for file in self._files:

@@ -11,7 +11,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -103,10 +103,10 @@ class LocalFile(Blob):
         self.size = self._version[0]
         self._mapping = map_file(self._file.fileno()) if self.size >= _WORTH_MAPPING else None
         self.always_copies = self._mapping is None
-        self._drops_pages = False  # Mapping them again for the second pass takes time.
 
     def expect_shards(self) -> None:
-        self._drops_pages = True
+        # Mapped pages count as this process's memory, and come in units of 2 MB.
+        self._mapping, self.always_copies = None, True
 
     def view(self, offset: int, length: int) -> memoryview:
         length = max(0, min(length, self.size - offset))
@@ -135,8 +135,6 @@ class LocalFile(Blob):
         if releases is None or not self._mapping or not (mapped := self._mapping.acquire()):
             return None
         releases.append(self._mapping.release)
-        if self._drops_pages:
-            releases.append(partial(self._mapping.drop_pages, offset, length))
         self.check_unchanged()  # It may have been shortened before the lease was taken.
         return mapped[offset : offset + length]
 

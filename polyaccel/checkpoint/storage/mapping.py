@@ -19,7 +19,6 @@ if sys.platform == "linux":
 
 # ext4, XFS, Btrfs, tmpfs and overlayfs. Elsewhere another host may write, whatever the lease.
 _LOCAL_FILE_SYSTEMS = {0xEF53, 0x58465342, 0x9123683E, 0x01021994, 0x794C7630}
-_HUGE_PAGE = 2 << 20
 
 
 def _is_local(descriptor: int) -> bool:
@@ -45,7 +44,7 @@ class LeasedMapping:
         self._descriptor = descriptor
         self._lock = threading.Lock()
         self._users = 0
-        mapping = self._mapping = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+        mapping = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
         self._bytes = memoryview(mapping)
         with suppress(OSError):
             mapping.madvise(mmap.MADV_HUGEPAGE)  # Read from the disk in huge pages.
@@ -64,12 +63,6 @@ class LeasedMapping:
                 return None
             self._users += 1
         return self._bytes
-
-    def drop_pages(self, offset: int, length: int) -> None:
-        """The range's pages stay cached, but no longer count as this process's memory."""
-        start, end = offset - offset % _HUGE_PAGE, offset + length
-        with suppress(OSError, ValueError):
-            self._mapping.madvise(mmap.MADV_DONTNEED, start, end + -end % _HUGE_PAGE - start)
 
     def release(self) -> None:
         with self._lock, suppress(OSError):
