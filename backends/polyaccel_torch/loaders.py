@@ -20,12 +20,13 @@ from torch.utils.data import (
 )
 
 from polyaccel.plugin import errors
-from polyaccel.plugin.parallel import HostGenerator, LoaderSettings
+from polyaccel.plugin.parallel import LoaderSettings
+from polyaccel.plugin.seeding import Seeding
 from polyaccel_torch import private
 from polyaccel_torch.tensors import TENSORS, as_tensor, numpy_dtype
 
 
-class TorchGenerator(HostGenerator):
+class TorchGenerator(Seeding):
     def __init__(self, generator: torch.Generator) -> None:
         self._generator = generator
 

@@ -13,7 +13,8 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.utils.data import IterableDataset
 
 from polyaccel.plugin import Array, DeviceSpec, errors
-from polyaccel.plugin.parallel import HostGenerator, Indexer, LoaderSettings, Parallel, SideStream
+from polyaccel.plugin.parallel import Indexer, LoaderSettings, Parallel, SideStream
+from polyaccel.plugin.seeding import Seeding
 from polyaccel_torch import loaders, private, upload
 from polyaccel_torch.attachments import find_sync
 from polyaccel_torch.averaging import AVERAGERS, HostAverager
@@ -163,7 +164,7 @@ class TorchParallel(Parallel):
     def is_stream(self, data: Any) -> bool:
         return isinstance(data, IterableDataset)
 
-    def host_generator(self, value: Any = None) -> HostGenerator | None:
+    def host_generator(self, value: Any = None) -> Seeding | None:
         value = torch.default_generator if value is None else value
         return loaders.TorchGenerator(value) if isinstance(value, torch.Generator) else None
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from polyaccel.errors import UnsupportedError
 from polyaccel.plugin.device import DeviceSpec
+from polyaccel.plugin.seeding import Seeding
 from polyaccel.plugin.tensors import Array
 
 Collate = Callable[[list[Any]], Any]
@@ -54,22 +55,6 @@ class LoaderSettings:
     worker_context: Any = None
     worker_depth: int = 2
     worker_timeout: float | None = None
-
-
-class HostGenerator(ABC):
-    """One of a framework's random generators on the host, as datasets and samplers use."""
-
-    @abstractmethod
-    def seed(self, seed: int) -> None:
-        """Seed it, and no device's generator. `seed` is below 2**64."""
-
-    @abstractmethod
-    def get_state(self) -> Any:
-        """Its state, as a value that a checkpoint can hold."""
-
-    @abstractmethod
-    def set_state(self, state: Any) -> None:
-        """Restore what `get_state` returned."""
 
 
 class LocalValues(NamedTuple):
@@ -161,8 +146,11 @@ class Parallel:
         """Whether a dataset is read by iterating, even if it seems to have an index."""
         return False
 
-    def host_generator(self, value: Any = None) -> HostGenerator | None:
-        """The default generator; or, given a `value`, that value if it is a generator."""
+    def host_generator(self, value: Any = None) -> Seeding | None:
+        """The default generator; or, given a `value`, that value if it is a generator.
+
+        It must take seeds below 2**64, and seed no device's generator.
+        """
         return None
 
     def enter_worker(self, index: int, count: int, seed: int, data: Any) -> Callable[[], bool]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from polyaccel.plugin.parallel import HostGenerator
+from polyaccel.plugin.seeding import Seeding
 from polyaccel.registry.table import imported_frameworks
 from polyaccel.tree import map_leaves
 
@@ -22,7 +22,7 @@ def mix(seed: int, *stream: int) -> int:
     return int(np.random.SeedSequence(seed, spawn_key=stream).generate_state(1, np.uint64)[0])
 
 
-class _Python(HostGenerator):
+class _Python(Seeding):
     def __init__(self, generator: Any) -> None:
         self._generator = generator
 
@@ -36,7 +36,7 @@ class _Python(HostGenerator):
         self._generator.setstate(state)
 
 
-class _NumPy(HostGenerator):
+class _NumPy(Seeding):
     def __init__(self, generator: Any) -> None:
         self._generator = generator
 
@@ -57,7 +57,7 @@ class _NumPy(HostGenerator):
             self._generator.set_state(state)
 
 
-def as_generator(value: Any) -> HostGenerator | None:
+def as_generator(value: Any) -> Seeding | None:
     """`value`, if it is a random generator with a state."""
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         return _Python(value)
@@ -80,7 +80,7 @@ class GlobalGenerators:
     def __init__(self, offsets: Mapping[str, int] | None = None) -> None:
         self._offsets = offsets or {}
         self._numpy = _NumPy(np.random)
-        self._others: dict[str, HostGenerator] = {"python": _Python(random)}
+        self._others: dict[str, Seeding] = {"python": _Python(random)}
         for framework in imported_frameworks():
             if generator := framework.parallel.host_generator():
                 self._others[framework.name] = generator

@@ -8,7 +8,8 @@ from typing import Any
 
 from polyaccel.distributed.collectives import broadcast_object
 from polyaccel.errors import InvalidTypeError, InvalidValueError
-from polyaccel.plugin.parallel import HostGenerator, LoaderSettings
+from polyaccel.plugin.parallel import LoaderSettings
+from polyaccel.plugin.seeding import Seeding
 from polyaccel.registry.dispatch import framework_of
 from polyaccel.training.data.fingerprint import attributes, summarize
 from polyaccel.training.data.generators import GlobalGenerators, as_generator, mix
@@ -55,7 +56,7 @@ class SamplerOrder:
             )
         self._epochs = EpochSetter(self._sampler)
         found = map(as_generator, nested(self._sampler))
-        self._generators: list[HostGenerator] = list(filter(None, found))
+        self._generators: list[Seeding] = list(filter(None, found))
         self._changes = 0  # The epochs in which the sampler changed itself.
         self._first: list[Any] = []  # Its generators' states before the first of those.
         self._start: dict[str, Any] | None = None  # How the epoch under way began.
