@@ -159,8 +159,8 @@ def _wrap_step(original: Callable[..., Any]) -> Callable[..., Any]:
         return logs if given.get("return_dict") else private.metrics_in_order(self, logs)
 
     # polyaccel names a wait by the function that leads to it.
-    code: Any = method.__code__
-    method.__code__ = code.replace(co_qualname=original.__name__)
+    function: Any = method
+    function.__code__ = function.__code__.replace(co_qualname=original.__name__)
     return method
 
 

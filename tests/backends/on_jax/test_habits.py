@@ -148,12 +148,12 @@ def test_a_key_beside_parameters_has_no_gradient():
     assert grads["key"] is None and grads["w"].tolist() == [1, 1]
 
 
-# A client of the CPU under another name. Two that both join a cluster would clash in XLA.
+# A client of the CPU under another name. JAX's own joins the cluster, as only one client may.
 VENDOR = {
     "acme_pjrt": """
         from jax.extend.backend import register_backend_factory
-        from jaxlib import xla_client
-        register_backend_factory("acme", xla_client.make_cpu_client, priority=-10)
+        from MAKER import make_cpu_client
+        register_backend_factory("acme", make_cpu_client, priority=-10)
     """,
     "acme_row": """
         from polyaccel_jax import JaxDevice
@@ -168,8 +168,10 @@ VENDOR = {
 
 
 @pytest.mark.integration
-def test_what_a_row_requires_is_imported_before_jax_starts(tmp_path):
-    env = install(tmp_path, VENDOR, {"polyaccel.devices": {"jax.acme": "acme_row:ROW"}})
+@pytest.mark.parametrize("maker", ["jaxlib.xla_client", "jax._src.xla_bridge"])
+def test_what_a_row_requires_is_imported_before_jax_starts(tmp_path, maker):
+    modules = {name: text.replace("MAKER", maker) for name, text in VENDOR.items()}
+    env = install(tmp_path, modules, {"polyaccel.devices": {"jax.acme": "acme_row:ROW"}})
     env["POLYACCEL_BACKEND"] = "jax"
     assert "selected acme" in run(["python", tmp_path / "script.py"], env).stdout
     assert (
