@@ -237,5 +237,6 @@ class Batches:
                 )
             yield batch
 
-    def state_dict(self) -> Any:
-        return self._before_peek if self._peeked else self.loader.state_dict()
+    def to_save(self) -> Any:
+        """The loader itself where it can be, since a save then gathers its dataset's own state."""
+        return self._before_peek if self._peeked else self.loader

@@ -130,7 +130,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         run = self._run
         state = self._objects() | {
             "position": [run.epoch, run.batch, run.step],
-            "loader": run.batches.state_dict(),
+            "loader": run.batches.to_save(),
             "metrics": [keras.ops.convert_to_numpy(v) for v in self.model.metrics_variables],
             "callbacks": {
                 name: {key: vars(callback)[key] for key in _REMEMBERED if key in vars(callback)}

@@ -138,6 +138,35 @@ def check_a_pydataset_that_shuffles_itself_resumes():
     expect_close(fit("halves", 3), fit("at once", 3), 0)
 
 
+class Jittered:
+    """Samples with noise from a generator of its own."""
+
+    def __init__(self):
+        self.rng = np.random.default_rng(WORLD.rank)
+
+    def __len__(self):
+        return len(X)
+
+    def __getitem__(self, index):
+        return X[index] + self.rng.random(4, "float32"), Y[index]
+
+    def state_dict(self):
+        return self.rng.bit_generator.state
+
+    def load_state_dict(self, state):
+        self.rng.bit_generator.state = state
+
+
+def check_a_dataset_with_a_state_of_its_own_resumes():
+    def fit(folder, epochs):
+        model, saver = pa.parallelize(make()), Checkpoint(FOLDER / "jittered" / folder)
+        model.fit(pa.Loader(Jittered(), 8), epochs=epochs, callbacks=[saver], verbose=0)
+        return weights(model)
+
+    fit("halves", 1)
+    expect_close(fit("halves", 2), fit("at once", 2), 0)
+
+
 def check_each_rank_draws_a_dropout_mask_of_its_own():
     ones = np.ones((WORLD.size, 256), "float32")
     for seed in None, 1:
