@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import concurrent.futures
 import os
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,20 +20,39 @@ _MAX_THREADS = 8  # Enough to saturate a socket's memory.
 _CHUNK = 16 << 20
 _WORTH_A_THREAD = 1 << 18
 
+_is_shared = ContextVar("polyaccel_work_is_shared", default=False)
+
 
 def for_each(work: Callable[[T], object], items: Sequence[T]) -> None:
-    """Do the work for every item, and raise the first error. Repeating it must be harmless."""
+    """Do the work for every item, and raise the error of the first that fails."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    helpers = 0 if _is_shared.get() else min(_MAX_THREADS, cores or 1, len(items)) - 1
+    if helpers < 1:
+        for item in items:
+            work(item)
+        return
+    pending, errors = enumerate(items), dict[int, BaseException]()
+
+    # A future for each item, or a caller that only waits, makes a 50 MB load or snapshot slower.
+    def take_items() -> None:
+        token, taken = _is_shared.set(True), None
+        try:
+            while not errors and (taken := next(pending, None)):
+                work(taken[1])
+        except BaseException as error:
+            errors[taken[0] if taken and isinstance(error, Exception) else -1] = error
+        finally:
+            _is_shared.reset(token)
+
+    # A pool that outlived the call would be dead after a fork. At exit, none takes work.
     with ExitStack() as stack:
-        results: Iterator[object] = map(work, items)
-        is_nested = threading.current_thread().name.startswith(_NAME)
-        if (count := min(_MAX_THREADS, cores or 1, len(items))) > 1 and not is_nested:
-            # A pool that outlived the call would be dead after a fork. At exit, none takes work.
-            with suppress(RuntimeError):
-                pool = concurrent.futures.ThreadPoolExecutor(count, _NAME)
-                stack.callback(pool.shutdown, cancel_futures=True)
-                results = pool.map(work, items)
-        list(results)
+        with suppress(RuntimeError):
+            pool = stack.enter_context(concurrent.futures.ThreadPoolExecutor(helpers, _NAME))
+            for _ in range(helpers):
+                pool.submit(take_items)
+        take_items()
+    if errors:
+        raise errors[min(errors)]
 
 
 @contextmanager

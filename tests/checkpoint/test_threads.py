@@ -1,5 +1,8 @@
 """Work on several threads goes on where a thread pool would not: at exit, and after a fork."""
 
+import os
+import threading
+
 import pytest
 
 from polyaccel.checkpoint.threads import for_each
@@ -27,6 +30,18 @@ atexit.register(round_trip, "exit")
 def test_the_first_error_is_raised():
     with pytest.raises(ZeroDivisionError):
         for_each(lambda number: 1 / number, [2, 1, 0, "text"])
+
+
+def test_each_item_is_worked_on_once_and_nested_work_starts_no_threads(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(4))
+    done = []
+
+    def work(outer):
+        thread = threading.get_ident()
+        for_each(lambda inner: done.append((outer, inner, threading.get_ident() - thread)), (0, 1))
+
+    for_each(work, range(500))
+    assert sorted(done) == [(outer, inner, 0) for outer in range(500) for inner in (0, 1)]
 
 
 @pytest.mark.integration

@@ -32,7 +32,7 @@ def device(monkeypatch, fresh_selection):
     monkeypatch.setenv("POLYACCEL_PINNED_CHECKPOINTS", "1")
     for module in (datafile, pinned, writing):
         monkeypatch.setattr(module, "BLOCK", 64)
-    monkeypatch.setattr("polyaccel.checkpoint.storage.local._WINDOW", 0)
+    monkeypatch.setattr("polyaccel.checkpoint.storage.local._PAGE", 1)
     monkeypatch.setattr(pinned, "_PIECE", 256)
     monkeypatch.setattr(staging, "can_pin", lambda entry: True)
     monkeypatch.setattr(part, "staging", partial(State.staging, part))
