@@ -161,3 +161,9 @@ def host_cases(rounds: int) -> Iterator[Case | Result]:
             }
         name = timed.name.replace("host time", "launches")
         yield Result(name, counts, timed.targets, "launches")
+
+    with launches.as_accelerator():  # As in a GAN, each step must find out whom its loss reaches.
+        job = Job(model, batch, torch.device("cpu"), "fp32")
+        other = _polyaccel(job._replace(model=copy.deepcopy(model)))
+        other()
+        yield case("host time: the same beside a second optimizer", job, rounds, 3)

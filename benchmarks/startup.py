@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -29,7 +30,8 @@ assert isinstance(backend.device, torch.device)
 
 
 def _run(code: str, argument: str):
-    return json.loads(subprocess.check_output([sys.executable, "-c", code, argument]))
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}  # Or it would time the compiler.
+    return json.loads(subprocess.check_output([sys.executable, "-c", code, argument], env=env))
 
 
 def cases(settings: Settings) -> Iterator[Result]:

@@ -175,6 +175,12 @@ def _contender(loop, model: nn.Module, batch, device: torch.device) -> Contender
 def cases(settings: Settings) -> Iterator[Case | Result]:
     backend = polyaccel.set_backend("torch", settings.device)
     polyaccel.set_seed(0)
+    # Apart, so that a finished case's optimizer is gone: a step costs more beside another one.
+    yield from _default_cases(backend)
+    yield from _fused_cases(backend, settings)
+
+
+def _default_cases(backend: polyaccel.Backend) -> Iterator[Case]:
     loops = {OURS: _polyaccel, BY_HAND: _by_hand, "accelerate": _accelerate, "Fabric": _fabric}
     targets = [
         Target([BY_HAND], 1 / 1.02, "within 2% of by hand"),
@@ -192,4 +198,3 @@ def cases(settings: Settings) -> Iterator[Case | Result]:
         yield Case(
             f"training step, {name}", contenders, goals, rounds, calls, polyaccel.synchronize
         )
-    yield from _fused_cases(backend, settings)
