@@ -18,6 +18,7 @@ from polyaccel_torch.fused.device import Shards
 # With a thousand small gradients, a loop in Python over them costs as much as their norm.
 _REQUIRES_GRAD, _LAYOUT, _IS_CPU = map(attrgetter, ("requires_grad", "layout", "is_cpu"))
 _DTYPE = attrgetter("dtype")
+_COMMON = {torch.float32, torch.bfloat16, torch.float16}
 _PLAIN = {torch.Tensor, torch.strided}
 _ROW_COMPRESSED = (torch.sparse_csr, torch.sparse_bsr)
 
@@ -260,7 +261,7 @@ class TorchGradients(Gradients):
         if torch.is_grad_enabled() and any(map(_REQUIRES_GRAD, grads)):
             return None
         dtypes = set(map(_DTYPE, grads))
-        if any(d.itemsize == 1 or d is torch.complex32 for d in dtypes):
+        if not dtypes <= _COMMON and any(d.itemsize == 1 or d is torch.complex32 for d in dtypes):
             return None  # The fused kernels cannot widen these.
         dense = {*map(type, grads), *map(_LAYOUT, grads)} == _PLAIN
         if not dense and not all(map(_is_canonical, grads)):

@@ -51,8 +51,9 @@ def can_fuse(
     optimizers: Sequence[Any], parameters: Sequence[Tensor], row: DeviceSpec, skips: bool
 ) -> bool:
     for optimizer in optimizers:
-        if not all(group.get("fused") for group in optimizer.param_groups):
-            return False
+        for group in optimizer.param_groups:
+            if not group.get("fused"):
+                return False
         if not _has_torchs_step(optimizer) or (skips and _would_keep_garbage(optimizer)):
             return False
     if not getattr(row, "amp_kernels", False) or parameters[0].device.type != row.kind:

@@ -40,9 +40,12 @@ def is_optimizer(value: object) -> bool:
 
 def optimizer_parameters(optimizer: Any) -> list[Tensor]:
     """The parameters in `param_groups`."""
-    groups = [group["params"] for group in optimizer.param_groups]
-    # mmengine adds a group whose "params" is a bare tensor, to keep the base settings in.
-    return [each for group in groups if not hasattr(group, "shape") for each in group]
+    parameters: list[Tensor] = []
+    for group in optimizer.param_groups:
+        # mmengine adds a group whose "params" is a bare tensor, to keep the base settings in.
+        if not hasattr(group["params"], "shape"):
+            parameters += group["params"]
+    return parameters
 
 
 def _parameters_in(leaf: object) -> tuple[Gradients, Sequence[Tensor]] | None:

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 from polyaccel.errors import InvalidTypeError, InvalidValueError
 from polyaccel.job.group import get_topology
-from polyaccel.plugin.gradients import Tensor
+from polyaccel.plugin.gradients import Gradients, Tensor
 from polyaccel.tensors.gradients.inputs import optimizer_parameters, part_of
 from polyaccel.training.models import no_sync
 from polyaccel.training.precision.accumulation import check_weight
+from polyaccel.training.precision.optimizers import KNOWN
 from polyaccel.training.precision.regions import warn_if_precision_unused
 from polyaccel.training.precision.scale import Scale, Settings
 from polyaccel.training.precision.tracking import Batches, ById, Tracker, by_id
@@ -23,12 +24,14 @@ _ONE_WAY = (
 )
 
 
-def check_loss(loss: Any) -> None:
+def check_loss(loss: Any) -> Gradients:
+    """The `gradients` part of the loss's framework."""
     part = part_of(loss)
     if part is None or part.kind(loss) != "real":
         raise InvalidTypeError(
             f"The loss must be a floating tensor, not this {type(loss).__name__}."
         )
+    return part
 
 
 def scale_loss(settings: Settings, loss: Tensor, scale: Any) -> Tensor:
@@ -150,11 +153,32 @@ class Passes:
         run = partial(self._run, batches, loss, self._read(weight), False)
         self.tracker.run_for_any(batches, loss, run)
 
+    def is_lone_pass(self, optimizers: Sequence[Any], parameters: Sequence[Tensor]) -> bool:
+        """Whether a step's pass has nothing to be kept apart from, as in most loops.
+
+        It can then skip the accounts, which cost a small model 3% of its step.
+        """
+        if not self._steps or self.region or self._waiting or self._unassigned.shares:
+            return False
+        for parameter in parameters:
+            if parameter.grad is not None:
+                return False
+        return KNOWN.are_alone(optimizers)
+
+    def backward_alone(self, loss: Tensor) -> Any:
+        """Run a pass of which `is_lone_pass` holds, and give its loss scale."""
+        settings = self._settings
+        scale = self._state.current() if settings.enabled else 1.0
+        KNOWN.unwatched.add(self.tracker)
+        settings.part.backward(scale_loss(settings, loss, scale))
+        self.tracker.by_hand = False
+        self._steps += 1
+        return scale
+
     def backward_for(
         self, optimizers: Sequence[Any], own: ById, loss: Tensor, weight: Any
     ) -> Batches | None:
         """Run a step's backward pass. Give all its micro-batches, unless more are to come."""
-        check_loss(loss)
         batches, weight = self.batches_for(optimizers), self._read(weight)
         last = self.region is None or self.region.last
         self.tracker.before_step(batches, optimizers, own)

@@ -92,6 +92,10 @@ class _Known(threading.local):
     def contain(self, optimizers: Sequence[Any]) -> None:
         self.contained.update(self._refs.keys() & map(id, optimizers))
 
+    def are_alone(self, optimizers: Sequence[Any]) -> bool:
+        """Whether no other is known, and their loss has reached only their own parameters."""
+        return len(self._refs) == len(self.contained) and self.contained == set(map(id, optimizers))
+
     def parameters(self, but: Sequence[Any] = ()) -> list[Tensor]:
         others = [self._refs.get(key) for key in self._refs.keys() - map(id, but)]
         alive = [each for other in others if other and (each := other()) is not None]

@@ -187,17 +187,24 @@ class LossScaler:
         clipping = _clipping(clip, mode, norm_type)
         optimizers = check_step(loss, optimizer)
         settings, passes = self._settings, self._passes
-        own = by_id([each for one in optimizers for each in optimizer_parameters(one)])
-        batches = passes.backward_for(optimizers, own, loss, weight)
-        self._unscaler.close()
-        if batches is None:
-            return Step(settings.part.scalar(math.nan, loss), False)
-        total = batches.total(batches.start(own), lambda each: settings.part.scalar(each, loss))
-        check_all_reached(batches, own)
+        part = check_loss(loss)
+        parameters: list[Tensor] = []
+        for each in optimizers:
+            parameters += optimizer_parameters(each)
+        if weight is None and passes.is_lone_pass(optimizers, parameters):
+            scale, total = passes.backward_alone(loss), 1.0
+            self._unscaler.close()
+        else:
+            own = by_id(parameters)
+            batches = passes.backward_for(optimizers, own, loss, weight)
+            self._unscaler.close()
+            if batches is None:
+                return Step(settings.part.scalar(math.nan, loss), False)
+            scale = batches.scale
+            total = batches.total(batches.start(own), lambda each: settings.part.scalar(each, loss))
+            check_all_reached(batches, own)
 
-        part = part_of(loss)
-        assert part is not None
-        found = ParamGrads(part, optimizer, list(own.values()))
+        found = ParamGrads(part, optimizer, parameters)
         if not found.grads and total:
             raise InvalidValueError(
                 "The loss gave none of the optimizer's parameters a gradient. Make the optimizer "
@@ -209,7 +216,7 @@ class LossScaler:
 
         passes.defers = stepping.can_fuse(settings, found, optimizers, clipping, total)
         take = stepping.fused_step if passes.defers else stepping.plain_step
-        result = take(settings, self._state, found, optimizers, batches.scale, total, clipping)
+        result = take(settings, self._state, found, optimizers, scale, total, clipping)
         for each in optimizers:
             settings.part.zero_grad(each)
         return result
