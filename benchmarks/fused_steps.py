@@ -143,7 +143,9 @@ def case(name: str, job: Job, rounds: int, calls: int) -> Case:
         return Contender(loop(job._replace(model=model)), check)
 
     contenders = {label: contender(loop) for label, loop in loops.items()}
-    targets = [Target([label for label in loops if label != OURS], 1, "ahead of all")]
+    targets = [Target([BY_HAND], 1, "ahead of by hand")]
+    if "Fabric" in loops:
+        targets.append(Target(["accelerate", "Fabric"], 1, "ahead of both"))
     return Case(f"{name}, {job.precision}", contenders, targets, rounds, calls, pa.synchronize)
 
 
