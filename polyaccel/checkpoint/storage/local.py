@@ -138,12 +138,19 @@ class LocalFile(Blob):
         return data
 
     def _borrow(self, offset: int, length: int) -> memoryview | None:
-        releases = loans.get()
-        if releases is None or not self._mapping or not (mapped := self._mapping.acquire()):
+        releases, mapping = loans.get(), self._mapping
+        if releases is None or mapping is None:
             return None
-        releases.append(self._mapping.release)
-        self.check_unchanged()  # It may have been shortened before the lease was taken.
-        return mapped[offset : offset + length]
+        if mapping.release not in releases:
+            if not mapping.acquire():
+                return None
+            try:
+                self.check_unchanged()  # It may have been shortened before the lease was taken.
+            except BaseException:
+                mapping.release()
+                raise
+            releases.append(mapping.release)
+        return mapping.bytes[offset : offset + length]
 
     def read_into(self, offset: int, target: memoryview) -> None:
         try:

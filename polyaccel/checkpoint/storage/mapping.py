@@ -2,7 +2,7 @@
 
 A mapping saves a copy in each of a load's two passes. But touching a page that another process has
 truncated away is SIGBUS, which Python cannot catch. A Linux lease prevents it: whoever opens the
-file for writing waits until the lease is given back, here after one tensor.
+file for writing waits until the lease is given back, here after a tensor, or 16 MB of them.
 """
 
 from __future__ import annotations
@@ -38,19 +38,23 @@ def map_file(descriptor: int) -> LeasedMapping | None:
 
 
 class LeasedMapping:
-    """Several threads may use it at once."""
+    """Several threads may use it at once.
+
+    Attributes:
+        bytes: The file. Touch it only between `acquire` and `release`.
+    """
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         self._lock = threading.Lock()
         self._users = 0
         mapping = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
-        self._bytes = memoryview(mapping)
+        self.bytes = memoryview(mapping)
         with suppress(OSError):
             mapping.madvise(mmap.MADV_HUGEPAGE)  # Read from the disk in huge pages.
 
-    def acquire(self) -> memoryview | None:
-        """The file's bytes, valid until `release`. None if they must be read instead."""
+    def acquire(self) -> bool:
+        """Keep writers out until `release`. False if the file must be read instead."""
         with self._lock:
             try:
                 if not self._users:
@@ -58,11 +62,11 @@ class LeasedMapping:
                     fcntl.fcntl(self._descriptor, fcntl.F_SETSIG, signal.SIGURG)
                     fcntl.fcntl(self._descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
                 elif fcntl.fcntl(self._descriptor, fcntl.F_GETLEASE) != fcntl.F_RDLCK:
-                    return None  # A writer waits for the other threads to finish.
+                    return False  # A writer waits for the other threads to finish.
             except OSError:  # The file is open for writing, or is another user's.
-                return None
+                return False
             self._users += 1
-        return self._bytes
+        return True
 
     def release(self) -> None:
         with self._lock, suppress(OSError):

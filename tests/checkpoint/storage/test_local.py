@@ -18,6 +18,7 @@ from polyaccel.checkpoint.load import loading
 from polyaccel.checkpoint.storage import mapping
 from polyaccel.checkpoint.storage.base import FileChangedError, borrowing
 from polyaccel.checkpoint.storage.local import LocalStorage
+from polyaccel.checkpoint.storage.mapping import LeasedMapping
 from polyaccel.errors import CheckpointError
 from tests.checkpoint.durability import debris, generation, loaded_number, trace, watching
 
@@ -105,9 +106,29 @@ def test_a_writer_waits_for_a_mapped_view_and_no_longer(tmp_path):
         assert view == VALUES.tobytes()
     writer.join(30)
     assert file.stat().st_size == 1000
-    with borrowing(), pytest.raises(FileChangedError):
-        blob.view(0, blob.size)
+    with borrowing():
+        for _ in range(2):  # A refused loan must not serve the next view.
+            with pytest.raises(FileChangedError):
+                blob.view(0, blob.size)
     blob.close()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has leases.")
+def test_small_tensors_share_a_lease_for_16_mb(tmp_path, monkeypatch):
+    saved = [np.full(1 << 17, index) for index in range(40)]  # 1 MB each.
+    save_checkpoint(tmp_path, saved)
+    state, filled, release = [np.full(1 << 17, -1) for _ in saved], [], LeasedMapping.release
+
+    def count_and_release(self):
+        filled.append(sum(each[0] >= 0 for each in state))
+        release(self)
+
+    monkeypatch.setattr(LeasedMapping, "release", count_and_release)
+    resume(tmp_path, state)
+    if not filled:
+        pytest.skip("This file system is read with copies.")
+    assert sorted(set(filled)) == [0, 16, 32, 40]
+    np.testing.assert_array_equal(state, saved)
 
 
 def test_a_small_view_of_a_file_that_was_shortened_is_an_error(tmp_path):
@@ -120,15 +141,17 @@ def test_a_small_view_of_a_file_that_was_shortened_is_an_error(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux maps files.")
-@pytest.mark.parametrize("region", [None, (slice(0, 1000),)])
-def test_a_load_of_shards_keeps_no_page_of_the_file(tmp_path, region):
+def test_a_load_of_shards_keeps_no_page_of_the_file(tmp_path):
     path, file = write_native(tmp_path)
-    with NativeSource(LocalStorage(path)) as source:
-        source.verify([source.tree["w"].request(region)])
-        _, found, rest = Path("/proc/self/smaps").read_text().partition(file.name)
-    if not found:
+
+    def is_mapped_after_verifying(region):
+        with NativeSource(LocalStorage(path)) as source:
+            source.verify([source.tree["w"].request(region)])
+            return str(file) in Path("/proc/self/maps").read_text()
+
+    if not is_mapped_after_verifying(None):
         pytest.skip("This file system is read with copies.")
-    assert (int(rest.partition("Rss:")[2].split()[0]) == 0) == (region is not None)
+    assert not is_mapped_after_verifying((slice(0, 1000),))
 
 
 def refuse(code):

@@ -12,7 +12,7 @@ from typing import Any
 from polyaccel import tree
 from polyaccel.checkpoint.format.source import KEEP, LazyTensor, entries, join
 from polyaccel.checkpoint.format.values import MAX_DEPTH
-from polyaccel.checkpoint.load.matching.filling import Build, Misfit
+from polyaccel.checkpoint.load.matching.filling import Build, Misfit, build_all
 from polyaccel.checkpoint.load.matching.report import Report
 from polyaccel.checkpoint.load.pairing import ABSENT, pair
 from polyaccel.checkpoint.state.kinds import holds_state, split
@@ -35,7 +35,7 @@ def constant(value: Any) -> Build:
 
 
 def assemble(rebuild: Callable[[list[Any]], Any], makes: Sequence[Build]) -> Any:
-    return rebuild([make() for make in makes])
+    return rebuild(build_all(makes))
 
 
 class ContainerMatcher(ABC):
@@ -135,7 +135,7 @@ class ContainerMatcher(ABC):
             makes[key] = self.as_saved(value, join(name, key), below)
 
         def make() -> Any:
-            values = {key: make_value() for key, make_value in makes.items()}
+            values = dict(zip(makes, build_all(makes.values()), strict=True))
             result = node.rebuild([values.get(key) for key in node.keys])
             for key in node.keys:
                 if key not in values:

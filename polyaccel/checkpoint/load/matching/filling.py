@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from polyaccel.base import dtypes
 from polyaccel.checkpoint.format.source import ArrayTensor, LazyTensor, Origin, Request
 from polyaccel.checkpoint.progress import Advance, ignore
 from polyaccel.checkpoint.state.kinds import Tensor
-from polyaccel.checkpoint.storage.base import call_borrowing
+from polyaccel.checkpoint.storage.base import borrowing, call_borrowing
 from polyaccel.checkpoint.threads import copy_all
 from polyaccel.devices import selection
 from polyaccel.plugin import Array, DType, Framework
@@ -23,8 +24,9 @@ from polyaccel.registry import table
 
 Build = Callable[[], Any]
 
-_WORTH_BORROWING = 1 << 12  # In bytes. A loan of less costs more than the copy that it saves.
 _WORTH_A_READ = 1 << 16
+# What one loan covers, in bytes and in tensors. Whoever wants to write the file waits for its end.
+_LOAN_BYTES, _LOAN_TENSORS = 16 << 20, 256
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 
 
@@ -104,14 +106,13 @@ class _Fill(_Reader):
         return self.state.identity(self.tensor)
 
     def __call__(self) -> Any:
+        return call_borrowing(self.run)
+
+    def run(self) -> Any:
         if id(self) in self.reads.replaced:
-            return call_borrowing(self.state.restore, self.tensor, self.read)
-        if id(self) in self.reads.repeats:
-            return self.tensor
-        if self.saved.nbytes < _WORTH_BORROWING:
+            return self.state.restore(self.tensor, self.read)
+        if id(self) not in self.reads.repeats and not self._read_directly():
             self.state.fill(self.tensor, self.read)
-        elif not self._read_directly():
-            call_borrowing(self.state.fill, self.tensor, self.read)
         return self.tensor
 
     def _read_directly(self) -> bool:
@@ -128,6 +129,23 @@ class _Fill(_Reader):
         place[0].read_into(place[1], memory.data)
         self.reads.advance(memory.nbytes)
         return True
+
+
+def build_all(makes: Iterable[Build]) -> list[Any]:
+    """Call each in order. Neighbouring fills share a loan, as each loan costs system calls."""
+    results, pending = [], deque(makes)
+    while pending:
+        if type(pending[0]) is not _Fill:
+            results.append(pending.popleft()())
+            continue
+        size, most = 0, len(results) + _LOAN_TENSORS
+        with borrowing():
+            while pending and type(fill := pending[0]) is _Fill:
+                results.append(fill.run())
+                pending.popleft()
+                if (size := size + fill.saved.nbytes) >= _LOAN_BYTES or len(results) == most:
+                    break
+    return results
 
 
 class Reads:
