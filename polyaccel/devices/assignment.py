@@ -6,7 +6,7 @@ import os
 
 from polyaccel.devices.request import AUTO, DEVICE_VARIABLE, DeviceRequest
 from polyaccel.errors import DeviceUnavailableError, InvalidValueError
-from polyaccel.job import joining, sharing
+from polyaccel.job import sharing
 from polyaccel.job.children import is_separate_script
 from polyaccel.job.group import get_world, own_launch
 from polyaccel.job.state import JOB
@@ -81,7 +81,9 @@ def _assign(
     may_differ = _listed(row) is not None or launch.name not in _HIDE_NO_DEVICE
     must_ask = is_auto and not can_share and ranks > count and may_differ
     if may_wait and (must_ask or JOB.place or (count > 1 and not launch.knows_local_rank)):
-        place = joining.find_place(row)
+        from polyaccel.job.joining import find_place
+
+        place = find_place(row)
         if place is None:  # A guest or a worker, which cannot ask.
             return (position if launch.knows_local_rank else launch.rank) % count
         position, ranks = place.position, place.neighbours

@@ -26,7 +26,7 @@ from polyaccel.errors import (
     FrameworkUnavailableError,
     UnknownDeviceError,
 )
-from polyaccel.job import joining, sharing
+from polyaccel.job import sharing
 from polyaccel.job.children import mark_as_rank
 from polyaccel.job.group import get_world
 from polyaccel.job.layout import CHOICE
@@ -93,6 +93,10 @@ def set_backend(framework: str | None = None, device: object = None) -> Backend:
     global _current
     earlier = _current
     backend = _select(framework, device)
+    if JOB.group is None:
+        return backend
+    from polyaccel.job import joining
+
     try:
         joining.follow_selection(backend.impl, backend.row, backend.index)
     except BaseException:
@@ -111,7 +115,9 @@ def _select(framework: str | None, device: object) -> Backend:
         backend = _open(impl, request)
         backend.row.bind(backend.index)
         mark_as_rank()
-        if request.index is not None:
+        if request.index is not None and JOB.group is not None:
+            from polyaccel.job import joining
+
             joining.claim_device(impl, backend.row, backend.index)
         _current, CHOICE.device = backend, (impl, backend.row)
         impl.devices.after_selection()
@@ -199,11 +205,20 @@ def explain() -> tuple[Backend, str, str]:
     return _open(impl, request, may_wait=False), source, request.source
 
 
+def _join_before_probing(framework: Framework) -> None:
+    """Probing a device starts the framework."""
+    if framework.joins_first:
+        # Imported only where it is needed: it would be a fifth of a lone process's start-up.
+        from polyaccel.job import joining
+
+        joining.join_before_start(framework)
+
+
 def _open(framework: Framework, request: DeviceRequest, may_wait: bool = True) -> Backend:
     """Make the device that `request` means ready for use, or say why it is not there."""
     framework.load()
     table.load_before_start(framework, request.kind)
-    joining.join_before_start(framework)  # Probing a device starts the framework.
+    _join_before_probing(framework)
     if request.kind == AUTO:
         row, index = _best_device(framework, request, may_wait)
     else:
@@ -308,6 +323,6 @@ def available_backends() -> list[tuple[str, str]]:
             framework.load()
         except FrameworkUnavailableError:
             continue
-        joining.join_before_start(framework)
+        _join_before_probing(framework)
         found += [(framework.name, row.kind) for row in _available_rows(framework)]
     return found

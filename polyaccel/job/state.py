@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from polyaccel.job.batch_check import Batch
-from polyaccel.job.monitor.peers import Peer
-from polyaccel.job.monitor.rollcall import Place
-from polyaccel.job.monitor.watchdog import Watchdog
-from polyaccel.job.topology import World
-from polyaccel.plugin import Framework
-from polyaccel.plugin.collectives import Collectives
+if TYPE_CHECKING:
+    from polyaccel.job.batch_check import Batch
+    from polyaccel.job.monitor.peers import Peer
+    from polyaccel.job.monitor.rollcall import Place
+    from polyaccel.job.monitor.watchdog import Watchdog
+    from polyaccel.job.topology import World
+    from polyaccel.plugin import Framework
+    from polyaccel.plugin.collectives import Collectives
 
 
 @dataclass

@@ -285,6 +285,13 @@ def test_ranks_that_cannot_follow_keep_the_earlier_selection(monkeypatch):
 
     earlier = polyaccel.set_backend("numpy")
     monkeypatch.setattr("polyaccel.job.joining.follow_selection", refuse)
-    with pytest.raises(TimeoutError):
+    with monkeypatch.context() as joined, pytest.raises(TimeoutError):
+        joined.setattr("polyaccel.job.state.JOB.group", object())
         polyaccel.set_backend("torch", "cpu")
     assert polyaccel.get_backend() is earlier
+
+
+def test_a_lone_process_selects_without_importing_what_joins_ranks():
+    script = "import sys, polyaccel; polyaccel.set_backend('numpy'); print(*sys.modules)"
+    modules = python(script).stdout.split()
+    assert "polyaccel.job.state" in modules and "polyaccel.job.monitor" not in modules
