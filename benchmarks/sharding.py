@@ -108,7 +108,7 @@ def _time_steps(settings: Settings, folder: Path) -> list[Result]:
     contenders = {name: Contender(step, check, pa.barrier) for name, step in steps.items()}
     name = f"a sharded step, {depth} blocks of width {width}, {STEP_RANKS} ranks"
     targets = [Target([BY_HAND], 1 / 1.03, "within 3%")]
-    return [measure(Case(name, contenders, targets, 21, wait=pa.synchronize), settings)]
+    return [measure(Case(name, contenders, targets, 101, wait=pa.synchronize), settings)]
 
 
 def _peak(work: Callable[[], object]) -> float:

@@ -269,10 +269,11 @@ class TorchGradients(Gradients):
         sharded = not dense and any(map(shards.is_dtensor, grads))
         values = grads if dense else [self.values(grad) for grad in grads]
 
-        if not sharded and all(map(_IS_CPU, values)):
-            result = fused.clip_on_host(values, threshold, norm_type, in_place)
+        split = _shards_of(grads) if sharded else None
+        if (not split or (split.alike and dtypes <= _COMMON)) and all(map(_IS_CPU, values)):
+            reduce = split.reduce if split else None
+            result = fused.clip_on_host(values, threshold, norm_type, in_place, reduce)
         else:
-            split = _shards_of(grads) if sharded else None
             result = _clip_on_device(
                 values, dtypes, threshold, norm_type, in_place, row_of(values[0]), split
             )

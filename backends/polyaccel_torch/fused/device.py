@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -14,9 +14,8 @@ from torch import Tensor
 from torch.linalg import vector_norm
 from torch.optim.sgd import sgd
 
-from polyaccel.plugin.gradients import Reduction
 from polyaccel_torch import private
-from polyaccel_torch.fused.host import Result, buckets
+from polyaccel_torch.fused.host import Reduce, Result, buckets
 
 _BUCKET = 2**24
 # Up to this size, a tensor costs less to copy into a bucket than to launch a kernel for.
@@ -42,7 +41,7 @@ class Shards(NamedTuple):
         alike: Every gradient is split over the same ranks.
     """
 
-    reduce: Callable[[Tensor, Reduction], Tensor]
+    reduce: Reduce
     alike: bool
 
 

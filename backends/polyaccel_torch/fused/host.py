@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from polyaccel.plugin.gradients import ORDINARY_SQUARES
+from polyaccel.plugin.gradients import ORDINARY_SQUARES, Reduction
 from polyaccel_torch import private
 
 Result = tuple[Sequence[Tensor], Tensor]
+Reduce = Callable[[Tensor, Reduction], Tensor]
 
 # torch's CPU norm adds in running float32 sums, whose error grows with the length. So a tensor is
 # measured in rows, which are also shared out among the threads. The 2-norm of contiguous real
@@ -87,15 +88,23 @@ def _terms(values: Sequence[Tensor], p: float) -> list[Tensor]:
     return terms + [norms for x in buckets(small, _HOST_BUCKET) for norms in _row_norms(x, p)]
 
 
-def clip_on_host(values: Sequence[Tensor], limit: float, p: float, in_place: bool) -> Result | None:
-    """Reading the norm is free here, so gradients under the limit are read once and not written."""
-    parts = _terms(values, p)
-    if not parts:
-        return None
-    terms = private.flatten_dense(parts)
+def _over_ranks(own: Tensor, p: float, reduce: Reduce) -> Tensor:
+    own = own.reshape(1)
+    return reduce(own, "max") if p == math.inf else reduce(own**p, "sum") ** (1 / p)
+
+
+def clip_on_host(
+    values: Sequence[Tensor], limit: float, p: float, in_place: bool, reduce: Reduce | None = None
+) -> Result | None:
+    """Reading the norm is free here, so gradients under the limit are read once and not written.
+
+    With `reduce` they are shards, all split alike. Either every rank then returns None, or none.
+    """
+    terms = private.flatten_dense(_terms(values, p) or [values[0].new_zeros(1)])
     if terms.is_complex():
         terms = terms.abs()
-    norm = vector_norm(terms, p, dtype=torch.float64).item()
+    own = vector_norm(terms, p, dtype=torch.float64)
+    norm = (own if reduce is None else _over_ranks(own, p, reduce)).item()
     wide = torch.float64 if terms.dtype is torch.float64 else torch.float32
     low, high = ORDINARY_SQUARES
     if not (norm < high and (p == math.inf or norm > low ** (1 / p))):

@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import math
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -180,12 +181,18 @@ def dtensor():
 
 
 def several_meshes():
-    """Gradients split alike, and on two meshes beside a plain one, with and without float64."""
+    """Gradients split alike, and on two meshes beside a plain one, with and without float64.
+
+    With `lacks` None they take the CPU's own path.
+    """
     torch.manual_seed(0)
     grid = init_device_mesh("cpu", (1, 2), mesh_dim_names=("outer", "inner"))
     alike = [(mesh, [Shard(0)]), (mesh, [Shard(1)])]
     mixed = [*alike, (grid, [Shard(0), Shard(1)]), (grid["inner"], [Replicate()]), None]
-    cases = itertools.product((alike, mixed), ((), ("float64",)), (1, 2, math.inf), (1e-30, 1e25))
+    on_rank_0 = [alike[0]] * 2
+    cases = itertools.product(
+        (alike, mixed, on_rank_0), (None, (), ("float64",)), (1, 2, math.inf), (1e-30, 10, 1e25)
+    )
     for layouts, lacks, p, size in cases:
         wholes = [torch.randn(1, 5) * size for _ in layouts]
         wholes[1] = wholes[1].bfloat16()
@@ -193,7 +200,7 @@ def several_meshes():
             distribute_tensor(whole.clone(), *layout) if layout else whole.clone()
             for whole, layout in zip(wholes, layouts, strict=True)
         ]
-        with as_accelerator(lacks=lacks, amp_kernels=not lacks):
+        with nullcontext() if lacks is None else as_accelerator(lacks=lacks, amp_kernels=not lacks):
             norm = pa.clip_grad(holding(grads), 1.0, norm_type=p).norm
         assert math.isclose(norm, true_norm(wholes, p), rel_tol=1e-5)
         for grad, right in zip(grads, true_clip(wholes, 1.0, p=p), strict=True):
