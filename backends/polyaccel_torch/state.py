@@ -210,9 +210,11 @@ class TorchState(State):
         return None
 
     def bytes_to_fill(self, tensor: Any) -> Array | None:
+        if is_dtensor(tensor) and not tensor.is_inference():
+            tensor = tensor.detach().to_local()
         if type(tensor) not in PLAIN or not (tensor.is_cpu and tensor.is_contiguous()):
             return None
-        if tensor.is_conj() or tensor.is_neg() or tensor.is_inference():
+        if tensor.is_conj() or tensor.is_neg() or tensor.is_inference() or not tensor.numel():
             return None
         torch.autograd.graph.increment_version(tensor)  # As `copy_` does, for autograd's checks.
         return _alias(tensor.detach().view(-1).view(torch.uint8)).numpy()

@@ -272,7 +272,8 @@ class State(ABC):
     def bytes_to_fill(self, tensor: Any) -> Array | None:
         """A contiguous host tensor's own memory, as flat bytes; None for any other tensor.
 
-        A load may then read a file straight into it, in place of `fill`.
+        A load may then read a file straight into it, in place of `fill`. For a sharded tensor it
+        is the memory of this rank's one region.
         """
         return None
 

@@ -1,15 +1,17 @@
 """Four ranks: models that their users shard, ZeRO, and state that differs between the ranks."""
 
+import itertools
 import logging
 from logging.handlers import BufferingHandler
 
 import torch
 from cases import run
+from safetensors.torch import save_file
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import polyaccel
@@ -134,4 +136,22 @@ def zero_alone(path):
     return None
 
 
-run(zero_alone, chain, own_shards, differing, random_state)
+def large_shards(path):
+    """Whether each loads exactly. A shard of whole rows is read straight from the file."""
+    torch.manual_seed(0)
+    wholes = {"uneven": torch.rand(101, 300), "3 rows": torch.rand(3, 9000)}
+    save_checkpoint(path / "own", wholes)
+    if RANK == 0:
+        save_file(wholes, path / "other.safetensors")
+    polyaccel.barrier()
+    layouts = [(LINE, [Shard(0)]), (LINE, [Shard(1)]), (GRID, [Shard(0), Shard(1)])]
+    results = []
+    for name, layout in itertools.product(("own", "other.safetensors"), layouts):
+        state = {key: distribute_tensor(whole * 0, *layout) for key, whole in wholes.items()}
+        state = {key: nn.Parameter(tensor) for key, tensor in state.items()}
+        load_checkpoint(path / name, into=state)
+        results += [torch.equal(state[key].full_tensor(), wholes[key]) for key in wholes]
+    return results
+
+
+run(zero_alone, chain, own_shards, large_shards, differing, random_state)

@@ -25,6 +25,10 @@ def test_a_rank_reads_only_its_shards_even_to_cast_them(ranks):
     assert ranks["own_shards"] == [1024] * 4
 
 
+def test_large_shards_load_exactly_whatever_their_axis(ranks):
+    assert ranks["large_shards"] == [[True] * 12] * 4
+
+
 def test_what_differs_between_ranks_is_named_once(ranks):
     alike, position, again, weights, shards, saved = ranks["differing"][0]
     assert alike == again == []

@@ -124,11 +124,21 @@ class _Fill(_Reader):
         if place is None or not place[0].always_copies:
             return False
         memory = self.state.bytes_to_fill(self.tensor)
-        if memory is None or memory.nbytes != saved.nbytes:
+        if memory is None or (start := self._own_bytes(memory.nbytes)) is None:
             return False
-        place[0].read_into(place[1], memory.data)
+        place[0].read_into(place[1] + start, memory.data)
         self.reads.advance(memory.nbytes)
         return True
+
+    def _own_bytes(self, nbytes: int) -> int | None:
+        """Where this rank's part starts in the saved bytes, if it is one run of that many."""
+        saved, regions = self.saved, self.state.regions(self.tensor)
+        if regions is None:
+            return 0 if nbytes == saved.nbytes else None
+        if len(regions) != 1:
+            return None
+        rows, row = regions[0][0], saved.nbytes // saved.shape[0]
+        return rows.start * row if nbytes == (rows.stop - rows.start) * row else None
 
 
 def build_all(makes: Iterable[Build]) -> list[Any]:
