@@ -48,6 +48,7 @@ class Ending(NamedTuple):
     output: str  # Rank 0's, or under mpiexec the job's.
     seconds: float
     pids: list[int]
+    alive: list[int]  # Those still running when the wait for the job ended.
 
 
 def start(stack, folder, framework, fault):
@@ -82,7 +83,8 @@ def endings(tmp_path_factory):
                     [rank.child.returncode for rank in ranks],
                     ranks[0].output,
                     ended.get(fault, time.time()) - (folders[fault] / "started").stat().st_mtime,
-                    [int(path.stem) for path in folders[fault].glob("*.pid")],
+                    pids := [int(path.stem) for path in folders[fault].glob("*.pid")],
+                    list(filter(is_alive, pids)),
                 )
                 for fault, ranks in jobs.items()
             }
@@ -101,7 +103,7 @@ def endings(tmp_path_factory):
 def test_the_job_ends(endings, name, fault):
     ending = endings(name)[fault]
     assert any(reason in ending.output for reason in REASONS[fault]), ending.output
-    assert all(ending.codes), ending.output
+    assert all(ending.codes), f"Still running: {ending.alive} of {ending.pids}.\n{ending.output}"
     assert ending.seconds < TIMEOUT + 15
     assert ending.pids
     wait_until(lambda: not any(map(is_alive, ending.pids)), 5)

@@ -18,6 +18,9 @@ if fault == "never_joins":
     if guilty:
         time.sleep(600)
     __import__(framework)
+    if framework == "numpy":  # MPICH's mpiexec ignores a rank that exits before MPI has started.
+        __import__("mpi4py").rc(initialize=False, finalize=True)
+        __import__("mpi4py.MPI")
     (folder / "started").touch()
     os.environ["POLYACCEL_TIMEOUT"] = str(timeout)
 
