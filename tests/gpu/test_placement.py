@@ -10,7 +10,7 @@ def keep_the_stream_busy(torch):
     torch.cuda._sleep(500_000_000)
 
 
-@pytest.mark.parametrize(("size", "count"), [(7, 3), (7, 9), (8, 9), (5_000_000, 3)])
+@pytest.mark.parametrize(("size", "count"), [(7, 3), (7, 9), (8, 9), (4001, 9), (5_000_000, 3)])
 def test_a_source_can_be_overwritten_while_its_copy_is_still_queued(size, count):
     import torch
 

@@ -1,5 +1,7 @@
 """The packing behind `non_blocking=True`, with ordinary memory in place of pinned."""
 
+import random
+
 import numpy as np
 import pytest
 
@@ -51,7 +53,47 @@ def test_small_tensors_share_one_buffer_per_dtype_and_large_ones_go_in_pieces(se
         assert after.data_ptr() % 16 == 0
     assert sent["again"] is sent["tensors"][1]
     assert sent["array"].tolist() == [0.5, 0.5]
-    assert len(buffers) == 3 + 3
+    floats = {tensor.untyped_storage().data_ptr() for tensor in sent["tensors"][:3]}
+    assert floats == {sent["array"].untyped_storage().data_ptr()} and len(buffers) == 3
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("seed", range(20))
+def test_any_mixture_arrives_whole_and_in_order(send, seed):
+    import torch
+
+    rng = random.Random(seed)
+    dtypes = [torch.float32, torch.bfloat16, torch.int64, torch.bool, torch.complex128]
+    unusual = [
+        lambda x: x.to_sparse(),
+        lambda x: x.float().reshape(1, -1).to_sparse_csr(),
+        lambda x: x.transpose(0, -1),
+        lambda x: x.conj(),
+        lambda x: x.float().requires_grad_(),
+        lambda x: torch.quantize_per_tensor(x.float(), 0.5, 0, torch.qint8),
+    ]
+    tensors = []
+    for _ in range(40):
+        shape = [rng.choice([0, 1, 2, 3, 8, 31]) for _ in range(rng.randrange(4))]
+        tensor = (torch.randn(shape, dtype=torch.complex128) * 3).to(rng.choice(dtypes))
+        tensors.append(rng.choice(unusual)(tensor) if rng.random() < 0.2 else tensor)
+    sent, _ = send(tensors)
+    torch.testing.assert_close(sent, tensors, rtol=0, atol=0)
+    for before, after in zip(tensors, sent, strict=True):
+        assert after.requires_grad == before.requires_grad
+        if before.layout is torch.strided and before.numel():
+            assert after.data_ptr() % 16 == 0 and after.is_contiguous() == before.is_contiguous()
+
+
+@pytest.mark.parametrize(("count", "pinned"), [(10, 0), (200, 1)])
+def test_a_buffer_is_pinned_if_the_driver_would_wait_for_it(send, count, pinned):
+    import torch
+
+    tensors = [torch.rand(2, size) for size in range(1, count)]
+    sent, buffers = send(tensors)
+    torch.testing.assert_close(sent, tensors, rtol=0, atol=0)
+    assert len({tensor.untyped_storage().data_ptr() for tensor in sent}) == 1
+    assert len(buffers) == pinned
 
 
 @pytest.mark.parametrize("shape", [(4,), (2, 3)])
@@ -71,10 +113,10 @@ def test_tensors_of_one_shape_keep_their_values_and_alignment(send, shape):
     import torch
 
     tensors = [torch.rand(shape) for _ in range(7)]
-    sent, buffers = send(tensors)
+    sent, _ = send(tensors)
     torch.testing.assert_close(sent, tensors, rtol=0, atol=0)
     assert [tensor.data_ptr() % 16 for tensor in sent] == [0] * 7
-    assert {tensor.untyped_storage().data_ptr() for tensor in sent} == {buffers[0].data_ptr()}
+    assert len({tensor.untyped_storage().data_ptr() for tensor in sent}) == 1
 
 
 @pytest.mark.parametrize(("setting", "turned", "pieces"), [("1", 0, 3), ("1", 1, 0), ("0", 0, 0)])
