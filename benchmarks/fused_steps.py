@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -32,6 +33,7 @@ class Job(NamedTuple):
     batch: tuple[torch.Tensor, torch.Tensor]
     device: torch.device
     precision: str
+    criterion: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = cross_entropy
 
 
 def _adamw(model: nn.Module, fused: bool = True) -> torch.optim.Optimizer:
@@ -41,17 +43,18 @@ def _adamw(model: nn.Module, fused: bool = True) -> torch.optim.Optimizer:
 
 
 def _by_hand(job: Job) -> Step:
-    model, batch, device, precision = job
+    model, batch, device, precision, criterion = job
     optimizer, parameters = _adamw(model.to(device)), list(model.parameters())
     scaler = torch.amp.GradScaler(device.type, SCALE) if precision == "fp16" else None
     if device.type != "cpu":
         batch = [x.pin_memory() for x in batch]
 
     def step() -> None:
+        optimizer.zero_grad()
         inputs, labels = (x.to(device, non_blocking=True) for x in batch)
         lower = precision in DTYPES
         with torch.autocast(device.type, DTYPES[precision]) if lower else contextlib.nullcontext():
-            loss = cross_entropy(model(inputs), labels)
+            loss = criterion(model(inputs), labels)
         if scaler is None:
             loss.backward()
             nn.utils.clip_grad_norm_(parameters, CLIP, foreach=True)
@@ -62,27 +65,26 @@ def _by_hand(job: Job) -> Step:
             nn.utils.clip_grad_norm_(parameters, CLIP, foreach=True)
             scaler.step(optimizer)
             scaler.update()
-        optimizer.zero_grad()
 
     return step
 
 
 def _polyaccel(job: Job) -> Step:
-    model, batch, device, precision = job
+    model, batch, device, precision, criterion = job
     optimizer, scaler = _adamw(model.to(device)), pa.LossScaler(precision, initial_scale=SCALE)
     place = pa.to_device if pa.get_backend().row.is_host or device.type != "cpu" else tuple
 
     def step() -> None:
         inputs, labels = place(batch)
         with pa.autocast(precision):
-            loss = cross_entropy(model(inputs), labels)
+            loss = criterion(model(inputs), labels)
         scaler.step(loss, optimizer, clip=CLIP)
 
     return step
 
 
 def _accelerate(job: Job) -> Step:
-    model, batch, device, precision = job
+    model, batch, device, precision, criterion = job
     accelerator = Accelerator(
         cpu=device.type == "cpu",
         mixed_precision=precision if precision in DTYPES else "no",
@@ -92,17 +94,17 @@ def _accelerate(job: Job) -> Step:
     parameters = list(model.parameters())
 
     def step() -> None:
+        optimizer.zero_grad()
         inputs, labels = send_to_device(batch, accelerator.device)
-        accelerator.backward(cross_entropy(model(inputs), labels))
+        accelerator.backward(criterion(model(inputs), labels))
         accelerator.clip_grad_norm_(parameters, CLIP)
         optimizer.step()
-        optimizer.zero_grad()
 
     return step
 
 
 def _fabric(job: Job) -> Step:
-    model, batch, device, precision = job
+    model, batch, device, precision, criterion = job
     options = {"precision": "bf16-mixed" if precision == "bf16" else "32-true"}
     if precision == "fp16":
         scaler = torch.amp.GradScaler(device.type, SCALE)
@@ -112,26 +114,36 @@ def _fabric(job: Job) -> Step:
     model, optimizer = fabric.setup(model.to(device), _adamw(model, fused=precision != "fp16"))
 
     def step() -> None:
+        optimizer.zero_grad()
         inputs, labels = fabric.to_device(batch)
-        fabric.backward(cross_entropy(model(inputs), labels))
+        fabric.backward(criterion(model(inputs), labels))
         fabric.clip_gradients(model, optimizer, max_norm=CLIP, error_if_nonfinite=False)
         optimizer.step()
-        optimizer.zero_grad()
 
     return step
+
+
+def _as_gan(loop: Callable[[Job], Step], job: Job) -> Step:
+    """A critic's step, and then a generator's, whose loss leaves gradients in the critic."""
+    critic = copy.deepcopy(job.model)
+    for_critic = loop(job._replace(model=critic))
+    for_generator = loop(job._replace(criterion=lambda x, y: cross_entropy(critic(x), y)))
+    return lambda: (for_critic(), for_generator())
 
 
 def _weights(model: nn.Module) -> torch.Tensor:
     return nn.utils.parameters_to_vector(model.parameters()).detach().cpu()
 
 
-def case(name: str, job: Job, rounds: int, calls: int) -> Case:
+def case(name: str, job: Job, rounds: int, calls: int, gan: bool = False) -> Case:
     loops = {OURS: _polyaccel, BY_HAND: _by_hand, "accelerate": _accelerate, "Fabric": _fabric}
     if job.device.type == "cpu" and job.precision == "fp16":
         del loops["accelerate"], loops["Fabric"]  # Neither scales a loss on the CPU.
+    if gan:
+        loops = {label: functools.partial(_as_gan, loop) for label, loop in loops.items()}
     AcceleratorState._reset_state(reset_partial_state=True)  # It keeps one precision for good.
     reference = copy.deepcopy(job.model)
-    _by_hand(job._replace(model=reference))()
+    loops[BY_HAND](job._replace(model=reference))()
     start, expected = _weights(job.model), _weights(reference)
 
     def contender(loop: Callable[[Job], Step]) -> Contender:
@@ -164,8 +176,10 @@ def host_cases(rounds: int) -> Iterator[Case | Result]:
         name = timed.name.replace("host time", "launches")
         yield Result(name, counts, timed.targets, "launches")
 
-    with launches.as_accelerator():  # As in a GAN, each step must find out whom its loss reaches.
+    with launches.as_accelerator():
         job = Job(model, batch, torch.device("cpu"), "fp32")
         other = _polyaccel(job._replace(model=copy.deepcopy(model)))
         other()
         yield case("host time: the same beside a second optimizer", job, rounds, 3)
+        del other
+        yield case("host time: a GAN's two steps", job, rounds, 2, gan=True)

@@ -13,12 +13,11 @@ import torch
 from polyaccel.plugin import DeviceSpec
 from polyaccel.plugin.gradients import Axes, Differentiated, Gradients, Kind, Reduction, Tensor
 from polyaccel_torch import fused, private, shards
-from polyaccel_torch.fused.device import Shards
+from polyaccel_torch.fused.device import DTYPES, Shards
 
 # With a thousand small gradients, a loop in Python over them costs as much as their norm.
 _REQUIRES_GRAD, _LAYOUT, _IS_CPU = map(attrgetter, ("requires_grad", "layout", "is_cpu"))
 _DTYPE = attrgetter("dtype")
-_COMMON = {torch.float32, torch.bfloat16, torch.float16}
 _PLAIN = {torch.Tensor, torch.strided}
 _ROW_COMPRESSED = (torch.sparse_csr, torch.sparse_bsr)
 
@@ -68,7 +67,7 @@ def _clip_on_device(
         if norm is not None:
             return values, norm
     amp_kernels = getattr(row, "amp_kernels", False)
-    return fused.clip_on_device(values, limit, p, in_place, has_float64, split, amp_kernels)
+    return fused.clip_on_device(values, dtypes, limit, p, in_place, has_float64, split, amp_kernels)
 
 
 class TorchGradients(Gradients):
@@ -261,7 +260,7 @@ class TorchGradients(Gradients):
         if torch.is_grad_enabled() and any(map(_REQUIRES_GRAD, grads)):
             return None
         dtypes = set(map(_DTYPE, grads))
-        if not dtypes <= _COMMON and any(d.itemsize == 1 or d is torch.complex32 for d in dtypes):
+        if not dtypes <= DTYPES and any(d.itemsize == 1 or d is torch.complex32 for d in dtypes):
             return None  # The fused kernels cannot widen these.
         dense = {*map(type, grads), *map(_LAYOUT, grads)} == _PLAIN
         if not dense and not all(map(_is_canonical, grads)):
@@ -270,7 +269,7 @@ class TorchGradients(Gradients):
         values = grads if dense else [self.values(grad) for grad in grads]
 
         split = _shards_of(grads) if sharded else None
-        if (not split or (split.alike and dtypes <= _COMMON)) and all(map(_IS_CPU, values)):
+        if (not split or (split.alike and dtypes <= DTYPES)) and all(map(_IS_CPU, values)):
             reduce = split.reduce if split else None
             result = fused.clip_on_host(values, threshold, norm_type, in_place, reduce)
         else:

@@ -195,8 +195,7 @@ class TorchPrecision(Precision):
     def reach(self, loss: Tensor) -> Reach:
         return _reach(loss)
 
-    def version(self, grad: Tensor) -> int:
-        return private.grad_version(grad)
+    version = staticmethod(private.grad_version)
 
     def are_zero(self, grads: Sequence[Tensor]) -> Sequence[bool]:
         with torch.no_grad():

@@ -71,10 +71,10 @@ def mesh_all_reduce(tensor: torch.Tensor, op: str, mesh: Any, axis: int) -> torc
     return reduced
 
 
-def grad_version(tensor: Any) -> int:
+def grad_version(grad: Any) -> int:
     """How often a tensor was written in place. FSDP writes to a DTensor's local part directly."""
-    version: int = tensor._version
-    return version if type(tensor) is torch.Tensor else version + _local_version(tensor)
+    version: int = grad._version
+    return version if type(grad) is torch.Tensor else version + _local_version(grad)
 
 
 def _local_version(tensor: Any) -> int:

@@ -25,8 +25,8 @@ _JOINED = 2**21
 # A device's factor cannot be looked at. From this limit up it is a normal float32 number for any
 # norm up to 1e34.
 _SMALLEST_LIMIT = 1e-3
-_DTYPES = {torch.float32, torch.float16, torch.bfloat16}
-_DTYPE, _DEVICE, _SHAPE = map(attrgetter, ("dtype", "device", "shape"))
+DTYPES = {torch.float32, torch.float16, torch.bfloat16}
+_DEVICE, _SHAPE = attrgetter("device"), attrgetter("shape")
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _NO_UPDATE: dict[str, Any] = dict.fromkeys(("lr", "momentum", "dampening", "weight_decay"), 0.0)
 
@@ -211,6 +211,7 @@ def _scale_in_place(groups: Groups, norm: Tensor, limit: float) -> None:
 
 def clip_on_device(
     values: Sequence[Tensor],
+    dtypes: set[torch.dtype],
     limit: float,
     p: float,
     in_place: bool,
@@ -218,9 +219,8 @@ def clip_on_device(
     shards: Shards | None,
     amp_kernels: bool = False,
 ) -> Result | None:
-    """Clip dense tensors on one device. `amp_kernels` is the row's."""
-    dtypes = set(map(_DTYPE, values))
-    if limit < _SMALLEST_LIMIT or p not in (1, 2, math.inf) or not dtypes <= _DTYPES:
+    """Clip dense tensors of these `dtypes` on one device. `amp_kernels` is the row's."""
+    if limit < _SMALLEST_LIMIT or p not in (1, 2, math.inf) or not dtypes <= DTYPES:
         return None
     wide = has_float64 or p == math.inf
     if len(set(map(_DEVICE, values))) > 1 or not (wide or shards is None or shards.alike):

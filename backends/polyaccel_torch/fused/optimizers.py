@@ -15,6 +15,8 @@ from polyaccel_torch import private
 
 _OPTIMIZERS = (optim.AdamW, optim.Adam, optim.SGD, optim.Adagrad)
 _TORCHS_MODULES = ("torch.optim.", "torch.utils.")
+# A kernel takes a scalar of the CPU as an argument, with no copy.
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -69,7 +71,7 @@ def _grad_scale(norm: Tensor | float, divisor: Any, limit: float | None) -> Tens
     """The one number that both unscales and clips. None saves writing the gradients back."""
     if limit is not None and limit < math.inf:
         if isinstance(norm, Tensor):
-            excess = (norm / limit).nan_to_num_(1.0, math.inf).clamp_(min=1.0).float()
+            excess = torch.fmax(norm / limit, _ONE).float()  # 1 for a NaN too.
             return excess if isinstance(divisor, float) and divisor == 1 else excess * divisor
         if norm > limit:
             divisor *= norm / limit if limit else math.inf

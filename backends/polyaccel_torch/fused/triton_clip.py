@@ -17,12 +17,11 @@ import torch
 from torch import Tensor
 
 from polyaccel.plugin import Array
-from polyaccel_torch.fused.device import Shards, clip_on_device, have_no_gaps
+from polyaccel_torch.fused.device import DTYPES, Shards, clip_on_device, have_no_gaps
 from polyaccel_torch.fused.optimizers import is_capturing
 
 # The elements that one program serves, and those that it holds at a time.
 _CHUNK, BLOCK, WARPS = 2**15, 2**11, 8
-_DTYPES = {torch.float32, torch.float16, torch.bfloat16}
 
 # Where the kernels have passed their check, and where they have failed it.
 _passed: set[tuple[torch.device, torch.dtype]] = set()
@@ -152,7 +151,7 @@ def _compare_with_torch(device: torch.device, dtype: torch.dtype) -> None:
     source = torch.arange(_CHUNK + BLOCK + 9, device=device).sin().to(dtype)
     for skip, limit in ((0, 8.0), (1, 8.0), (0, 1e3)):
         ours = [source.clone()[skip:], source[:5].clone()]
-        plain = clip_on_device([x.clone() for x in ours], limit, 2.0, False, True, None)
+        plain = clip_on_device([x.clone() for x in ours], {dtype}, limit, 2.0, False, True, None)
         assert plain is not None
         norm = _clip(ours, {dtype}, limit, None)
         torch.testing.assert_close(norm, plain[1], rtol=1e-5, atol=0)
@@ -187,7 +186,7 @@ def clip_with_triton(
     if not (1e-3 <= limit < 1e38 or limit == math.inf) or (shards and not shards.alike):
         return None
     # A graph would replay the upload of a table that is long gone. Replays cost the host nothing.
-    if not dtypes <= _DTYPES or is_capturing(device):
+    if not dtypes <= DTYPES or is_capturing(device):
         return None
     # A subclass, such as the result of a collective under way, may keep its numbers elsewhere.
     if set(map(type, values)) != {Tensor} or not have_no_gaps(values):

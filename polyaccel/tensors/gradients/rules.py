@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from polyaccel.plugin import DeviceSpec
 from polyaccel.plugin.gradients import Gradients, Tensor
-from polyaccel.registry.dispatch import row_of
+from polyaccel.registry import dispatch
 from polyaccel.tensors.gradients.norms import Norm, combine, global_norm, powers, powers_of_each
 
 # The floor under a parameter's norm in adaptive clipping, from Brock et al. (2021). Without it a
@@ -137,7 +138,12 @@ def _measure(part: Gradients, p: float, grads: Sequence[Tensor]) -> Tensor:
     return global_norm(part, grads, p).value
 
 
-def norm_of(part: Gradients, grads: Sequence[Tensor], p: float) -> Tensor:
+def norm_of(
+    part: Gradients,
+    grads: Sequence[Tensor],
+    p: float,
+    row_of: Callable[[Tensor], DeviceSpec] = dispatch.row_of,
+) -> Tensor:
     """The global norm of gradients that need not be canonical, by the quickest path."""
     if quick := part.quick_clip(grads, math.inf, p, False, row_of):
         return quick[1]

@@ -13,10 +13,9 @@ from polyaccel.plugin.gradients import Gradients, Tensor
 from polyaccel.tensors.gradients.inputs import optimizer_parameters, part_of
 from polyaccel.training.models import no_sync
 from polyaccel.training.precision.accumulation import check_weight
-from polyaccel.training.precision.optimizers import KNOWN
 from polyaccel.training.precision.regions import warn_if_precision_unused
 from polyaccel.training.precision.scale import Scale, Settings
-from polyaccel.training.precision.tracking import Batches, ById, Tracker, by_id
+from polyaccel.training.precision.tracking import Batches, ById, Tracker, by_id, have_no_grads
 
 _ONE_WAY = (
     "scaler.backward and scaler.accumulate cannot share a step. Inside accumulate, add the losses "
@@ -153,25 +152,23 @@ class Passes:
         run = partial(self._run, batches, loss, self._read(weight), False)
         self.tracker.run_for_any(batches, loss, run)
 
-    def is_lone_pass(self, optimizers: Sequence[Any], parameters: Sequence[Tensor]) -> bool:
-        """Whether a step's pass has nothing to be kept apart from, as in most loops.
+    def backward_alone(
+        self, optimizers: Sequence[Any], parameters: Sequence[Tensor], loss: Tensor
+    ) -> Any | None:
+        """Run a step's pass if it has nothing to be kept apart from, and give its loss scale.
 
-        It can then skip the accounts, which cost a small model 3% of its step.
+        That holds in most loops, and skips the accounts, which cost a small model 3% of its step.
+        Otherwise nothing is run, and the result is None.
         """
         if not self._steps or self.region or self._waiting or self._unassigned.shares:
-            return False
-        for parameter in parameters:
-            if parameter.grad is not None:
-                return False
-        return KNOWN.are_alone(optimizers)
-
-    def backward_alone(self, loss: Tensor) -> Any:
-        """Run a pass of which `is_lone_pass` holds, and give its loss scale."""
+            return None
+        bystanders = self.tracker.bystanders(optimizers) if have_no_grads(parameters) else None
+        if bystanders is None:
+            return None
         settings = self._settings
         scale = self._state.current() if settings.enabled else 1.0
-        KNOWN.unwatched.add(self.tracker)
         settings.part.backward(scale_loss(settings, loss, scale))
-        self.tracker.by_hand = False
+        self.tracker.after_unwatched_pass(optimizers, parameters, bystanders)
         self._steps += 1
         return scale
 

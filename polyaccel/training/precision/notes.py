@@ -6,6 +6,7 @@ sees it. It is a tuple of plain values, so that `torch.save` and a safe `torch.l
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -36,16 +37,21 @@ class Note(NamedTuple):
     summable: bool = False
 
 
+# A model's gradients mostly have the same note, and making one costs more than finding it.
+_as_note = functools.lru_cache(maxsize=16)(Note._make)
+
+
 def write(part: Precision, parameters: Iterable[Tensor], note: Note) -> None:
+    fields, version = tuple(note), part.version
     for parameter in parameters:
         if (grad := parameter.grad) is not None:
-            setattr(grad, _ATTRIBUTE, (part.version(grad), *note))
+            setattr(grad, _ATTRIBUTE, (version(grad), fields))
 
 
 def last_written(grad: Tensor) -> Note | None:
     """A gradient's note, whatever has happened to the gradient since."""
     stored = getattr(grad, _ATTRIBUTE, None)
-    return stored and Note(*stored[1:])
+    return stored and _as_note(stored[1])
 
 
 def read(part: Precision, parameters: Iterable[Tensor]) -> dict[int, Note]:
@@ -56,9 +62,9 @@ def read(part: Precision, parameters: Iterable[Tensor]) -> dict[int, Note]:
         if grad is not None and (stored := getattr(grad, _ATTRIBUTE, None)):
             writes = part.version(grad) - stored[0]
             if writes == 0:
-                found[id(parameter)] = Note(*stored[1:])
+                found[id(parameter)] = _as_note(stored[1])
             elif writes == 1:
-                written_once.append((parameter, Note(*stored[1:])))
+                written_once.append((parameter, _as_note(stored[1])))
     if written_once:
         # It was either zeroed or added to. After more writes it is the user's own.
         zeroed = part.are_zero([parameter.grad for parameter, _ in written_once])
@@ -91,10 +97,7 @@ def zeros(part: Precision, parameters: dict[int, Tensor]) -> set[int]:
     return {key for key, zero in zip(parameters, flags, strict=True) if zero}
 
 
-def drop(part: Precision, parameter: Tensor, note: Note) -> None:
-    """Clear a leftover, as its own optimizer would."""
-    if note.kind == LEFTOVER:
-        parameter.grad = None
-    else:
-        delattr(parameter.grad, _ATTRIBUTE)
-        part.fill_with_zeros(parameter.grad)
+def zero(part: Precision, grad: Tensor) -> None:
+    """Clear a gradient in place, as an optimizer that keeps its buffers would."""
+    delattr(grad, _ATTRIBUTE)
+    part.fill_with_zeros(grad)

@@ -67,7 +67,7 @@ class _Known(threading.local):
     tensor that has a weak reference, as `Module.to` may have to.
 
     Attributes:
-        contained: The ids of those whose loss reached only the parameters of known optimizers.
+        contained: The ids of those whose loss, when last seen, reached only their own parameters.
         unwatched: The live trackers that have run a backward pass without seeing all it reached.
     """
 
@@ -80,6 +80,7 @@ class _Known(threading.local):
         """Remember them. True if one is new."""
         new = [each for each in optimizers if id(each) not in self._refs]
         for each in new:
+            self.contained.clear()  # The others' losses may now reach further.
             forget = functools.partial(_forget, self._refs, self.contained, id(each))
             with suppress(TypeError):  # A class with slots stays new.
                 self._refs[id(each)] = ref(each, forget)
@@ -89,22 +90,21 @@ class _Known(threading.local):
         for each in optimizers:
             _forget(self._refs, self.contained, id(each), None)
 
-    def contain(self, optimizers: Sequence[Any]) -> None:
-        self.contained.update(self._refs.keys() & map(id, optimizers))
-
-    def are_alone(self, optimizers: Sequence[Any]) -> bool:
-        """Whether no other is known, and their loss has reached only their own parameters."""
-        return len(self._refs) == len(self.contained) and self.contained == set(map(id, optimizers))
+    def set_contained(self, optimizers: Sequence[Any], contained: bool) -> None:
+        change = self.contained.update if contained else self.contained.difference_update
+        change(self._refs.keys() & map(id, optimizers))
 
     def parameters(self, but: Sequence[Any] = ()) -> list[Tensor]:
-        others = [self._refs.get(key) for key in self._refs.keys() - map(id, but)]
-        alive = [each for other in others if other and (each := other()) is not None]
-        return [parameter for each in alive for parameter in optimizer_parameters(each)]
+        parameters: list[Tensor] = []
+        for key in self._refs.keys() - map(id, but):
+            if (other := self._refs.get(key)) and (optimizer := other()) is not None:
+                parameters += optimizer_parameters(optimizer)
+        return parameters
 
 
 def _forget(refs: dict[int, Any], contained: set[int], key: int, _: object) -> None:
     refs.pop(key, None)
-    contained.clear()
+    contained.discard(key)
 
 
 KNOWN = _Known()

@@ -191,8 +191,9 @@ class LossScaler:
         parameters: list[Tensor] = []
         for each in optimizers:
             parameters += optimizer_parameters(each)
-        if weight is None and passes.is_lone_pass(optimizers, parameters):
-            scale, total = passes.backward_alone(loss), 1.0
+        scale = passes.backward_alone(optimizers, parameters, loss) if weight is None else None
+        if scale is not None:
+            total = 1.0
             self._unscaler.close()
         else:
             own = by_id(parameters)

@@ -208,7 +208,8 @@ def fused_step(
         empty = part.scalar(~(total > 0), total)
         total = total + empty
     divisor = scale if _is_one(total) else scale * total
-    norm = measure_found(found, clipping.norm_type)
+    assert found.part is not None
+    norm = rules.norm_of(found.part, found.grads, clipping.norm_type, lambda _: settings.row)
     if not _is_one(divisor):
         norm = norm / divisor
     skip, stepped = empty, True

@@ -5,7 +5,7 @@ A backward pass writes to every parameter that its loss reaches, whichever optim
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
 from polyaccel.errors import InvalidValueError
@@ -39,6 +39,13 @@ def refuse(kind: str) -> NoReturn:
 
 def by_id(parameters: Sequence[Tensor]) -> ById:
     return dict(zip(map(id, parameters), parameters, strict=True))
+
+
+def have_no_grads(parameters: Iterable[Tensor]) -> bool:
+    for parameter in parameters:  # noqa: SIM110  # `all` takes half as long again.
+        if parameter.grad is not None:
+            return False
+    return True
 
 
 class Batches(Accumulation):
@@ -99,9 +106,12 @@ class Tracker:
     def drop_leftovers(self, parameters: ById) -> dict[int, Note]:
         """Clear what other optimizers' steps left, and give the remaining notes."""
         found = notes.read(self._part, parameters.values())
-        for key in [key for key, note in found.items() if note.kind in LEFTOVERS]:
-            notes.drop(self._part, parameters[key], found.pop(key))
-        return found
+        for key, note in found.items():
+            if note.kind == notes.LEFTOVER:
+                parameters[key].grad = None
+            elif note.kind == notes.LEFTOVER_IN_BUFFER:
+                notes.zero(self._part, parameters[key].grad)
+        return {key: note for key, note in found.items() if note.kind not in LEFTOVERS}
 
     def _unexplained(self, parameters: ById, found: dict[int, Note]) -> set[int]:
         """New parameters with a gradient that an earlier step may have left, unseen."""
@@ -113,12 +123,6 @@ class Tracker:
 
     def before_step(self, batches: Batches, optimizers: Sequence[Any], own: ById) -> None:
         """Leave in `own` only what this step should add to, or raise."""
-        if not batches.shares and KNOWN.contained.issuperset(map(id, optimizers)):
-            for parameter in own.values():
-                if parameter.grad is not None:
-                    break
-            else:  # As at nearly every step.
-                return
         found = self.drop_leftovers(own)
         if KNOWN.add(optimizers):
             if not batches.shares and self._unexplained(own, found):
@@ -162,14 +166,22 @@ class Tracker:
         self.by_hand = False
 
     def _stamps(self, parameters: ById) -> dict[int, tuple[Tensor, int]]:
-        grads = ((key, parameter.grad) for key, parameter in parameters.items())
-        return {key: (grad, self._part.version(grad)) for key, grad in grads if grad is not None}
+        return {
+            key: (grad, self._part.version(grad))
+            for key, parameter in parameters.items()
+            if (grad := parameter.grad) is not None
+        }
 
     def _changed(self, parameters: ById, before: dict[int, tuple[Tensor, int]]) -> ById:
         return {
-            key: parameters[key]
-            for key, (grad, version) in self._stamps(parameters).items()
-            if key not in before or before[key][0] is not grad or before[key][1] != version
+            key: parameter
+            for key, parameter in parameters.items()
+            if (grad := parameter.grad) is not None
+            and (
+                key not in before
+                or before[key][0] is not grad
+                or before[key][1] != self._part.version(grad)
+            )
         }
 
     def run_for_any(self, batches: Batches, loss: Tensor, backward: Callable[[], None]) -> None:
@@ -194,6 +206,28 @@ class Tracker:
         batches.reached.append(reached | by_id(reach.parameters) if reach.complete else {})
         notes.write(self._part, batches.holders.values(), Note(PENDING, batches.serial))
 
+    def bystanders(self, optimizers: Sequence[Any]) -> list[Tensor] | None:
+        """The other optimizers' parameters, if a pass can run without a walk of its graph.
+
+        It can if the last walk found only its own parameters, and the others hold no gradient.
+        """
+        if not KNOWN.contained.issuperset(map(id, optimizers)):
+            return None
+        others = KNOWN.parameters(but=optimizers)
+        return others if have_no_grads(others) else None
+
+    def after_unwatched_pass(
+        self, optimizers: Sequence[Any], own: Iterable[Tensor], bystanders: Sequence[Tensor]
+    ) -> None:
+        """Note what a step's only pass has left in `bystanders` after all."""
+        KNOWN.unwatched.add(self)
+        self.by_hand = False
+        if not have_no_grads(bystanders):
+            shared = set(map(id, own))
+            others = [each for each in bystanders if id(each) not in shared]
+            notes.write(self._part, others, Note(notes.LEFTOVER, 0, not self._scaling))
+            KNOWN.set_contained(optimizers, have_no_grads(others))
+
     def run_for(
         self,
         optimizers: Sequence[Any],
@@ -205,19 +239,17 @@ class Tracker:
         last: bool,
     ) -> None:
         """Run a micro-batch of `optimizers`, while those `waiting` for others stay as they are."""
-        known = KNOWN.parameters(but=optimizers)
-        contained = KNOWN.contained.issuperset(map(id, optimizers))
-        if contained and not known and not batches.reached:
-            KNOWN.unwatched.add(self)
+        bystanders = None if batches.reached else self.bystanders(optimizers)
+        is_whole = last and not batches.shares and not waiting
+        if bystanders is not None and (is_whole or not bystanders):
             backward()
+            self.after_unwatched_pass(optimizers, own.values(), bystanders)
         else:
             # Walking the graph costs the host about 2 microseconds for each operation.
-            reach = self._part.reach(loss)
-            self._run_among_others(own, batches, waiting, by_id(known), reach, backward, last)
-            held = {id(each) for each in reach.leaves if each.grad is not None}
-            if not held - own.keys() - set(map(id, known)):
-                KNOWN.contain(optimizers)
-        self.by_hand = False
+            reach, known = self._part.reach(loss), by_id(KNOWN.parameters(but=optimizers))
+            spilled = self._run_among_others(own, batches, waiting, known, reach, backward, last)
+            KNOWN.set_contained(optimizers, not spilled)
+            self.by_hand = False
         if not last:
             batches.holders = {key: each for key, each in own.items() if each.grad is not None}
             notes.write(self._part, batches.holders.values(), Note(PENDING, batches.serial))
@@ -231,7 +263,8 @@ class Tracker:
         reach: Reach,
         backward: Callable[[], None],
         last: bool,
-    ) -> None:
+    ) -> bool:
+        """True if the pass reached more than `own`."""
         part, leaves = self._part, by_id(reach.leaves)
         if any(not other.holders and other.leaves & leaves.keys() for other in waiting):
             raise InvalidValueError(
@@ -258,17 +291,19 @@ class Tracker:
                 notes.write(part, [others.pop(key)], found[key])
         reached = self._changed(others, before)
         lone = last and len(batches.shares) == 1 and not self._scaling
-        for key, parameter in reached.items():
-            earlier = found.get(key, Note(UNUSED if key in unnoted else notes.LEFTOVER, 0, True))
+        fresh = [each for key, each in reached.items() if key not in before]
+        notes.write(part, fresh, Note(notes.LEFTOVER, 0, lone))
+        for key in reached.keys() & before.keys():
+            earlier = found.get(key, Note(UNUSED, 0, True))
             kind = {PENDING: notes.LEFTOVER, UNSCALED: UNUSED}.get(earlier.kind, earlier.kind)
             kind = notes.LEFTOVER_IN_BUFFER if key in buffers else kind
-            notes.write(part, [parameter], Note(kind, 0, lone and earlier.summable))
+            notes.write(part, [reached[key]], Note(kind, 0, lone and earlier.summable))
         # If the last loss is not of their kind, these were meant for another optimizer.
         missed = [others[key] for key in batches.holders.keys() & others.keys() - reached.keys()]
         notes.write(part, missed, Note(notes.LEFTOVER if reached else UNUSED))
-        unseen = (key not in leaves for key, each in own.items() if each.grad is not None)
-        if not reach.complete or any(unseen):
+        if not (reach.complete and have_no_grads(own[key] for key in own.keys() - leaves.keys())):
             KNOWN.unwatched.add(self)
+        return bool(reached) or not have_no_grads(leaves[key] for key in leaves.keys() - own.keys())
 
 
 def check_all_reached(batches: Batches, own: ById) -> None:

@@ -193,8 +193,9 @@ def test_the_accelerators_kernels_read_no_value(size, p, has_float64, in_place):
     if size == 1:
         values += [torch.full((2**16,), 60_000).half(), torch.tensor(9.0).half()]
     before = [x.clone() for x in values]
+    dtypes = {x.dtype for x in values}
     with NoReading():
-        clipped, norm = fused.clip_on_device(values, 1.0, p, in_place, has_float64, None)
+        clipped, norm = fused.clip_on_device(values, dtypes, 1.0, p, in_place, has_float64, None)
     np.testing.assert_allclose(float(norm), true_norm(before, p), rtol=1e-5)
     for new, expected in zip(clipped, true_clip(before, 1.0, p=p), strict=True):
         assert_close(new, expected)

@@ -11,6 +11,7 @@ from torch.nn.functional import softplus
 
 import polyaccel as pa
 from polyaccel import errors
+from polyaccel_torch.precision import PRECISION
 
 LOSSES = {
     "g": lambda nets, x: nets["g"](x).square().mean(),
@@ -234,6 +235,46 @@ def test_a_network_that_joins_late_does_not_start_with_a_leftover(own_scaler):
             assert scaler.step(b * 2, on_b).norm == 2
     on_b.zero_grad()
     assert scaler.step(b * 2, on_b).norm == 2
+
+
+@pytest.mark.parametrize("weight", [None, 3])
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_separate_networks_need_no_walk_until_a_loss_joins_them(precision, weight, monkeypatch):
+    a, b, on_a, on_b, scaler = scalars(precision)
+    walks, reach = [], PRECISION.reach
+    monkeypatch.setattr(PRECISION, "reach", lambda loss: walks.append(loss) or reach(loss))
+
+    def norms(loss_of_a):
+        walks.clear()
+        pairs = ((loss_of_a, on_a), (b * 2, on_b))
+        return [scaler.step(loss, optimizer, weight=weight).norm for loss, optimizer in pairs]
+
+    for _ in range(3):
+        assert norms(a * 3) == [3, 2]
+    assert not walks
+    for expected in (0, 1, 1):
+        assert norms(a * 3 + b * 7) == [3, 2] and len(walks) == expected
+
+
+def test_an_unexpected_leftover_is_kept_for_an_optimizer_stepped_by_hand():
+    a, b, on_a, on_b, scaler = scalars()
+    for _ in range(3):
+        scaler.step(b * 1, on_b)
+        scaler.step(a * 1, on_a)
+    for _ in range(2):
+        scaler.step(a + b * 2, on_a)
+    assert scaler.unscale(on_b).norm == 4
+
+
+def test_a_critic_that_joins_a_gan_late_is_seen():
+    a, b, on_a, on_b, scaler = scalars()
+    for _ in range(3):
+        scaler.step(b * 1, on_b)
+        scaler.step(a + b, on_a)
+    late = torch.nn.Parameter(torch.zeros(()))
+    scaler.step(b * 1, on_b)
+    scaler.step(a + b + late * 7, on_a)
+    assert scaler.step(late * 2, torch.optim.SGD([late], 1.0)).norm == 2
 
 
 def test_two_trees_after_one_scale_share_it(trainer):
