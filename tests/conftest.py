@@ -11,6 +11,7 @@ import polyaccel
 from polyaccel.devices import request as requests
 from polyaccel.devices import seed_replay, selection
 from polyaccel.job import layout
+from polyaccel.job.state import JOB
 from tests.processes import SETTINGS
 
 FRAMEWORKS = ("torch", "jax", "tensorflow", "numpy")
@@ -72,6 +73,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def fresh_selection(monkeypatch):
     monkeypatch.setattr(selection, "_current", None)
+    monkeypatch.setattr(JOB, "device", None)
     monkeypatch.setattr(seed_replay, "_seed", None)
     for name, value in vars(layout.Choice()).items():
         monkeypatch.setattr(layout.CHOICE, name, value)

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import ClassVar
 
 from polyaccel.plugin import Devices, DeviceSpec
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
 class NumpyDevice(DeviceSpec):
     """A row for NumPy. Its native device is what `numpy.empty(device=...)` takes: a name."""
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from polyaccel.plugin.gradients import Reduction
 from polyaccel_torch import private
+
+if TYPE_CHECKING:
+    from polyaccel.plugin.gradients import Reduction
 
 
 def is_dtensor(x: object) -> bool:

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 Row = Any  # A DeviceSpec, whose module imports this one.
 
 
-@dataclass(frozen=True)
-class Absence:
+class Absence(NamedTuple):
     """Why a device is not there. `broken`: its software is installed, and fails."""
 
     reason: str

@@ -7,8 +7,7 @@ import os
 from polyaccel.devices.request import AUTO, DEVICE_VARIABLE, DeviceRequest
 from polyaccel.errors import DeviceUnavailableError, InvalidValueError
 from polyaccel.job import sharing
-from polyaccel.job.children import is_separate_script
-from polyaccel.job.group import get_world, own_launch
+from polyaccel.job.children import is_separate_script, own_launch
 from polyaccel.job.state import JOB
 from polyaccel.launchers.detect import detect
 from polyaccel.plugin import DeviceSpec, Framework
@@ -56,6 +55,8 @@ def _seen(row: DeviceSpec) -> str:
 def _assign(
     framework: Framework, row: DeviceSpec, request: DeviceRequest, launch: Launch, may_wait: bool
 ) -> int:
+    from polyaccel.job.group import get_world  # Late: it is a fifth of a start-up on the host.
+
     count, is_auto = row.count(), request.kind == AUTO
     if is_separate_script():  # It stays on the device of the rank that started it.
         launch = detect(os.environ)._replace(binds_devices=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from polyaccel.base.arguments import read_variable
 from polyaccel.errors import InvalidTypeError, InvalidValueError, UnknownDeviceError
@@ -18,12 +18,11 @@ _log = logging.getLogger("polyaccel")
 _warned: set[tuple[str, str]] = set()
 
 
-@dataclass(frozen=True)
-class DeviceRequest:
+class DeviceRequest(NamedTuple):
     """A kind (or alias, or "auto"), maybe an index, and the setting that they came from."""
 
     kind: str
-    index: int | None
+    index: int | None  # type: ignore[assignment]  # It hides the tuple's method.
     source: str
 
     def __str__(self) -> str:
@@ -97,7 +96,7 @@ def choose_device(framework: Framework, device: object) -> DeviceRequest:
         if not _is_index(index):
             raise InvalidValueError(f"DEVICE_ID must be one index from 0 up, not {index!r}.")
         is_host = request.kind != AUTO and table.get_row(framework, request.kind).is_host
-        return request if is_host else replace(request, index=int(index))
+        return request if is_host else request._replace(index=int(index))
     return DeviceRequest(AUTO, None, "best available")
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from polyaccel.plugin import DeviceSpec, Framework
 
 
-@dataclass
+@dataclass(repr=False, eq=False)
 class _Seed:
     value: int
     deterministic: bool | None

@@ -27,9 +27,7 @@ from polyaccel.errors import (
     UnknownDeviceError,
 )
 from polyaccel.job import sharing
-from polyaccel.job.children import mark_as_rank
-from polyaccel.job.group import get_world
-from polyaccel.job.layout import CHOICE
+from polyaccel.job.children import mark_as_rank, own_launch
 from polyaccel.job.state import JOB
 from polyaccel.plugin import DeviceSpec, Framework
 from polyaccel.plugin.device import check_capability
@@ -100,7 +98,7 @@ def set_backend(framework: str | None = None, device: object = None) -> Backend:
     try:
         joining.follow_selection(backend.impl, backend.row, backend.index)
     except BaseException:
-        _current, CHOICE.device = earlier, (earlier.impl, earlier.row) if earlier else None
+        _current, JOB.device = earlier, (earlier.impl, earlier.row) if earlier else None
         if earlier:
             earlier.row.bind(earlier.index)
         raise
@@ -119,7 +117,7 @@ def _select(framework: str | None, device: object) -> Backend:
             from polyaccel.job import joining
 
             joining.claim_device(impl, backend.row, backend.index)
-        _current, CHOICE.device = backend, (impl, backend.row)
+        _current, JOB.device = backend, (impl, backend.row)
         impl.devices.after_selection()
         return backend
 
@@ -261,7 +259,7 @@ def _best_device(
         except CrowdedError as error:
             crowding = str(error)
             continue
-        if crowding and get_world().local_rank == 0:
+        if crowding and own_launch().local_rank == 0:
             sharing.warn_once(
                 f"{crowding}, which {framework.name} cannot share, so the ranks run on "
                 f"{row.kind}. To use the accelerator, start one rank for each device."

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from polyaccel.base.arguments import read_variable
 from polyaccel.job.state import JOB
-from polyaccel.launchers.detect import detect
+from polyaccel.launchers.detect import ALONE, detect
 from polyaccel.plugin.launchers import Launch
 
 MARK_VARIABLE = "POLYACCEL_JOINED"
@@ -56,6 +56,16 @@ def is_separate_script() -> bool:
     if not parent.has_joined and detect(os.environ).size > 1:
         _warn_of_running_alone()
     return True
+
+
+def own_launch() -> Launch:
+    """What the launcher says, and what the roll call has added to it."""
+    launch, place = ALONE if is_separate_script() else detect(os.environ), JOB.place
+    if place is None or launch.size == 1:
+        return launch
+    if not launch.knows_local_rank:
+        launch = launch._replace(local_rank=place.local_rank)
+    return launch._replace(local_size=launch.local_size or place.local_size)
 
 
 @cache

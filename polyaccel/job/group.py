@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from contextlib import suppress
 
 from polyaccel.errors import DistributedError, UnsupportedError
 from polyaccel.job.batch_check import Batch
-from polyaccel.job.children import is_separate_script, mark_as_rank
+from polyaccel.job.children import mark_as_rank, own_launch
 from polyaccel.job.state import JOB, Group
 from polyaccel.job.topology import Topology, World, find_topology
-from polyaccel.launchers.detect import ALONE, detect
 from polyaccel.plugin import Framework
 from polyaccel.plugin.launchers import Launch
 from polyaccel.registry import table
@@ -82,16 +80,6 @@ def announce(batch: Batch) -> None:
         mark_as_rank()
     elif group := JOB.own_group():
         group.watchdog.announce(batch)
-
-
-def own_launch() -> Launch:
-    """What the launcher says, and what the roll call has added to it."""
-    launch, place = ALONE if is_separate_script() else detect(os.environ), JOB.place
-    if place is None or launch.size == 1:
-        return launch
-    if not launch.knows_local_rank:
-        launch = launch._replace(local_rank=place.local_rank)
-    return launch._replace(local_size=launch.local_size or place.local_size)
 
 
 def world_of(launch: Launch, rank: int, size: int) -> World:

@@ -15,8 +15,8 @@ from polyaccel.base.arguments import read_variable
 from polyaccel.errors import DistributedError, InvalidValueError, UnsupportedError
 from polyaccel.job import exit_policy, sharing
 from polyaccel.job.calls import current_call
-from polyaccel.job.children import is_child_of_rank, mark_as_rank
-from polyaccel.job.group import find_running, live_group, own_launch, shutdown, world_of
+from polyaccel.job.children import is_child_of_rank, mark_as_rank, own_launch
+from polyaccel.job.group import find_running, live_group, shutdown, world_of
 from polyaccel.job.monitor.inquiry import POLL_SECONDS
 from polyaccel.job.monitor.rollcall import Place, call_roll
 from polyaccel.job.monitor.watchdog import Watchdog

@@ -99,19 +99,17 @@ def parse_argument(parallel: object) -> Request:
     return parse(parallel, f"parallel={parallel!r} (the default for {VARIABLE})")
 
 
-@dataclass
+@dataclass(repr=False, eq=False)
 class Choice:
-    """What decides this process's layout, besides the variable.
+    """What decides this process's layout, besides the variable and the device.
 
     Attributes:
         argument: What `init_distributed` was given.
-        device: The selected framework and row, once there are any.
         mesh_row: The row of the mesh that polyaccel has made, if it has made one.
         data_size_used: The number of data ranks that a loader or a seed has last been told.
     """
 
     argument: Request = _NOTHING
-    device: tuple[Framework, DeviceSpec] | None = None
     mesh_row: DeviceSpec | None = None
     data_size_used: int | None = None
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 import logging
 import os
 import re
 from collections.abc import Sequence
 from functools import cache
-
-import xxhash
 
 from polyaccel.errors import DeviceUnavailableError
 from polyaccel.launchers.record import machine_id
@@ -26,7 +25,7 @@ def view_of(launch: Launch, row: DeviceSpec | None) -> str:
     values = sorted((name, os.environ[name]) for name in names if name in os.environ)
     # Containers, and the tasks of a launcher that binds, may each call their own device number 0.
     own = launch.rank if launch.binds_devices else None
-    return xxhash.xxh3_64_hexdigest(ascii([machine_id("mnt"), values, own]).encode())
+    return hashlib.sha256(ascii([machine_id("mnt"), values, own]).encode()).hexdigest()[:16]
 
 
 def device_id(

@@ -12,11 +12,11 @@ if TYPE_CHECKING:
     from polyaccel.job.monitor.rollcall import Place
     from polyaccel.job.monitor.watchdog import Watchdog
     from polyaccel.job.topology import World
-    from polyaccel.plugin import Framework
+    from polyaccel.plugin import DeviceSpec, Framework
     from polyaccel.plugin.collectives import Collectives
 
 
-@dataclass
+@dataclass(repr=False, eq=False)
 class Group:
     """The ranks, once joined. `framework` is the one whose engine carries the collectives."""
 
@@ -33,10 +33,11 @@ class Group:
         return self.framework.collectives
 
 
-@dataclass
+@dataclass(repr=False, eq=False)
 class Job:
     """This process's part in a job, from before the ranks join until after they leave."""
 
+    device: tuple[Framework, DeviceSpec] | None = None  # The selected framework and row.
     group: Group | None = None
     was_shut_down: bool = False
     rank_pid: int | None = None  # The process that is the rank, which a forked child is not.

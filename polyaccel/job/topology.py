@@ -5,8 +5,10 @@ from __future__ import annotations
 import logging
 from dataclasses import dataclass, field, replace
 from functools import cache
+from typing import NamedTuple
 
 from polyaccel.job.layout import CHOICE, VARIABLE
+from polyaccel.job.state import JOB
 
 
 @dataclass(frozen=True)
@@ -45,8 +47,7 @@ class World:
         return self.size // self.ranks_per_batch
 
 
-@dataclass(frozen=True)
-class Topology:
+class Topology(NamedTuple):
     """How the ranks divide the data. Batches, metrics, loss weights and seeds go by it.
 
     Attributes:
@@ -64,7 +65,7 @@ class Topology:
 def _tensor_degree(ranks: int) -> tuple[int, int]:
     """The layout's tensor degree, and the number of devices that each rank drives."""
     request = CHOICE.request()
-    framework, row = CHOICE.device or (None, None)
+    framework, row = JOB.device or (None, None)
     devices = framework.layouts.devices_per_rank(row) if framework and row else 1
     return request.fit(ranks, devices).tensor, devices
 
@@ -88,7 +89,7 @@ def _warn_of_undeclared_split(degree: int) -> None:
 
 def find_topology(world: World) -> Topology:
     """How the ranks of `world` divide the data, under the layout or the user's own mesh."""
-    framework, row = CHOICE.device or (None, None)
+    framework, row = JOB.device or (None, None)
     if framework and (own := framework.layouts.own_data_split()):
         return Topology(*own)
     world, pieces = laid_out(world), 1

@@ -9,13 +9,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 
 from polyaccel.errors import ConversionError
 from polyaccel.plugin.device import DeviceSpec
 
-Array = npt.NDArray[Any]
 DType = np.dtype[Any]
+Array = np.ndarray[Any, DType]
 
 
 class Node(NamedTuple):

@@ -44,7 +44,7 @@ class BrokenRow(DeviceSpec):
         return self.reason
 
 
-@dataclass
+@dataclass(repr=False, eq=False)
 class _Section:
     """One framework's part of the table."""
 

@@ -294,4 +294,5 @@ def test_ranks_that_cannot_follow_keep_the_earlier_selection(monkeypatch):
 def test_a_lone_process_selects_without_importing_what_joins_ranks():
     script = "import sys, polyaccel; polyaccel.set_backend('numpy'); print(*sys.modules)"
     modules = python(script).stdout.split()
-    assert "polyaccel.job.state" in modules and "polyaccel.job.monitor" not in modules
+    assert "polyaccel.job.state" in modules
+    assert not {"polyaccel.job.monitor", "polyaccel.job.topology"} & set(modules)
