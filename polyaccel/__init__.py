@@ -53,7 +53,7 @@ if TYPE_CHECKING:
     from polyaccel.job.group import get_world_size as get_world_size
     from polyaccel.job.group import is_main_process as is_main_process
     from polyaccel.job.group import shutdown as shutdown
-    from polyaccel.job.topology import World as World
+    from polyaccel.job.world import World as World
     from polyaccel.tensors.gradients import Clipped as Clipped
     from polyaccel.tensors.gradients import all_finite as all_finite
     from polyaccel.tensors.gradients import clip_grad as clip_grad
@@ -93,7 +93,7 @@ _EXPORTS = {
     "distributed.stopping": "stop_requested",
     "errors": "PolyaccelError",
     "job.group": "get_local_rank get_rank get_world_size is_main_process shutdown",
-    "job.topology": "World",
+    "job.world": "World",
     "tensors.gradients": "Clipped all_finite clip_grad find_nonfinite grad_norm value_and_grad",
     "tensors.placement": "run_on_host to_device to_numpy",
     "training.data": "Loader Mean",

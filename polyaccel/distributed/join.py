@@ -12,7 +12,8 @@ from polyaccel.job.children import is_child_of_rank
 from polyaccel.job.group import find_running, get_world, live_group
 from polyaccel.job.layout import CHOICE, VARIABLE, find_layout, parse_argument
 from polyaccel.job.state import JOB, Group
-from polyaccel.job.topology import World, laid_out
+from polyaccel.job.topology import laid_out
+from polyaccel.job.world import World
 from polyaccel.launchers.detect import ALONE, detect
 from polyaccel.registry import table
 

@@ -8,7 +8,8 @@ from polyaccel.errors import DistributedError, UnsupportedError
 from polyaccel.job.batch_check import Batch
 from polyaccel.job.children import mark_as_rank, own_launch
 from polyaccel.job.state import JOB, Group
-from polyaccel.job.topology import Topology, World, find_topology
+from polyaccel.job.topology import Topology, find_topology
+from polyaccel.job.world import World
 from polyaccel.plugin import Framework
 from polyaccel.plugin.launchers import Launch
 from polyaccel.registry import table

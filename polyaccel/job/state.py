@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from polyaccel.job.monitor.peers import Peer
     from polyaccel.job.monitor.rollcall import Place
     from polyaccel.job.monitor.watchdog import Watchdog
-    from polyaccel.job.topology import World
+    from polyaccel.job.world import World
     from polyaccel.plugin import DeviceSpec, Framework
     from polyaccel.plugin.collectives import Collectives
 

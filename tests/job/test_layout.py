@@ -4,7 +4,8 @@ import pytest
 import polyaccel as pa
 from polyaccel.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from polyaccel.job.layout import CHOICE, VARIABLE, find_layout
-from polyaccel.job.topology import Topology, World, find_topology
+from polyaccel.job.topology import Topology, find_topology
+from polyaccel.job.world import World
 
 
 def fit(monkeypatch, text, ranks, devices=1):

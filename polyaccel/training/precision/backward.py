@@ -162,9 +162,12 @@ class Passes:
         """
         if not self._steps or self.region or self._waiting or self._unassigned.shares:
             return None
-        bystanders = self.tracker.bystanders(optimizers) if have_no_grads(parameters) else None
-        if bystanders is None:
+        if (bystanders := self.tracker.bystanders(optimizers)) is None:
             return None
+        if not have_no_grads(parameters):
+            self.tracker.drop_leftovers(by_id(parameters))
+            if not have_no_grads(parameters):
+                return None
         settings = self._settings
         scale = self._state.current() if settings.enabled else 1.0
         settings.part.backward(scale_loss(settings, loss, scale))
