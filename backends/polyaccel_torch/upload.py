@@ -35,24 +35,28 @@ def upload(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
     """The tensors on `device`. One that this has no quicker way for is returned as it is."""
     if len(tensors) < FEWEST_PACKED:
         return _send_each(tensors, device)
-    return _send_many(tensors, device)
+    try:
+        return _send_many(tensors, device)
+    except RuntimeError:  # torch refuses to pack a tensor that is not dense. Few batches have one.
+        if all(map(_is_dense, tensors)):
+            raise
+    return _send_each(tensors, device)
 
 
 def _send_many(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
     """Send the small ones of the first one's dtype in one buffer, and then the others."""
     if tensors[0].is_quantized:
         return _send_each(tensors, device)
-    dtype, strided = tensors[0].dtype, torch.strided
+    dtype = tensors[0].dtype
     paddings, most = _paddings(dtype), SMALL_BYTES // dtype.itemsize
     unit = len(paddings)
     pieces, slots, alone, later = [], [], [], []
     for tensor in tensors:
-        if (  # `_can_stage`, written out: a call for each tensor would cost a tenth of the whole.
+        if (  # Each test here costs 3% of the whole call.
             type(tensor) is Tensor
             and tensor.dtype is dtype
             and tensor.is_cpu
-            and tensor.layout is strided
-            and not (tensor.requires_grad or tensor.is_nested)
+            and not tensor.requires_grad
             and tensor.is_contiguous()
             and 0 < (size := tensor.numel()) <= most
         ):
@@ -117,12 +121,16 @@ def _send_each(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
     return sent
 
 
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested
+
+
 def _can_stage(tensor: Tensor) -> bool:
     return (
         type(tensor) is Tensor
         and tensor.is_cpu
-        and tensor.layout is torch.strided
-        and not (tensor.requires_grad or tensor.is_quantized or tensor.is_nested)
+        and _is_dense(tensor)
+        and not (tensor.requires_grad or tensor.is_quantized)
         and tensor.is_contiguous()
     )
 

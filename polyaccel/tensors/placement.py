@@ -30,8 +30,9 @@ def _lazy_error(tree: Any) -> InvalidTypeError:
     )
 
 
-# The last mover with no `dtype` or `copy`, by whether it had `device` and `non_blocking`.
-_plain_movers: dict[tuple[bool, bool], ToDevice] = {}
+# The last movers with no `dtype` or `copy`, without and with a `device`, by `non_blocking`.
+_default_movers: dict[bool, ToDevice] = {}
+_named_movers: dict[bool, ToDevice] = {}
 _to_numpy = ToNumpy()
 
 
@@ -63,6 +64,29 @@ def to_device(
     if type(tree) in _LAZY:
         raise _lazy_error(tree)
     backend = selection.get_backend()
+    is_default = device is None and dtype is None and copy is None
+    mover = _default_movers.get(non_blocking) if is_default else None
+    if mover is None or mover.backend is not backend:
+        mover = _mover_for(backend, device, dtype, copy, non_blocking)
+        if is_default:
+            _default_movers[non_blocking] = mover
+
+    uploaded = None
+    if mover.uploads:
+        if dtype is None and (sent := _upload_flat(tree, mover)) is not None:
+            return sent
+        uploaded = _upload(tree, mover)
+    modules_moved = mover.modules_moved
+    result = map_once(mover, tree, mover.keep, uploaded)
+    if mover.modules_moved != modules_moved and result is not tree:
+        # A parameter met before its model was copied. Now it is in place, and stays tied.
+        result = map_once(mover, tree, mover.keep)
+    return result
+
+
+def _mover_for(
+    backend: selection.Backend, device: object, dtype: object, copy: bool | None, non_blocking: bool
+) -> ToDevice:
     named, sharding = device is not None, None
     if named:
         if (first := backend.impl.tensors.first_device(device)) is not None:
@@ -70,25 +94,17 @@ def to_device(
         backend = selection.locate(backend.impl, device)
     if non_blocking and backend.row.is_host:  # An unfinished copy would be read as garbage.
         non_blocking = False
-    is_plain = dtype is None and copy is None and sharding is None
-    mover = _plain_movers.get((named, non_blocking)) if is_plain else None
+    is_kept = named and dtype is None and copy is None and sharding is None
+    mover = _named_movers.get(non_blocking) if is_kept else None
     if mover is None or mover.backend is not backend:
         cast = None if dtype is None else conversion.parse_float_dtype(dtype, backend)
         to = Placement(
             backend.row, backend.device, cast, copy, non_blocking, sharding=sharding, named=named
         )
         mover = ToDevice(backend, to)
-        if is_plain:
-            _plain_movers[named, non_blocking] = mover
-
-    if mover.uploads and dtype is None and (sent := _upload_flat(tree, mover)) is not None:
-        return sent
-    modules_moved = mover.modules_moved
-    result = map_once(mover, tree, mover.keep, _upload(tree, mover) if mover.uploads else None)
-    if mover.modules_moved != modules_moved and result is not tree:
-        # A parameter met before its model was copied. Now it is in place, and stays tied.
-        result = map_once(mover, tree, mover.keep)
-    return result
+        if is_kept:
+            _named_movers[non_blocking] = mover
+    return mover
 
 
 def _upload_flat(batch: Any, mover: ToDevice) -> Any | None:

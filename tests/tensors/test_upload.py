@@ -1,6 +1,7 @@
 """The packing behind `non_blocking=True`, with ordinary memory in place of pinned."""
 
 import random
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -66,7 +67,6 @@ def test_any_mixture_arrives_whole_and_in_order(send, seed):
     dtypes = [torch.float32, torch.bfloat16, torch.int64, torch.bool, torch.complex128]
     unusual = [
         lambda x: x.to_sparse(),
-        lambda x: x.float().reshape(1, -1).to_sparse_csr(),
         lambda x: x.transpose(0, -1),
         lambda x: x.conj(),
         lambda x: x.float().requires_grad_(),
@@ -83,6 +83,34 @@ def test_any_mixture_arrives_whole_and_in_order(send, seed):
         assert after.requires_grad == before.requires_grad
         if before.layout is torch.strided and before.numel():
             assert after.data_ptr() % 16 == 0 and after.is_contiguous() == before.is_contiguous()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("position", [0, 3])
+@pytest.mark.parametrize("shape", [(2, 4), (1, 3)])
+@pytest.mark.parametrize("kind", ["csr", "nested", "mkldnn"])
+def test_a_tensor_that_cannot_be_packed_arrives_with_the_others(send, kind, shape, position):
+    import torch
+
+    tensors = [torch.rand(shape) for _ in range(4)]
+    tensors[position] = unusual = {
+        "csr": torch.Tensor.to_sparse_csr,
+        "nested": lambda x: torch.nested.nested_tensor(list(x)),
+        "mkldnn": torch.Tensor.to_mkldnn,
+    }[kind](tensors[position])
+    sent, _ = send(tensors)
+    assert sent.pop(position) is unusual
+    torch.testing.assert_close(sent, [x for x in tensors if x is not unusual], rtol=0, atol=0)
+
+
+def test_a_failed_copy_is_not_tried_again(send, monkeypatch):
+    import torch
+
+    from polyaccel_torch import upload
+
+    monkeypatch.setattr(upload, "_staging", Mock(side_effect=RuntimeError("out of memory")))
+    with pytest.raises(RuntimeError, match="out of memory"):
+        send([torch.rand(4) for _ in range(8)])
 
 
 @pytest.mark.parametrize(("count", "pinned"), [(10, 0), (200, 1)])
