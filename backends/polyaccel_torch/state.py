@@ -19,8 +19,7 @@ from polyaccel_torch.shards import is_dtensor
 from polyaccel_torch.stateful import parts
 from polyaccel_torch.stateful.models import ModuleState
 from polyaccel_torch.stateful.optimizers import OptimizerState, ZeroState
-from polyaccel_torch.stateful.parts import PLAIN
-from polyaccel_torch.tensors import TENSORS, as_tensor, numpy_dtype
+from polyaccel_torch.tensors import PLAIN, TENSORS, as_tensor, numpy_dtype
 from polyaccel_torch.upload import load_into
 
 _QUICK_TO_COPY = 1 << 14  # In bytes. A copy of so few is quicker than an alias.

@@ -16,6 +16,7 @@ from polyaccel.plugin import Array, DType, Node, Placement, Tensors, dtype_by_na
 from polyaccel_torch import private, upload
 from polyaccel_torch.modules import move_and_cast, move_model, move_optimizer
 
+PLAIN = (torch.Tensor, torch.nn.Parameter)
 _DLPACK_KINDS = ("cuda", "cpu")
 _DLPACK_ALIGNMENT = 64
 _WHOLE_BYTES = (torch.bool, torch.int8, torch.uint8)
@@ -140,6 +141,9 @@ class TorchTensors(Tensors):
                 "A DTensor is spread over the ranks. Call its full_tensor() on every rank, or "
                 "its to_local() for this rank's shard."
             )
+        if type(tensor) in PLAIN and tensor.layout is torch.strided and _carrier(dtype) is dtype:
+            array: Array = tensor.numpy(force=True)  # The steps below, in one call.
+            return array
         host = tensor.detach().cpu()
         if host.layout is not torch.strided:
             host = host.to_dense()
@@ -159,7 +163,7 @@ class TorchTensors(Tensors):
 
     def lend(self, tensor: Any, dtype: DType) -> Any | None:
         is_dense = tensor.layout is torch.strided and not tensor.is_nested
-        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not is_dense:
+        if type(tensor) not in PLAIN or not is_dense:
             return None
         if tensor.device.type not in _DLPACK_KINDS:
             return None

@@ -81,7 +81,7 @@ def copy_all(copies: Iterable[tuple[Array, Array]]) -> None:
     for source, target in copies:
         if source.nbytes < _WORTH_A_THREAD:
             np.copyto(target, source)
-        elif source.flags.c_contiguous:
+        elif source.nbytes > _CHUNK and source.flags.c_contiguous:
             source, target = source.reshape(-1), target.reshape(-1)
             step = max(1, _CHUNK // source.itemsize)
             chunks += [

@@ -119,5 +119,6 @@ def set_rng_state(state: Mapping[str, Any]) -> None:
     if state["device"] is not None:
         backend.row.set_rng_state(backend.index, state["device"])
     python = state["python"]
-    random.setstate((python["version"], tuple(map(int, python["words"])), python["gauss"]))
+    words = tuple(np.asarray(python["words"], np.int64).tolist())
+    random.setstate((python["version"], words, python["gauss"]))
     np.random.set_state(state["numpy"])

@@ -14,9 +14,8 @@ from polyaccel.plugin import errors
 from polyaccel.plugin.state import KIND, Assembly, Like, Loose
 from polyaccel_torch import private
 from polyaccel_torch.stateful import packed
-from polyaccel_torch.tensors import as_tensor
+from polyaccel_torch.tensors import PLAIN, as_tensor
 
-PLAIN = (torch.Tensor, torch.nn.Parameter)
 _BY_ROWS = (torch.sparse_csr, torch.sparse_bsr)
 _COMPRESSED = {str(layout): layout for layout in (*_BY_ROWS, torch.sparse_csc, torch.sparse_bsc)}
 _SPARSE = {layout: str(layout) for layout in (torch.sparse_coo, *_COMPRESSED.values())}

@@ -16,7 +16,8 @@ from polyaccel_torch.attachments import find_sync
 from polyaccel_torch.modules import become
 from polyaccel_torch.shards import is_dtensor
 from polyaccel_torch.stateful.names import Names, join, prefixes
-from polyaccel_torch.stateful.parts import PLAIN, is_dense
+from polyaccel_torch.stateful.parts import is_dense
+from polyaccel_torch.tensors import PLAIN
 
 _MEASURED = 32  # How many of a model's non-persistent buffers a save measures.
 _SAMPLE = 1 << 16

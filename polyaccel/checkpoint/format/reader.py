@@ -114,8 +114,8 @@ class _File:
                 self.blob.read_into(start, data := scratch.take(size))
             else:
                 data = self.blob.view(start, size)
-            for offset, length, expected in run:
-                if checksum(data[offset - start : offset - start + length]) != expected:
+            for offset, end, expected in run:
+                if checksum(data[offset - start : end - start]) != expected:
                     return offset
         return None
 
@@ -142,12 +142,8 @@ class _File:
 
 class _Block(NamedTuple):
     offset: int
-    length: int
+    end: int
     checksum: bytes
-
-    @property
-    def end(self) -> int:
-        return self.offset + self.length
 
 
 class _Piece(LazyTensor):
@@ -168,11 +164,10 @@ class _Piece(LazyTensor):
 
     def blocks(self, region: Region | None, length: int) -> Iterator[_Block]:
         begin, end = self._span(region)
-        size = self.nbytes
         for index in range(begin // length, -(-end // length)):
             at = index * length
             expected = self.checksums[index * _CHECKSUM_BYTES : (index + 1) * _CHECKSUM_BYTES]
-            yield _Block(self.offset + at, min(length, size - at), expected)
+            yield _Block(self.offset + at, self.offset + min(at + length, self.nbytes), expected)
 
     def parts(self, region: Region | None) -> Sequence[tuple[_Piece, Region | None]]:
         return [(self, region)]
@@ -284,9 +279,9 @@ class NativeSource(Source):
         dtype, shape = parse_dtype(dtype_name), _counts(sizes)
         shape = self._shapes.setdefault(shape, shape)
         start, whole = map(_counts, window) if window else (None, shape)
-        nbytes = math.prod(shape) * dtype.itemsize
-        blocks = -(-nbytes // self._block)
         piece = _Piece(dtype, shape, _origin(origin))
+        nbytes = piece.nbytes
+        blocks = -(-nbytes // self._block)
         piece.file, piece.offset, piece.checksums = file, offset, bytes.fromhex(checksums)
         if len(piece.checksums) != _CHECKSUM_BYTES * blocks:
             raise ValueError(f"its checksums do not cover {name}")

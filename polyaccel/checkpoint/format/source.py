@@ -45,16 +45,13 @@ class Origin(NamedTuple):
 class LazyTensor(ABC):
     """A tensor that has not been read. Tied tensors are one object, met twice in the tree."""
 
-    __slots__ = ("dtype", "origin", "shape")
+    __slots__ = ("dtype", "nbytes", "origin", "shape")
 
     def __init__(self, dtype: DType, shape: tuple[int, ...], origin: Origin | None = None) -> None:
         self.dtype = dtype
         self.shape = shape
         self.origin = origin
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        self.nbytes = math.prod(shape) * dtype.itemsize
 
     def request(self, region: Region | None = None) -> Request:
         """What the source must verify before the region is read."""

@@ -17,13 +17,15 @@ from contextlib import suppress
 if sys.platform == "linux":
     import fcntl
 
+    _LIBC = ctypes.CDLL(None)
+
 # ext4, XFS, Btrfs, tmpfs and overlayfs. Elsewhere another host may write, whatever the lease.
 _LOCAL_FILE_SYSTEMS = {0xEF53, 0x58465342, 0x9123683E, 0x01021994, 0x794C7630}
 
 
 def _is_local(descriptor: int) -> bool:
     statfs = (ctypes.c_ulong * 32)()  # Its first field is the file system's type.
-    return ctypes.CDLL(None).fstatfs(descriptor, statfs) == 0 and statfs[0] in _LOCAL_FILE_SYSTEMS
+    return _LIBC.fstatfs(descriptor, statfs) == 0 and statfs[0] in _LOCAL_FILE_SYSTEMS
 
 
 def map_file(descriptor: int) -> LeasedMapping | None:
