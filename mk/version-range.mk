@@ -19,7 +19,8 @@ test-oldest-torch: .venv-oldest/.ready
 
 .venv-oldest/.ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-oldest
-	sed 's/^torch==.*/torch==$(OLDEST_TORCH)/' constraints.txt > .venv-oldest/constraints.txt
+	sed -e 's/^torch==.*/torch==$(OLDEST_TORCH)/' -e '/^triton==/d' constraints.txt \
+		> .venv-oldest/constraints.txt
 	.venv-oldest/bin/python -m pip install --quiet --no-compile \
 		--constraint .venv-oldest/constraints.txt $(PROJECT) $(TESTING)
 	.venv-oldest/bin/python -m pip install --quiet --no-deps $(WITHOUT_DEPENDENCIES)

@@ -13,6 +13,7 @@ from polyaccel.plugin.gradients import Gradients, Tensor
 from polyaccel.tensors.gradients.inputs import optimizer_parameters, part_of
 from polyaccel.training.models import no_sync
 from polyaccel.training.precision.accumulation import check_weight
+from polyaccel.training.precision.optimizers import KNOWN
 from polyaccel.training.precision.regions import warn_if_precision_unused
 from polyaccel.training.precision.scale import Scale, Settings
 from polyaccel.training.precision.tracking import Batches, ById, Tracker, by_id, have_no_grads
@@ -162,7 +163,8 @@ class Passes:
         """
         if not self._steps or self.region or self._waiting or self._unassigned.shares:
             return None
-        if (bystanders := self.tracker.bystanders(optimizers)) is None:
+        bystanders = self.tracker.bystanders(optimizers)
+        if bystanders is None or not KNOWN.served.issuperset(map(id, parameters)):
             return None
         if not have_no_grads(parameters):
             self.tracker.drop_leftovers(by_id(parameters))
@@ -170,8 +172,8 @@ class Passes:
                 return None
         settings = self._settings
         scale = self._state.current() if settings.enabled else 1.0
-        settings.part.backward(scale_loss(settings, loss, scale))
-        self.tracker.after_unwatched_pass(optimizers, parameters, bystanders)
+        run = partial(settings.part.backward, scale_loss(settings, loss, scale))
+        self.tracker.run_unwatched(optimizers, parameters, bystanders, run)
         self._steps += 1
         return scale
 

@@ -89,7 +89,6 @@ class Tracker:
     def __init__(self, part: Precision, scaling: bool) -> None:
         self._part = part
         self._scaling = scaling
-        self._served: set[int] = set()
         self.by_hand = False
 
     def all_cleared(self, batches: Batches) -> bool:
@@ -117,18 +116,18 @@ class Tracker:
         """New parameters with a gradient that an earlier step may have left, unseen."""
         if not KNOWN.unwatched or self.by_hand:
             return set()
-        new = parameters.keys() - self._served - found.keys()
+        new = parameters.keys() - KNOWN.served - found.keys()
         held = {key: parameters[key] for key in new if parameters[key].grad is not None}
         return held.keys() - notes.zeros(self._part, held)
 
     def before_step(self, batches: Batches, optimizers: Sequence[Any], own: ById) -> None:
         """Leave in `own` only what this step should add to, or raise."""
         found = self.drop_leftovers(own)
-        if KNOWN.add(optimizers):
+        KNOWN.add(optimizers)
+        if not KNOWN.served.issuperset(own):
             if not batches.shares and self._unexplained(own, found):
-                KNOWN.remove(optimizers)
                 refuse(UNUSED)
-            self._served.update(own)
+            KNOWN.served.update(own)
         for note in self._foreign(batches, own, found):
             if not (note.kind == UNSCALED and note.summable and not batches.shares):
                 refuse(note.kind)
@@ -160,9 +159,9 @@ class Tracker:
             notes.write(part, [unused[key]], Note(UNUSED, 0, summable))
         notes.write(part, own.values(), Note(UNSCALED, batches.serial, not self._scaling))
         batches.holders = {}
-        self._served.update(own)
+        KNOWN.served.update(own)
         if self.by_hand:
-            KNOWN.unwatched.add(self)
+            KNOWN.add_unwatched(self)
         self.by_hand = False
 
     def _stamps(self, parameters: ById) -> dict[int, tuple[Tensor, int]]:
@@ -216,17 +215,24 @@ class Tracker:
         others = KNOWN.parameters(but=optimizers)
         return others if have_no_grads(others) else None
 
-    def after_unwatched_pass(
-        self, optimizers: Sequence[Any], own: Iterable[Tensor], bystanders: Sequence[Tensor]
+    def run_unwatched(
+        self,
+        optimizers: Sequence[Any],
+        own: Iterable[Tensor],
+        bystanders: Sequence[Tensor],
+        backward: Callable[[], None],
     ) -> None:
-        """Note what a step's only pass has left in `bystanders` after all."""
-        KNOWN.unwatched.add(self)
+        """Run a pass without a walk, and note what it has left in `bystanders` after all."""
+        KNOWN.add_unwatched(self)
+        try:
+            backward()
+        finally:
+            if not have_no_grads(bystanders):
+                shared = set(map(id, own))
+                others = [each for each in bystanders if id(each) not in shared]
+                notes.write(self._part, others, Note(notes.LEFTOVER, 0, not self._scaling))
+                KNOWN.set_contained(optimizers, have_no_grads(others))
         self.by_hand = False
-        if not have_no_grads(bystanders):
-            shared = set(map(id, own))
-            others = [each for each in bystanders if id(each) not in shared]
-            notes.write(self._part, others, Note(notes.LEFTOVER, 0, not self._scaling))
-            KNOWN.set_contained(optimizers, have_no_grads(others))
 
     def run_for(
         self,
@@ -242,8 +248,7 @@ class Tracker:
         bystanders = None if batches.reached else self.bystanders(optimizers)
         is_whole = last and not batches.shares and not waiting
         if bystanders is not None and (is_whole or not bystanders):
-            backward()
-            self.after_unwatched_pass(optimizers, own.values(), bystanders)
+            self.run_unwatched(optimizers, own.values(), bystanders, backward)
         else:
             # Walking the graph costs the host about 2 microseconds for each operation.
             reach, known = self._part.reach(loss), by_id(KNOWN.parameters(but=optimizers))
@@ -289,21 +294,26 @@ class Tracker:
             for key, grad in kept.items():
                 others[key].grad = grad
                 notes.write(part, [others.pop(key)], found[key])
-        reached = self._changed(others, before)
-        lone = last and len(batches.shares) == 1 and not self._scaling
-        fresh = [each for key, each in reached.items() if key not in before]
-        notes.write(part, fresh, Note(notes.LEFTOVER, 0, lone))
-        for key in reached.keys() & before.keys():
-            earlier = found.get(key, Note(UNUSED, 0, True))
-            kind = {PENDING: notes.LEFTOVER, UNSCALED: UNUSED}.get(earlier.kind, earlier.kind)
-            kind = notes.LEFTOVER_IN_BUFFER if key in buffers else kind
-            notes.write(part, [reached[key]], Note(kind, 0, lone and earlier.summable))
+            reached = self._changed(others, before)
+            lone = last and len(batches.shares) == 1 and not self._scaling
+            fresh = [each for key, each in reached.items() if key not in before]
+            notes.write(part, fresh, Note(notes.LEFTOVER, 0, lone))
+            for key in reached.keys() & before.keys():
+                note = _with_leftover(found.get(key), key in buffers, lone)
+                notes.write(part, [reached[key]], note)
         # If the last loss is not of their kind, these were meant for another optimizer.
         missed = [others[key] for key in batches.holders.keys() & others.keys() - reached.keys()]
         notes.write(part, missed, Note(notes.LEFTOVER if reached else UNUSED))
         if not (reach.complete and have_no_grads(own[key] for key in own.keys() - leaves.keys())):
-            KNOWN.unwatched.add(self)
+            KNOWN.add_unwatched(self)
         return bool(reached) or not have_no_grads(leaves[key] for key in leaves.keys() - own.keys())
+
+
+def _with_leftover(earlier: Note | None, is_buffer: bool, summable: bool) -> Note:
+    """The note of a gradient that another optimizer's pass has added to."""
+    kind, _, was_summable = earlier or Note(UNUSED, 0, True)
+    kind = {PENDING: notes.LEFTOVER, UNSCALED: UNUSED}.get(kind, kind)
+    return Note(notes.LEFTOVER_IN_BUFFER if is_buffer else kind, 0, summable and was_summable)
 
 
 def check_all_reached(batches: Batches, own: ById) -> None:
