@@ -173,7 +173,7 @@ class Passes:
         settings = self._settings
         scale = self._state.current() if settings.enabled else 1.0
         run = partial(settings.part.backward, scale_loss(settings, loss, scale))
-        self.tracker.run_unwatched(optimizers, parameters, bystanders, run)
+        self.tracker.run_unwatched(parameters, bystanders, run)
         self._steps += 1
         return scale
 

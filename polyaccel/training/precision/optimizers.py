@@ -67,7 +67,7 @@ class _Known(threading.local):
     tensor that has a weak reference, as `Module.to` may have to.
 
     Attributes:
-        contained: The ids of those whose loss, when last seen, reached only their own parameters.
+        contained: The ids of those whose loss reached only the parameters of known optimizers.
         served: The ids of the parameters in which no backward pass can have left anything unseen.
         is_stale: One has died, and `served` still has its parameters.
         unwatched: The live trackers that have run a backward pass without seeing all it reached.

@@ -208,7 +208,7 @@ class Tracker:
     def bystanders(self, optimizers: Sequence[Any]) -> list[Tensor] | None:
         """The other optimizers' parameters, if a pass can run without a walk of its graph.
 
-        It can if the last walk found only its own parameters, and the others hold no gradient.
+        It can if the last walk found only known parameters, and the others hold no gradient.
         """
         if not KNOWN.contained.issuperset(map(id, optimizers)):
             return None
@@ -216,13 +216,9 @@ class Tracker:
         return others if have_no_grads(others) else None
 
     def run_unwatched(
-        self,
-        optimizers: Sequence[Any],
-        own: Iterable[Tensor],
-        bystanders: Sequence[Tensor],
-        backward: Callable[[], None],
+        self, own: Iterable[Tensor], bystanders: Sequence[Tensor], backward: Callable[[], None]
     ) -> None:
-        """Run a pass without a walk, and note what it has left in `bystanders` after all."""
+        """Run a pass without a walk, and note what it has left in `bystanders`."""
         KNOWN.add_unwatched(self)
         try:
             backward()
@@ -231,7 +227,6 @@ class Tracker:
                 shared = set(map(id, own))
                 others = [each for each in bystanders if id(each) not in shared]
                 notes.write(self._part, others, Note(notes.LEFTOVER, 0, not self._scaling))
-                KNOWN.set_contained(optimizers, have_no_grads(others))
         self.by_hand = False
 
     def run_for(
@@ -248,12 +243,13 @@ class Tracker:
         bystanders = None if batches.reached else self.bystanders(optimizers)
         is_whole = last and not batches.shares and not waiting
         if bystanders is not None and (is_whole or not bystanders):
-            self.run_unwatched(optimizers, own.values(), bystanders, backward)
+            self.run_unwatched(own.values(), bystanders, backward)
         else:
             # Walking the graph costs the host about 2 microseconds for each operation.
             reach, known = self._part.reach(loss), by_id(KNOWN.parameters(but=optimizers))
-            spilled = self._run_among_others(own, batches, waiting, known, reach, backward, last)
-            KNOWN.set_contained(optimizers, not spilled)
+            self._run_among_others(own, batches, waiting, known, reach, backward, last)
+            unknown = (x for x in reach.leaves if id(x) not in own and id(x) not in known)
+            KNOWN.set_contained(optimizers, have_no_grads(unknown))
             self.by_hand = False
         if not last:
             batches.holders = {key: each for key, each in own.items() if each.grad is not None}
@@ -268,8 +264,7 @@ class Tracker:
         reach: Reach,
         backward: Callable[[], None],
         last: bool,
-    ) -> bool:
-        """True if the pass reached more than `own`."""
+    ) -> None:
         part, leaves = self._part, by_id(reach.leaves)
         if any(not other.holders and other.leaves & leaves.keys() for other in waiting):
             raise InvalidValueError(
@@ -306,7 +301,6 @@ class Tracker:
         notes.write(part, missed, Note(notes.LEFTOVER if reached else UNUSED))
         if not (reach.complete and have_no_grads(own[key] for key in own.keys() - leaves.keys())):
             KNOWN.add_unwatched(self)
-        return bool(reached) or not have_no_grads(leaves[key] for key in leaves.keys() - own.keys())
 
 
 def _with_leftover(earlier: Note | None, is_buffer: bool, summable: bool) -> Note:

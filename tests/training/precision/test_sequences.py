@@ -241,7 +241,7 @@ def test_a_network_that_joins_late_does_not_start_with_a_leftover(own_scaler):
 
 @pytest.mark.parametrize("weight", [None, 3])
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_separate_networks_need_no_walk_until_a_loss_joins_them(precision, weight, monkeypatch):
+def test_known_networks_are_kept_apart_without_a_walk_of_the_graph(precision, weight, monkeypatch):
     a, b, on_a, on_b, scaler = scalars(precision)
     walks, reach = [], PRECISION.reach
     monkeypatch.setattr(PRECISION, "reach", lambda loss: walks.append(loss) or reach(loss))
@@ -254,8 +254,8 @@ def test_separate_networks_need_no_walk_until_a_loss_joins_them(precision, weigh
     for _ in range(3):
         assert norms(a * 3) == [3, 2]
     assert not walks
-    for expected in (0, 1, 1):
-        assert norms(a * 3 + b * 7) == [3, 2] and len(walks) == expected
+    for _ in range(3):
+        assert norms(a * 3 + b * 7) == [3, 2] and not walks
 
 
 def test_an_unexpected_leftover_is_kept_for_an_optimizer_stepped_by_hand():
@@ -268,15 +268,23 @@ def test_an_unexpected_leftover_is_kept_for_an_optimizer_stepped_by_hand():
     assert scaler.unscale(on_b).norm == 4
 
 
-def test_a_critic_that_joins_a_gan_late_is_seen():
+@pytest.mark.parametrize("steps_first", [False, True])
+def test_a_critic_that_joins_a_gan_late_does_not_start_with_a_leftover(steps_first):
     a, b, on_a, on_b, scaler = scalars()
     for _ in range(3):
         scaler.step(b * 1, on_b)
         scaler.step(a + b, on_a)
     late = torch.nn.Parameter(torch.zeros(()))
+    on_late = torch.optim.SGD([late], 1.0)
+    if steps_first:
+        scaler.step(late * 2, on_late)
     scaler.step(b * 1, on_b)
     scaler.step(a + b + late * 7, on_a)
-    assert scaler.step(late * 2, torch.optim.SGD([late], 1.0)).norm == 2
+    if not steps_first:
+        with pytest.raises(ValueError, match=r"did not use them.*zero_grad"):
+            scaler.step(late * 2, on_late)
+        on_late.zero_grad()
+    assert scaler.step(late * 2, on_late).norm == 2
 
 
 def trained_apart(precision):
