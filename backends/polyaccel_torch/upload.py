@@ -88,9 +88,7 @@ def _send_packed(
         return _split(joined.to(device, None, True), rows)
     with private.untracked_views():
         flat = private.flatten_dense(pieces)
-    if flat.nbytes > SMALL_BYTES:
-        flat = _staging(flat.numel(), dtype).copy_(flat)
-    sent = _split(flat.to(device, None, True), slots)
+    sent = _split(_staging(flat.numel(), dtype).copy_(flat).to(device, None, True), slots)
     # Shrinking a slot to its tensor's shape moves nothing, and costs less than a second view.
     with private.untracked_views():
         return list(map(Tensor.resize_as_, sent, tensors))
