@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache
 from itertools import count
+from math import gcd
 from types import SimpleNamespace
 from typing import Any, BinaryIO
 
@@ -41,12 +42,13 @@ def _own_region(tensor: Any) -> Region | None:
 
 def _wrap(array: Array) -> torch.Tensor:
     """A tensor over the array's memory, which is only read if the array is read-only."""
-    if array.nbytes <= _QUICK_TO_COPY and not array.flags.writeable:
+    flags, size = array.flags, array.itemsize
+    if array.nbytes <= _QUICK_TO_COPY and not flags.writeable:
         return as_tensor(array.copy())
-    size = array.itemsize
-    if not array.size or not array.flags.aligned or any(s < 0 or s % size for s in array.strides):
-        array = np.array(array, order="C")
-    if not array.flags.writeable:  # torch has no read-only tensors, and would warn.
+    steps = array.strides
+    if not array.size or not flags.aligned or min(steps, default=0) < 0 or gcd(*steps) % size:
+        return as_tensor(np.array(array, order="C"))
+    if not flags.writeable:  # torch has no read-only tensors, and would warn.
         interface = array.view(f"V{size}").__array_interface__
         interface["data"] = interface["data"][0], False
         alias = SimpleNamespace(__array_interface__=interface, owner=array)

@@ -56,7 +56,7 @@ def _as_array(tensor: torch.Tensor, dtype: DType) -> Array:
 def as_tensor(array: Array) -> torch.Tensor:
     """A tensor over the memory of a writable array of a dtype that torch has."""
     carrier, native = _carrier(array.dtype), torch_dtype(array.dtype)
-    tensor = torch.from_numpy(array.view(carrier))
+    tensor = torch.from_numpy(array if array.dtype is carrier else array.view(carrier))
     return tensor if native is None or native is tensor.dtype else tensor.view(native)
 
 

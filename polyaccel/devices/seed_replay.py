@@ -9,6 +9,8 @@ from polyaccel.plugin import DeviceSpec, Framework
 
 @dataclass(repr=False, eq=False)
 class _Seed:
+    """The last call of `set_seed`, and what has been given it."""
+
     value: int
     deterministic: bool | None
     configured: set[Framework]  # Given `deterministic`.
