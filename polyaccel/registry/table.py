@@ -62,13 +62,9 @@ def entry_points() -> tuple[EntryPoint, ...]:
     """The installed plugins of every kind, from one scan of the packages' metadata."""
     from importlib import metadata
 
-    # `metadata.entry_points` parses every package's, which adds a tenth to the start-up.
-    found: dict[str, metadata.EntryPoints] = {}
-    for package in metadata.distributions():
-        if "polyaccel." in (package.read_text("entry_points.txt") or ""):
-            found.setdefault(package.name, package.entry_points)  # The first on the path counts.
+    found = metadata.entry_points()
     groups = (FRAMEWORK_GROUP, DEVICE_GROUP, "polyaccel.launchers")
-    return tuple(point for points in found.values() for point in points if point.group in groups)
+    return tuple(point for group in groups for point in found.select(group=group))
 
 
 def _check_api(entry: Framework | DeviceSpec, label: str) -> None:
