@@ -176,6 +176,7 @@ def host_cases(rounds: int) -> Iterator[Case | Result]:
         name = timed.name.replace("host time", "launches")
         yield Result(name, counts, timed.targets, "launches")
 
+    del timed  # Its optimizer would be a third.
     with launches.as_accelerator():
         job = Job(model, batch, torch.device("cpu"), "fp32")
         other = _polyaccel(job._replace(model=copy.deepcopy(model)))

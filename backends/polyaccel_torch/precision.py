@@ -102,20 +102,21 @@ def _stored(grad: Tensor) -> Tensor:
 
 
 def _reach(loss: Tensor) -> Reach:
-    if loss.grad_fn is None:
+    if getattr(loss, "grad_fn", None) is None:
         return Reach()
     nodes: list[Any] = [loss.grad_fn]
-    seen = {None, loss.grad_fn}
+    leaves, seen, accumulator = [], {None, loss.grad_fn}, private.ACCUMULATE_GRAD
     for node in nodes:
         for following, _ in node.next_functions:
             if following not in seen:
                 seen.add(following)
-                nodes.append(following)
-    names = {cls.__name__: cls for cls in set(map(type, nodes))}
-    accumulator: Any = names.get("AccumulateGrad")
-    leaves = [node.variable for node in nodes if type(node) is accumulator]
+                if type(following) is accumulator:
+                    leaves.append(following.variable)
+                else:
+                    nodes.append(following)
     parameters = [leaf for leaf in leaves if isinstance(leaf, torch.nn.Parameter)]
     # A reentrant checkpoint builds its part of the graph during the backward pass.
+    names = [cls.__name__ for cls in set(map(type, nodes))]
     return Reach(leaves, parameters, "CheckpointFunctionBackward" not in names)
 
 

@@ -29,6 +29,7 @@ sparse_indices = torch.Tensor._indices
 quantized = torch._make_per_tensor_quantized_tensor
 quantized_by_channel = torch._make_per_channel_quantized_tensor
 sparse_values = torch.Tensor._values
+ACCUMULATE_GRAD: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 current_backward_id = torch._C._current_graph_task_id
 after_backward = torch.autograd.Variable._execution_engine.queue_callback
 in_functorch_transform = torch._C._are_functorch_transforms_active

@@ -13,10 +13,9 @@ from polyaccel.plugin.gradients import Gradients, Tensor
 from polyaccel.tensors.gradients.inputs import optimizer_parameters, part_of
 from polyaccel.training.models import no_sync
 from polyaccel.training.precision.accumulation import check_weight
-from polyaccel.training.precision.optimizers import KNOWN
 from polyaccel.training.precision.regions import warn_if_precision_unused
 from polyaccel.training.precision.scale import Scale, Settings
-from polyaccel.training.precision.tracking import Batches, ById, Tracker, by_id, have_no_grads
+from polyaccel.training.precision.tracking import Batches, ById, Tracker, by_id
 
 _ONE_WAY = (
     "scaler.backward and scaler.accumulate cannot share a step. Inside accumulate, add the losses "
@@ -163,17 +162,10 @@ class Passes:
         """
         if not self._steps or self.region or self._waiting or self._unassigned.shares:
             return None
-        bystanders = self.tracker.bystanders(optimizers)
-        if bystanders is None or not KNOWN.served.issuperset(map(id, parameters)):
-            return None
-        if not have_no_grads(parameters):
-            self.tracker.drop_leftovers(by_id(parameters))
-            if not have_no_grads(parameters):
-                return None
         settings = self._settings
         scale = self._state.current() if settings.enabled else 1.0
-        run = partial(settings.part.backward, scale_loss(settings, loss, scale))
-        self.tracker.run_unwatched(parameters, bystanders, run)
+        if not self.tracker.run_if_clear(optimizers, parameters, scale_loss(settings, loss, scale)):
+            return None
         self._steps += 1
         return scale
 

@@ -78,15 +78,20 @@ class _Known(threading.local):
         self.contained: set[int] = set()
         self.served: set[int] = set()
         self.is_stale = False
-        self.unwatched: WeakSet[object] = WeakSet()
+        self.unwatched: WeakSet[Any] = WeakSet()
 
-    def add(self, optimizers: Sequence[Any]) -> None:
+    def add(self, optimizers: Sequence[Any]) -> bool:
+        """Remember them. True if one is new."""
+        new = [each for each in optimizers if id(each) not in self._refs]
+        for each in new:
+            forget = functools.partial(_forget, vars(self), id(each))
+            with suppress(TypeError):  # A class with slots stays new.
+                self._refs[id(each)] = ref(each, forget)
+        return bool(new)
+
+    def remove(self, optimizers: Sequence[Any]) -> None:
         for each in optimizers:
-            if id(each) not in self._refs:
-                self.contained.clear()  # The others' losses may now reach further.
-                forget = functools.partial(_forget, vars(self), id(each))
-                with suppress(TypeError):  # A class with slots stays new.
-                    self._refs[id(each)] = ref(each, forget)
+            _forget(vars(self), id(each), None)
 
     def add_unwatched(self, tracker: object) -> None:
         """A pass may write to parameters that no live optimizer has."""

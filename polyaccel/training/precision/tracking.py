@@ -6,6 +6,7 @@ A backward pass writes to every parameter that its loss reaches, whichever optim
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 from polyaccel.errors import InvalidValueError
@@ -84,12 +85,14 @@ class Tracker:
 
     Attributes:
         by_hand: Since the last step, `scale` gave a loss whose backward pass the user runs.
+        skips_walks: It has run a step's pass without a walk of the graph.
     """
 
     def __init__(self, part: Precision, scaling: bool) -> None:
         self._part = part
         self._scaling = scaling
         self.by_hand = False
+        self.skips_walks = False
 
     def all_cleared(self, batches: Batches) -> bool:
         """Take account of `zero_grad`. True if it left nothing of the micro-batches."""
@@ -120,14 +123,23 @@ class Tracker:
         held = {key: parameters[key] for key in new if parameters[key].grad is not None}
         return held.keys() - notes.zeros(self._part, held)
 
+    def before_scale(self, loss: Tensor) -> None:
+        """Deal with what steps have left, before it can pass for the user's own backward pass."""
+        known = by_id(KNOWN.parameters())
+        self.drop_leftovers(known)
+        if not self.by_hand and any(each.skips_walks for each in KNOWN.unwatched):
+            new = {id(x): x for x in self._part.reach(loss).parameters if id(x) not in known}
+            unseen = self._unexplained(new, notes.read(self._part, new.values()))
+            notes.write(self._part, map(new.get, unseen), Note(UNUSED, 0, not self._scaling))
+        self.by_hand = True
+
     def before_step(self, batches: Batches, optimizers: Sequence[Any], own: ById) -> None:
         """Leave in `own` only what this step should add to, or raise."""
         found = self.drop_leftovers(own)
-        KNOWN.add(optimizers)
-        if not KNOWN.served.issuperset(own):
-            if not batches.shares and self._unexplained(own, found):
-                refuse(UNUSED)
-            KNOWN.served.update(own)
+        if KNOWN.add(optimizers) and not batches.shares and self._unexplained(own, found):
+            KNOWN.remove(optimizers)
+            refuse(UNUSED)
+        KNOWN.served.update(own)
         for note in self._foreign(batches, own, found):
             if not (note.kind == UNSCALED and note.summable and not batches.shares):
                 refuse(note.kind)
@@ -205,29 +217,50 @@ class Tracker:
         batches.reached.append(reached | by_id(reach.parameters) if reach.complete else {})
         notes.write(self._part, batches.holders.values(), Note(PENDING, batches.serial))
 
-    def bystanders(self, optimizers: Sequence[Any]) -> list[Tensor] | None:
-        """The other optimizers' parameters, if a pass can run without a walk of its graph.
-
-        It can if the last walk found only known parameters, and the others hold no gradient.
-        """
-        if not KNOWN.contained.issuperset(map(id, optimizers)):
-            return None
-        others = KNOWN.parameters(but=optimizers)
-        return others if have_no_grads(others) else None
-
-    def run_unwatched(
-        self, own: Iterable[Tensor], bystanders: Sequence[Tensor], backward: Callable[[], None]
-    ) -> None:
-        """Run a pass without a walk, and note what it has left in `bystanders`."""
+    def _run_unwatched(self, backward: Callable[[], None]) -> None:
         KNOWN.add_unwatched(self)
-        try:
-            backward()
-        finally:
-            if not have_no_grads(bystanders):
-                shared = set(map(id, own))
-                others = [each for each in bystanders if id(each) not in shared]
-                notes.write(self._part, others, Note(notes.LEFTOVER, 0, not self._scaling))
+        self.skips_walks = True
+        backward()
+
+    def run_if_clear(
+        self, optimizers: Sequence[Any], parameters: Sequence[Tensor], loss: Tensor
+    ) -> bool:
+        """Run a whole step's pass if no gradient exists that it could add to. True if it ran."""
+        if not KNOWN.contained.issuperset(map(id, optimizers)):
+            return False
+        if not have_no_grads(parameters):
+            self.drop_leftovers(by_id(parameters))
+            if not have_no_grads(parameters):
+                return False
+        known = KNOWN.parameters(but=optimizers)
+        if not known:
+            self._run_unwatched(partial(self._part.backward, loss))
+        elif not (have_no_grads(known) and self._run_beside(known, parameters, loss)):
+            return False
         self.by_hand = False
+        return True
+
+    def _run_beside(self, known: list[Tensor], parameters: Sequence[Tensor], loss: Tensor) -> bool:
+        """`_run_among_others`, for a pass that starts without gradients."""
+        reach, own = self._part.reach(loss), set(map(id, parameters))
+        foreign = [leaf for leaf in reach.leaves if id(leaf) not in own]
+        if not have_no_grads(foreign):
+            return False
+        try:
+            self._part.backward(loss)
+        finally:
+            if not have_no_grads(known):  # A graph does not show a sharded model's parameters.
+                noted = own.union(map(id, foreign))
+                foreign += [each for each in known if id(each) not in noted]
+            notes.write(self._part, foreign, Note(notes.LEFTOVER, 0, not self._scaling))
+        self._check_seen(reach, parameters)
+        return True
+
+    def _check_seen(self, reach: Reach, own: Iterable[Tensor]) -> None:
+        """Take note if a pass wrote to parameters that its graph did not show."""
+        leaves = set(map(id, reach.leaves))
+        if not (reach.complete and have_no_grads([x for x in own if id(x) not in leaves])):
+            KNOWN.add_unwatched(self)
 
     def run_for(
         self,
@@ -240,17 +273,15 @@ class Tracker:
         last: bool,
     ) -> None:
         """Run a micro-batch of `optimizers`, while those `waiting` for others stay as they are."""
-        bystanders = None if batches.reached else self.bystanders(optimizers)
-        is_whole = last and not batches.shares and not waiting
-        if bystanders is not None and (is_whole or not bystanders):
-            self.run_unwatched(own.values(), bystanders, backward)
+        known = by_id(KNOWN.parameters(but=optimizers))
+        if KNOWN.contained.issuperset(map(id, optimizers)) and not known and not batches.reached:
+            self._run_unwatched(backward)
         else:
-            # Walking the graph costs the host about 2 microseconds for each operation.
-            reach, known = self._part.reach(loss), by_id(KNOWN.parameters(but=optimizers))
+            reach = self._part.reach(loss)
             self._run_among_others(own, batches, waiting, known, reach, backward, last)
             unknown = (x for x in reach.leaves if id(x) not in own and id(x) not in known)
             KNOWN.set_contained(optimizers, have_no_grads(unknown))
-            self.by_hand = False
+        self.by_hand = False
         if not last:
             batches.holders = {key: each for key, each in own.items() if each.grad is not None}
             notes.write(self._part, batches.holders.values(), Note(PENDING, batches.serial))
@@ -299,8 +330,7 @@ class Tracker:
         # If the last loss is not of their kind, these were meant for another optimizer.
         missed = [others[key] for key in batches.holders.keys() & others.keys() - reached.keys()]
         notes.write(part, missed, Note(notes.LEFTOVER if reached else UNUSED))
-        if not (reach.complete and have_no_grads(own[key] for key in own.keys() - leaves.keys())):
-            KNOWN.add_unwatched(self)
+        self._check_seen(reach, own.values())
 
 
 def _with_leftover(earlier: Note | None, is_buffer: bool, summable: bool) -> Note:

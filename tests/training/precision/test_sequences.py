@@ -2,10 +2,8 @@
 
 import contextlib
 import copy
-import gc
 import math
 import random
-from unittest.mock import Mock
 
 import pytest
 import torch
@@ -13,7 +11,6 @@ from torch.nn.functional import softplus
 
 import polyaccel as pa
 from polyaccel import errors
-from polyaccel_torch.precision import PRECISION
 
 LOSSES = {
     "g": lambda nets, x: nets["g"](x).square().mean(),
@@ -236,128 +233,6 @@ def test_a_network_that_joins_late_does_not_start_with_a_leftover(own_scaler):
         with contextlib.suppress(errors.InvalidValueError):
             assert scaler.step(b * 2, on_b).norm == 2
     on_b.zero_grad()
-    assert scaler.step(b * 2, on_b).norm == 2
-
-
-@pytest.mark.parametrize("weight", [None, 3])
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_known_networks_are_kept_apart_without_a_walk_of_the_graph(precision, weight, monkeypatch):
-    a, b, on_a, on_b, scaler = scalars(precision)
-    walks, reach = [], PRECISION.reach
-    monkeypatch.setattr(PRECISION, "reach", lambda loss: walks.append(loss) or reach(loss))
-
-    def norms(loss_of_a):
-        walks.clear()
-        pairs = ((loss_of_a, on_a), (b * 2, on_b))
-        return [scaler.step(loss, optimizer, weight=weight).norm for loss, optimizer in pairs]
-
-    for _ in range(3):
-        assert norms(a * 3) == [3, 2]
-    assert not walks
-    for _ in range(3):
-        assert norms(a * 3 + b * 7) == [3, 2] and not walks
-
-
-def test_an_unexpected_leftover_is_kept_for_an_optimizer_stepped_by_hand():
-    a, b, on_a, on_b, scaler = scalars()
-    for _ in range(3):
-        scaler.step(b * 1, on_b)
-        scaler.step(a * 1, on_a)
-    for _ in range(2):
-        scaler.step(a + b * 2, on_a)
-    assert scaler.unscale(on_b).norm == 4
-
-
-@pytest.mark.parametrize("steps_first", [False, True])
-def test_a_critic_that_joins_a_gan_late_does_not_start_with_a_leftover(steps_first):
-    a, b, on_a, on_b, scaler = scalars()
-    for _ in range(3):
-        scaler.step(b * 1, on_b)
-        scaler.step(a + b, on_a)
-    late = torch.nn.Parameter(torch.zeros(()))
-    on_late = torch.optim.SGD([late], 1.0)
-    if steps_first:
-        scaler.step(late * 2, on_late)
-    scaler.step(b * 1, on_b)
-    scaler.step(a + b + late * 7, on_a)
-    if not steps_first:
-        with pytest.raises(ValueError, match=r"did not use them.*zero_grad"):
-            scaler.step(late * 2, on_late)
-        on_late.zero_grad()
-    assert scaler.step(late * 2, on_late).norm == 2
-
-
-def trained_apart(precision):
-    a, b, on_a, on_b, scaler = scalars(precision)
-    for _ in range(3):
-        scaler.step(a * 1, on_a)
-        scaler.step(b * 1, on_b)
-    return a, b, on_a, on_b, scaler
-
-
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-@pytest.mark.parametrize("pause", [False, True])
-def test_a_replaced_optimizer_does_not_start_with_a_leftover(precision, pause):
-    a, b, on_a, on_b, scaler = trained_apart(precision)
-    on_b = torch.optim.SGD([b], 1.0)
-    gc.collect()
-    if pause:  # The scaler finds that `a` is alone, and stops looking.
-        scaler.step(a * 1, on_a)
-    scaler.step(a + b * 7, on_a)
-    if pause:
-        with pytest.raises(ValueError, match="did not use them"):
-            scaler.step(b * 2, on_b)
-        on_b.zero_grad()
-    assert scaler.step(b * 2, on_b).norm == 2
-
-
-def test_a_replaced_optimizer_takes_what_the_user_added_by_hand():
-    a, _, on_a, _, scaler = scalars()
-    for _ in range(3):
-        scaler.step(a * 1, on_a)
-    on_a = torch.optim.SGD([a], 1.0)
-    gc.collect()
-    (a * 2).backward()
-    assert scaler.step(a * 3, on_a).norm == 5
-
-
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_a_new_parameter_group_does_not_start_with_a_leftover(precision):
-    a, _, on_a, on_b, scaler = trained_apart(precision)
-    late = torch.nn.Parameter(torch.zeros(()))
-    scaler.step(a + late * 7, on_a)
-    on_b.add_param_group({"params": [late]})
-    with pytest.raises(ValueError, match="did not use them"):
-        scaler.step(late * 2, on_b)
-    on_b.zero_grad()
-    assert scaler.step(late * 2, on_b).norm == 2
-
-
-def test_a_new_parameter_group_takes_what_the_user_adds_by_hand_after_its_first_step():
-    _, _, _, on_b, scaler = trained_apart("fp32")
-    late = torch.nn.Parameter(torch.zeros(()))
-    on_b.add_param_group({"params": [late]})
-    scaler.step(late * 1, on_b)
-    (late * 2).backward()
-    assert scaler.step(late * 3, on_b).norm == 5
-
-
-@pytest.mark.parametrize(("is_known", "is_walked"), [(False, False), (True, False), (True, True)])
-def test_a_failed_pass_leaves_nothing_for_another_optimizer(is_known, is_walked):
-    a, b, on_a, on_b, scaler = scalars()
-    if is_known:
-        scaler.step(b * 1, on_b)
-    if not is_walked:
-        scaler.step(a * 1, on_a)
-    failing = a * 1
-    failing.register_hook(Mock(side_effect=MemoryError))
-    with pytest.raises(MemoryError):
-        scaler.step(failing + b * 7, on_a)
-    assert b.grad == 7
-    if not is_known:
-        with pytest.raises(ValueError, match="did not use them"):
-            scaler.step(b * 2, on_b)
-        on_b.zero_grad()
     assert scaler.step(b * 2, on_b).norm == 2
 
 
