@@ -102,7 +102,7 @@ def _stored(grad: Tensor) -> Tensor:
 
 
 def _reach(loss: Tensor) -> Reach:
-    if getattr(loss, "grad_fn", None) is None:
+    if loss.grad_fn is None:
         return Reach()
     nodes: list[Any] = [loss.grad_fn]
     leaves, seen, accumulator = [], {None, loss.grad_fn}, private.ACCUMULATE_GRAD

@@ -68,37 +68,26 @@ class _Known(threading.local):
 
     Attributes:
         contained: The ids of those whose loss reached only the parameters of known optimizers.
-        served: The ids of the parameters in which no backward pass can have left anything unseen.
-        is_stale: One has died, and `served` still has its parameters.
         unwatched: The live trackers that have run a backward pass without seeing all it reached.
     """
 
     def __init__(self) -> None:
         self._refs: dict[int, ref[Any]] = {}
         self.contained: set[int] = set()
-        self.served: set[int] = set()
-        self.is_stale = False
-        self.unwatched: WeakSet[Any] = WeakSet()
+        self.unwatched: WeakSet[object] = WeakSet()
 
     def add(self, optimizers: Sequence[Any]) -> bool:
         """Remember them. True if one is new."""
         new = [each for each in optimizers if id(each) not in self._refs]
         for each in new:
-            forget = functools.partial(_forget, vars(self), id(each))
+            forget = functools.partial(_forget, self._refs, self.contained, id(each))
             with suppress(TypeError):  # A class with slots stays new.
                 self._refs[id(each)] = ref(each, forget)
         return bool(new)
 
     def remove(self, optimizers: Sequence[Any]) -> None:
         for each in optimizers:
-            _forget(vars(self), id(each), None)
-
-    def add_unwatched(self, tracker: object) -> None:
-        """A pass may write to parameters that no live optimizer has."""
-        self.unwatched.add(tracker)
-        if self.is_stale:
-            self.is_stale = False
-            self.served.intersection_update(map(id, self.parameters()))
+            _forget(self._refs, self.contained, id(each), None)
 
     def set_contained(self, optimizers: Sequence[Any], contained: bool) -> None:
         change = self.contained.update if contained else self.contained.difference_update
@@ -112,11 +101,9 @@ class _Known(threading.local):
         return parameters
 
 
-def _forget(known: dict[str, Any], key: int, _: object) -> None:
-    """Any thread may collect an optimizer, so this is given its own thread's attributes."""
-    known["_refs"].pop(key, None)
-    known["contained"].clear()
-    known["is_stale"] = True
+def _forget(refs: dict[int, Any], contained: set[int], key: int, _: object) -> None:
+    refs.pop(key, None)
+    contained.clear()
 
 
 KNOWN = _Known()

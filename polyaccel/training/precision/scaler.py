@@ -25,7 +25,7 @@ from polyaccel.tensors.gradients.inputs import (
 )
 from polyaccel.training.precision import stepping
 from polyaccel.training.precision.backward import Passes, check_loss, scale_loss
-from polyaccel.training.precision.optimizers import check_step
+from polyaccel.training.precision.optimizers import KNOWN, check_step
 from polyaccel.training.precision.regions import resolve, warn_if_precision_unused
 from polyaccel.training.precision.scale import Scale, Settings, check_growth, check_scale
 from polyaccel.training.precision.stepping import Clipping, Step, Unscaled
@@ -106,7 +106,8 @@ class LossScaler:
         self._unscaler.open()
         part = part_of(loss)
         if part is not None and not part.is_traced(loss):
-            self._passes.tracker.before_scale(loss)
+            self._passes.tracker.drop_leftovers(by_id(KNOWN.parameters()))
+            self._passes.tracker.by_hand = True
         if not self.enabled:
             return loss
         return scale_loss(self._settings, loss, self._passes.scale_in_use())

@@ -5,8 +5,7 @@ A backward pass writes to every parameter that its loss reaches, whichever optim
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence, Sized
 from typing import Any, NoReturn
 
 from polyaccel.errors import InvalidValueError
@@ -85,14 +84,13 @@ class Tracker:
 
     Attributes:
         by_hand: Since the last step, `scale` gave a loss whose backward pass the user runs.
-        skips_walks: It has run a step's pass without a walk of the graph.
     """
 
     def __init__(self, part: Precision, scaling: bool) -> None:
         self._part = part
         self._scaling = scaling
+        self._served: set[int] = set()
         self.by_hand = False
-        self.skips_walks = False
 
     def all_cleared(self, batches: Batches) -> bool:
         """Take account of `zero_grad`. True if it left nothing of the micro-batches."""
@@ -119,27 +117,18 @@ class Tracker:
         """New parameters with a gradient that an earlier step may have left, unseen."""
         if not KNOWN.unwatched or self.by_hand:
             return set()
-        new = parameters.keys() - KNOWN.served - found.keys()
+        new = parameters.keys() - self._served - found.keys()
         held = {key: parameters[key] for key in new if parameters[key].grad is not None}
         return held.keys() - notes.zeros(self._part, held)
-
-    def before_scale(self, loss: Tensor) -> None:
-        """Deal with what steps have left, before it can pass for the user's own backward pass."""
-        known = by_id(KNOWN.parameters())
-        self.drop_leftovers(known)
-        if not self.by_hand and any(each.skips_walks for each in KNOWN.unwatched):
-            new = {id(x): x for x in self._part.reach(loss).parameters if id(x) not in known}
-            unseen = self._unexplained(new, notes.read(self._part, new.values()))
-            notes.write(self._part, map(new.get, unseen), Note(UNUSED, 0, not self._scaling))
-        self.by_hand = True
 
     def before_step(self, batches: Batches, optimizers: Sequence[Any], own: ById) -> None:
         """Leave in `own` only what this step should add to, or raise."""
         found = self.drop_leftovers(own)
-        if KNOWN.add(optimizers) and not batches.shares and self._unexplained(own, found):
-            KNOWN.remove(optimizers)
-            refuse(UNUSED)
-        KNOWN.served.update(own)
+        if KNOWN.add(optimizers):
+            if not batches.shares and self._unexplained(own, found):
+                KNOWN.remove(optimizers)
+                refuse(UNUSED)
+            self._served.update(own)
         for note in self._foreign(batches, own, found):
             if not (note.kind == UNSCALED and note.summable and not batches.shares):
                 refuse(note.kind)
@@ -171,9 +160,9 @@ class Tracker:
             notes.write(part, [unused[key]], Note(UNUSED, 0, summable))
         notes.write(part, own.values(), Note(UNSCALED, batches.serial, not self._scaling))
         batches.holders = {}
-        KNOWN.served.update(own)
+        self._served.update(own)
         if self.by_hand:
-            KNOWN.add_unwatched(self)
+            KNOWN.unwatched.add(self)
         self.by_hand = False
 
     def _stamps(self, parameters: ById) -> dict[int, tuple[Tensor, int]]:
@@ -217,10 +206,9 @@ class Tracker:
         batches.reached.append(reached | by_id(reach.parameters) if reach.complete else {})
         notes.write(self._part, batches.holders.values(), Note(PENDING, batches.serial))
 
-    def _run_unwatched(self, backward: Callable[[], None]) -> None:
-        KNOWN.add_unwatched(self)
-        self.skips_walks = True
-        backward()
+    def _is_alone(self, known: Sized, own: Sized) -> bool:
+        """Whether there is no other network to watch, not even one whose optimizer is gone."""
+        return not known and len(self._served) <= len(own)
 
     def run_if_clear(
         self, optimizers: Sequence[Any], parameters: Sequence[Tensor], loss: Tensor
@@ -233,8 +221,9 @@ class Tracker:
             if not have_no_grads(parameters):
                 return False
         known = KNOWN.parameters(but=optimizers)
-        if not known:
-            self._run_unwatched(partial(self._part.backward, loss))
+        if self._is_alone(known, parameters):
+            KNOWN.unwatched.add(self)
+            self._part.backward(loss)
         elif not (have_no_grads(known) and self._run_beside(known, parameters, loss)):
             return False
         self.by_hand = False
@@ -260,7 +249,7 @@ class Tracker:
         """Take note if a pass wrote to parameters that its graph did not show."""
         leaves = set(map(id, reach.leaves))
         if not (reach.complete and have_no_grads([x for x in own if id(x) not in leaves])):
-            KNOWN.add_unwatched(self)
+            KNOWN.unwatched.add(self)
 
     def run_for(
         self,
@@ -274,8 +263,10 @@ class Tracker:
     ) -> None:
         """Run a micro-batch of `optimizers`, while those `waiting` for others stay as they are."""
         known = by_id(KNOWN.parameters(but=optimizers))
-        if KNOWN.contained.issuperset(map(id, optimizers)) and not known and not batches.reached:
-            self._run_unwatched(backward)
+        contained = KNOWN.contained.issuperset(map(id, optimizers))
+        if contained and self._is_alone(known, own) and not batches.reached:
+            KNOWN.unwatched.add(self)
+            backward()
         else:
             reach = self._part.reach(loss)
             self._run_among_others(own, batches, waiting, known, reach, backward, last)

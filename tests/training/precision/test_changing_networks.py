@@ -73,19 +73,22 @@ def test_a_late_critic_that_is_stepped_by_hand_takes_no_scaled_leftover(scaler):
         assert scaler.unscale(on_late).norm == 9
 
 
-@pytest.mark.parametrize("penalised", [False, True])
-def test_a_first_critic_that_joins_late_is_refused_until_it_is_cleared(scaler, penalised):
+def test_a_first_critic_that_joins_late_is_refused_until_it_is_cleared(scaler):
     a, on_a = alone(scaler)
     late, on_late = network()
-
-    def loss():
-        return late + (penalty(scaler, late) if penalised else late)
-
     scaler.step(a + late * 7, on_a)
     with pytest.raises(ValueError, match=r"did not use them.*zero_grad"):
-        scaler.step(loss(), on_late)
+        scaler.step(late * 2, on_late)
     on_late.zero_grad()
-    assert scaler.step(loss(), on_late).norm == 2
+    assert scaler.step(late * 2, on_late).norm == 2
+
+
+def test_a_second_network_accumulates_by_hand_between_steps(scaler):
+    (a, on_a), (b, on_b) = alone(scaler), network()
+    for _ in range(4):
+        scaler.step(a * 1, on_a)
+        scaler.scale(b * 2).backward()
+    assert scaler.unscale(on_b).norm == 8
 
 
 def test_a_group_leaves_an_optimizer_and_returns(scaler):
@@ -117,19 +120,19 @@ def test_a_replaced_optimizer_takes_what_the_user_adds_by_hand(scaler):
     assert scaler.step(a * 3, on_a).norm == 5
 
 
-@pytest.mark.parametrize("pause", [False, True])
-def test_a_replaced_optimizer_does_not_start_with_a_leftover(scaler, pause):
+@pytest.mark.parametrize("weight", [None, 3])
+def test_a_network_between_two_optimizers_loses_only_the_leftovers(scaler, weight):
     a, b, on_a, on_b = gan(scaler)
-    on_b = torch.optim.SGD([b], 1.0)
-    gc.collect()
-    if pause:  # The scaler finds that `a` is alone, and stops looking.
-        scaler.step(a * 1, on_a)
-    scaler.step(a + b * 7, on_a)
-    if pause:
-        with pytest.raises(ValueError, match="did not use them"):
-            scaler.step(b * 2, on_b)
-        on_b.zero_grad()
-    assert scaler.step(b * 2, on_b).norm == 2
+    for reaches_it in (True, False):
+        on_b = torch.optim.SGD([b], 1.0)
+        gc.collect()
+        for _ in range(2):
+            scaler.step(a * 1, on_a, weight=weight)
+        if reaches_it:
+            scaler.step(a + b * 7, on_a, weight=weight)
+        else:
+            (b * 3 * scaler.loss_scale).backward()
+        assert scaler.step(b * 2, on_b).norm == (2 if reaches_it else 5)
 
 
 @pytest.mark.parametrize("weight", [None, 3])
