@@ -30,6 +30,7 @@ quantized = torch._make_per_tensor_quantized_tensor
 quantized_by_channel = torch._make_per_channel_quantized_tensor
 sparse_values = torch.Tensor._values
 ACCUMULATE_GRAD: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+is_profiling = torch._C._autograd._profiler_enabled
 current_backward_id = torch._C._current_graph_task_id
 after_backward = torch.autograd.Variable._execution_engine.queue_callback
 in_functorch_transform = torch._C._are_functorch_transforms_active
@@ -85,6 +86,20 @@ def _local_version(tensor: Any) -> int:
 def has_step_pre_hooks(optimizer: Any) -> bool:
     shared = sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks
     return bool(optimizer._optimizer_step_pre_hooks or shared)
+
+
+def has_step_post_hooks(optimizer: Any) -> bool:
+    shared = sys.modules["torch.optim.optimizer"]._global_optimizer_post_hooks
+    return bool(optimizer._optimizer_step_post_hooks or shared)
+
+
+def is_schedulers_wrapper(step: Any) -> bool:
+    return bool(getattr(step, "_wrapped_by_lr_sched", False))
+
+
+def tell_scheduler_of_step(optimizer: Any) -> None:
+    """All that a scheduler's wrapper does. Without it the scheduler warns of a wrong order."""
+    optimizer._opt_called = True
 
 
 def block_names(module: torch.nn.Module) -> Any:

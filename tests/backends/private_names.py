@@ -42,7 +42,11 @@ def torch_holders():
     compiled = torch.compile(layer, backend="eager")
     assert importlib.import_module("polyaccel_torch.private").is_compiled(compiled)
     modules = [torch, torch._C, torch._utils, torch.Tensor, torch.autograd.Variable]
-    modules += [sys.modules["torch.optim.optimizer"], torch.optim.SGD(layer.parameters())]
+    optimizer = torch.optim.SGD(layer.parameters())
+    torch.optim.lr_scheduler.ConstantLR(optimizer)
+    optimizer.step()
+    modules += [sys.modules["torch.optim.optimizer"], optimizer, optimizer.step]
+    modules.append(torch._C._autograd)
     modules.append(pkgutil.resolve_name("torch.distributed.tensor.DTensor"))
     # transformers declares the first, and is too slow to import here.
     modules += [
