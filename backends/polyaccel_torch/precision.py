@@ -13,7 +13,7 @@ import torch
 from polyaccel.plugin import DeviceSpec, errors
 from polyaccel.plugin.gradients import Tensor
 from polyaccel.plugin.precision import DeviceScale, Growth, Precision, Reach, Scaling
-from polyaccel_torch import private
+from polyaccel_torch import optimizer_calls, private
 from polyaccel_torch.fused import optimizers as fused_optimizers
 from polyaccel_torch.gradients import GRADIENTS
 
@@ -184,14 +184,11 @@ class TorchPrecision(Precision):
             if values:
                 private.foreach_mul_(values, factor)
 
+    def step_optimizer(self, optimizer: Any) -> None:
+        optimizer_calls.step(optimizer)
+
     def zero_grad(self, optimizer: Any) -> None:
-        if getattr(optimizer.zero_grad, "__func__", None) is not torch.optim.Optimizer.zero_grad:
-            optimizer.zero_grad()
-            return
-        # The same work without its profiler range, which costs more than a small model's clip.
-        for group in optimizer.param_groups:
-            for parameter in group["params"]:
-                parameter.grad = None
+        optimizer_calls.zero_grad(optimizer)
 
     def reach(self, loss: Tensor) -> Reach:
         return _reach(loss)

@@ -167,6 +167,10 @@ class Precision:
         """Multiply each parameter's `.grad`, in place."""
         raise NotImplementedError
 
+    def step_optimizer(self, optimizer: Any) -> None:
+        """Apply the gradients."""
+        optimizer.step()
+
     def zero_grad(self, optimizer: Any) -> None:
         """Clear the gradients of an optimizer's parameters."""
         optimizer.zero_grad()

@@ -11,14 +11,12 @@ from torch import Tensor, optim
 
 from polyaccel.plugin import DeviceSpec, errors
 from polyaccel.plugin.precision import Cell, DeviceScale, Growth
-from polyaccel_torch import private
+from polyaccel_torch import optimizer_calls, private
 
 _OPTIMIZERS = (optim.AdamW, optim.Adam, optim.SGD, optim.Adagrad)
 _TORCHS_MODULES = ("torch.optim.", "torch.utils.")
 # A kernel takes a scalar of the CPU as an argument, with no copy.
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
-# The code of the wrapper in which torch runs a step's hooks and marks it for the profiler.
-_HOOKS_AND_PROFILER = optim.Optimizer.profile_hook_step(print).__code__
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -86,24 +84,6 @@ def _grad_scale(norm: Tensor | float, divisor: Any, limit: float | None) -> Tens
     return torch.tensor(divisor, dtype=torch.float32, device="cpu")
 
 
-def _run_step(optimizer: Any) -> None:
-    """`optimizer.step()`, without a profiler range that nothing records: 7% of a small step."""
-    given = optimizer.step
-    scheduled = private.is_schedulers_wrapper(given)
-    method: Any = given.__wrapped__ if scheduled else getattr(given, "__func__", None)
-    if (
-        torch.compiler.is_compiling()
-        or private.is_profiling()
-        or private.has_step_post_hooks(optimizer)
-        or getattr(method, "__code__", None) is not _HOOKS_AND_PROFILER
-    ):
-        given()
-        return
-    if scheduled:
-        private.tell_scheduler_of_step(optimizer)
-    method.__wrapped__(optimizer)
-
-
 def step(
     optimizers: Sequence[Any],
     norm: Tensor | float,
@@ -115,7 +95,7 @@ def step(
     for optimizer in optimizers:
         optimizer.grad_scale, optimizer.found_inf = grad_scale, skip
         try:
-            _run_step(optimizer)
+            optimizer_calls.step(optimizer)
         finally:
             del optimizer.grad_scale, optimizer.found_inf
 

@@ -188,7 +188,7 @@ def plain_step(
     stepped = total > 0 and _decide(settings, state, norm, accepted)
     if stepped:
         for optimizer in optimizers:
-            optimizer.step()
+            settings.part.step_optimizer(optimizer)
     return Step(norm, stepped)
 
 

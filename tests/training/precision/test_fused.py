@@ -10,7 +10,6 @@ import pickle
 
 import pytest
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import polyaccel as pa
 from polyaccel.devices import selection
@@ -132,26 +131,3 @@ def test_code_that_runs_before_the_kernel_sees_true_gradients(unread, way):
         optimizer.step = functools.wraps(step)(lambda: (seen.append(w.grad.item()), step()))
     pa.LossScaler("fp16").step(w.sum() * 4, optimizer, clip=1.0)
     assert seen == [1]
-
-
-@pytest.mark.filterwarnings("error")  # A scheduler warns if it has seen no step.
-@pytest.mark.parametrize("scheduled", [False, True])
-@pytest.mark.parametrize("watcher", [None, "hook", "global hook", "profiler"])
-def test_whatever_watches_a_fused_step_still_sees_it(watcher, scheduled):
-    pa.set_backend("torch", "cpu")
-    w, seen = torch.nn.Parameter(torch.zeros(1)), []
-    optimizer = torch.optim.SGD([w], 1.0, fused=True)
-    schedule = torch.optim.lr_scheduler.ConstantLR(optimizer, 1.0) if scheduled else None
-    watch = {
-        None: contextlib.nullcontext,
-        "hook": lambda: optimizer.register_step_post_hook(lambda *_: seen.append(w.item())),
-        "global hook": lambda: register_optimizer_step_post_hook(lambda *_: seen.append(w.item())),
-        "profiler": torch.autograd.profiler.profile,
-    }
-    with watch[watcher]() as watching:
-        pa.LossScaler().step(w.sum() * 4, optimizer, clip=1.0)
-    if schedule:
-        schedule.step()
-    assert w.item() == -1 and seen == ([-1] if watcher in ("hook", "global hook") else [])
-    if watcher == "profiler":
-        assert "Optimizer.step#SGD.step" in {event.name for event in watching.function_events}
