@@ -1,6 +1,7 @@
 """Installed plugins, good and bad, found through real entry points."""
 
 import json
+import os
 import sys
 
 import pytest
@@ -153,3 +154,12 @@ def test_a_plugin_for_an_older_api_is_accepted(monkeypatch):
     assert table.get_row("numpy", "older") is row
     with pytest.raises(errors.PluginError, match="Upgrade polyaccel"):
         register_device(NumpyDevice(kind="newer", api_version=3))
+
+
+def test_only_the_first_copy_of_a_package_counts(tmp_path):
+    sites = [tmp_path / name for name in ("new", "old")]
+    for site in sites:
+        install(site, {}, {"polyaccel.devices": {f"numpy.{site.name}": "vendor:ROW"}})
+    script = "from polyaccel.registry import table; print(*(p.name for p in table.entry_points()))"
+    names = python(script, env={"PYTHONPATH": os.pathsep.join(map(str, sites))}).stdout.split()
+    assert {"numpy.new", "torch"} <= set(names) and "numpy.old" not in names
