@@ -1,4 +1,4 @@
-"""An optimizer's `step` and `zero_grad`, without profiler ranges that nothing records.
+"""An optimizer's `zero_grad` without its profiler range, and its `step` too unless it is watched.
 
 On the host, the step's range is 7% of a small model's step, and the other costs more than its clip.
 """

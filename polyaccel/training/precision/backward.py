@@ -164,7 +164,11 @@ class Passes:
             return None
         settings = self._settings
         scale = self._state.current() if settings.enabled else 1.0
-        if not self.tracker.run_if_clear(optimizers, parameters, scale_loss(settings, loss, scale)):
+
+        def run() -> None:
+            settings.part.backward(scale_loss(settings, loss, scale))
+
+        if not self.tracker.run_if_clear(optimizers, parameters, loss, run):
             return None
         self._steps += 1
         return scale

@@ -211,7 +211,11 @@ class Tracker:
         return not known and len(self._served) <= len(own)
 
     def run_if_clear(
-        self, optimizers: Sequence[Any], parameters: Sequence[Tensor], loss: Tensor
+        self,
+        optimizers: Sequence[Any],
+        parameters: Sequence[Tensor],
+        loss: Tensor,
+        backward: Callable[[], None],
     ) -> bool:
         """Run a whole step's pass if no gradient exists that it could add to. True if it ran."""
         if not KNOWN.contained.issuperset(map(id, optimizers)):
@@ -223,20 +227,26 @@ class Tracker:
         known = KNOWN.parameters(but=optimizers)
         if self._is_alone(known, parameters):
             KNOWN.unwatched.add(self)
-            self._part.backward(loss)
-        elif not (have_no_grads(known) and self._run_beside(known, parameters, loss)):
+            backward()
+        elif not (have_no_grads(known) and self._run_beside(known, parameters, loss, backward)):
             return False
         self.by_hand = False
         return True
 
-    def _run_beside(self, known: list[Tensor], parameters: Sequence[Tensor], loss: Tensor) -> bool:
+    def _run_beside(
+        self,
+        known: list[Tensor],
+        parameters: Sequence[Tensor],
+        loss: Tensor,
+        backward: Callable[[], None],
+    ) -> bool:
         """`_run_among_others`, for a pass that starts without gradients."""
         reach, own = self._part.reach(loss), set(map(id, parameters))
         foreign = [leaf for leaf in reach.leaves if id(leaf) not in own]
         if not have_no_grads(foreign):
             return False
         try:
-            self._part.backward(loss)
+            backward()
         finally:
             if not have_no_grads(known):  # A graph does not show a sharded model's parameters.
                 noted = own.union(map(id, foreign))
