@@ -89,7 +89,8 @@ class Framework:
         """Whether the backend has a part of its own, and not just the default."""
         return importlib.util.find_spec(f"{self.package}.{name}") is not None
 
-    def _part(self, name: str) -> object:
+    def part(self, name: str) -> object:
+        """The part of that name, for a tool such as `compare`, which defines its own interface."""
         self.load()
         module = f"{self.package}.{name}"
         if self.has_part(name):
@@ -104,48 +105,48 @@ class Framework:
 
     @cached_property
     def devices(self) -> Devices:
-        return cast("Devices", self._part("devices"))
+        return cast("Devices", self.part("devices"))
 
     @cached_property
     def tensors(self) -> Tensors:
-        return cast("Tensors", self._part("tensors"))
+        return cast("Tensors", self.part("tensors"))
 
     @cached_property
     def seeding(self) -> Seeding:
-        return cast("Seeding", self._part("seeding"))
+        return cast("Seeding", self.part("seeding"))
 
     @cached_property
     def gradients(self) -> Gradients:
-        return cast("Gradients", self._part("gradients"))
+        return cast("Gradients", self.part("gradients"))
 
     @cached_property
     def precision(self) -> Precision:
-        return cast("Precision", self._part("precision"))
+        return cast("Precision", self.part("precision"))
 
     @cached_property
     def collectives(self) -> Collectives:
-        return cast("Collectives", self._part("collectives"))
+        return cast("Collectives", self.part("collectives"))
 
     @cached_property
     def parallel(self) -> Parallel:
-        return cast("Parallel", self._part("parallel"))
+        return cast("Parallel", self.part("parallel"))
 
     @cached_property
     def layouts(self) -> Layouts:
-        return cast("Layouts", self._part("layouts"))
+        return cast("Layouts", self.part("layouts"))
 
     @cached_property
     def layers(self) -> Layers:
-        return cast("Layers", self._part("layers"))
+        return cast("Layers", self.part("layers"))
 
     @cached_property
     def state(self) -> State:
-        return cast("State", self._part("state"))
+        return cast("State", self.part("state"))
 
     @cached_property
     def files(self) -> Files:
-        return cast("Files", self._part("files"))
+        return cast("Files", self.part("files"))
 
     @cached_property
     def probes(self) -> Probes:
-        return cast("Probes", self._part("probes"))
+        return cast("Probes", self.part("probes"))
