@@ -102,7 +102,7 @@ class JaxDevice(DeviceSpec):
         jax.config.update("jax_default_device", default)
 
     def supports(self, capability: str, index: int) -> bool:
-        if capability == "float64" and not jax.config.read("jax_enable_x64"):
+        if capability in ("float64", "int64") and not jax.config.read("jax_enable_x64"):
             return False
         return super().supports(capability, index)
 

@@ -22,7 +22,7 @@ class NumpyDevice(DeviceSpec):
 CPU = NumpyDevice(
     kind="cpu",
     collectives="mpi",
-    lacks={"autocast", "pinned_memory", "sparse", "streams"},
+    lacks={"autocast", "compile", "pinned_memory", "sparse", "streams"},
     priority=0,
     is_host=True,
 )

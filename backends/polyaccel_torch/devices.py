@@ -127,6 +127,7 @@ GAUDI = _Gaudi(
     collectives="hccl",
     visible_devices="HABANA_VISIBLE_MODULES",
     indexed=False,
+    compiler="hpu_backend",
     # It has streams and pinned memory, but their calls do not all take a device, as CUDA's do.
     lacks={"complex", "dynamic_shapes", "float64", "pinned_memory", "sparse", "streams"},
     priority=65,

@@ -22,6 +22,7 @@ class TorchDevice(DeviceSpec):
     out is skipped, or reported as unknown. Arguments go by position, since vendors rename them.
 
     Attributes:
+        compiler: The `backend` for `torch.compile`. "aot_eager" runs on any device.
         scaler: The dotted path of the vendor's own `GradScaler`, if polyaccel's own loss
             scaling does not fit.
         indexed: False where a process drives one device, which `set_device` picks: torch then
@@ -34,6 +35,7 @@ class TorchDevice(DeviceSpec):
     framework: ClassVar[str] = "torch"
     can_shard: ClassVar[bool] = True
 
+    compiler: str = "inductor"
     scaler: str | None = None
     indexed: bool = True
     amp_kernels: bool = False

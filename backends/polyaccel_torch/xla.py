@@ -111,6 +111,7 @@ XLA = _Xla(
     collectives="gloo",
     visible_devices="TPU_VISIBLE_CHIPS",
     lacks={"complex", "dynamic_shapes", "float64", "pinned_memory", "sparse", "streams"},
+    compiler="openxla",
     shareable=_ON_CPU,
     # Left to itself torch_xla takes the CPU, or on a TPU host asks a metadata service at import.
     priority=None if _ON_CPU else 85,

@@ -17,10 +17,12 @@ CAPABILITIES = frozenset(
         "autocast",  # autocast() can lower the precision of a region
         "bf16",
         "collectives",  # several ranks can train together
+        "compile",  # the framework's compiler can target the device
         "complex",
         "dynamic_shapes",  # a shape that depends on the data costs no recompilation
         "float64",
         "fp16",
+        "int64",
         "parallel_input",  # an input pipeline may map and prefetch in parallel
         "pinned_memory",
         "sharding",  # parallelize() can split a model over several devices
@@ -68,7 +70,12 @@ class DeviceSpec:
         requires: The vendor's module, imported before the device is probed.
         collectives: The name of the engine that carries collectives, such as "nccl".
         visible_devices: The environment variable that hides devices from a process.
-        lacks: The `CAPABILITIES` that the device does not have.
+        lacks: The `CAPABILITIES` that the device does not have. Without "float64" or "int64",
+            such data is narrowed to 32 bits on its way to the device.
+        host_ops: The framework's ops that must run on the host, because the device has no
+            kernel for them, or a wrong one. `POLYACCEL_HOST_OPS` adds to them.
+        compiler: The name of the compiler backend for the device, where the framework has
+            several. Read it only if the row supports "compile".
         priority: "auto" takes the available row with the highest. With None, the row is
             loaded only when asked for by name.
         is_host: The device is the CPU: every rank may share it, and reading a value is free.
@@ -91,6 +98,8 @@ class DeviceSpec:
     collectives: str | None = None
     visible_devices: str | None = None
     lacks: Set[str] = frozenset()
+    host_ops: Set[str] = frozenset()
+    compiler: str | None = None
     priority: int | None = 50
     is_host: bool = False
     shareable: bool = False
@@ -98,10 +107,11 @@ class DeviceSpec:
     api_version: int = API_VERSION
 
     def __post_init__(self) -> None:
-        for field, names in (("aliases", self.aliases), ("lacks", self.lacks)):
-            if isinstance(names, str):
+        for field in ("aliases", "lacks", "host_ops"):
+            if isinstance(names := getattr(self, field), str):
                 raise InvalidTypeError(f"A row's {field} are several names. Write [{names!r}].")
         object.__setattr__(self, "lacks", frozenset({*self.lacks, *self.always_lacks}))
+        object.__setattr__(self, "host_ops", frozenset(self.host_ops))
         for name in self.lacks:
             check_capability(name)
 

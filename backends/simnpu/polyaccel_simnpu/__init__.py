@@ -8,6 +8,7 @@ SIMNPU = TorchDevice(
     collectives="simccl",
     visible_devices="SIMNPU_VISIBLE_DEVICES",
     lacks={"float64", "pinned_memory", "sparse", "streams"},
+    compiler="aot_eager",
     shareable=True,
     # Once loaded it is torch's accelerator for good, so it is loaded only when named.
     priority=None,
