@@ -57,6 +57,19 @@ def set_seed(seed: int, *, per_rank: bool = False, deterministic: bool | None = 
     np.random.seed(value)
 
 
+def split_noise_by_rank() -> None:
+    """Give each data rank a random stream of its own, for dropout and other noise."""
+    topology = group.get_topology()
+    if topology.data_size == 1:
+        return
+    backend = selection.get_backend()
+    value = _mix(random.getrandbits(64), _RANK, topology.data_rank)
+    backend.impl.seeding.seed(value)
+    backend.row.seed(value)
+    random.seed(value)
+    np.random.seed(value)
+
+
 def next_key() -> Any:
     """The next key of the stream that `set_seed` started, for a framework that uses keys (JAX)."""
     backend = selection.get_backend()

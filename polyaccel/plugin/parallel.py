@@ -187,6 +187,10 @@ class Parallel:
         """The tensor's present values, on its device, without its graph and without waiting."""
         return tensor
 
+    def averaged(self, parameters: Sequence[Any]) -> list[bool]:
+        """For each parameter, whether an engine already averages its gradient over the ranks."""
+        return [False] * len(parameters)
+
     def wrap(self, model: Any, row: DeviceSpec, device: Any, options: Mapping[str, Any]) -> Any:
         """A model that averages its gradients over the ranks. Called on several ranks only."""
         raise UnsupportedError(

@@ -10,6 +10,7 @@ import numpy as np
 from polyaccel.base.arguments import check_integer
 from polyaccel.devices.selection import get_backend
 from polyaccel.errors import CheckpointMismatchError, InvalidTypeError, InvalidValueError
+from polyaccel.job import current_batch
 from polyaccel.job.group import announce, get_topology, get_world
 from polyaccel.plugin.parallel import Collate, LoaderSettings
 from polyaccel.tensors.placement import to_device
@@ -124,8 +125,7 @@ class Loader:
         )
         self._prefetch = None if prefetch is None else check_integer("Loader's prefetch", prefetch)
         self._pad, self._shard = bool(pad), bool(shard)
-        if fill is None and (presharded or pad):
-            fill = True
+        fill = True if fill is None else fill
         seed = check_integer("Loader's seed", seed)
         opened = open_source(settings, seed, self._shard, fill, presharded)
         self._source, self.fill, self._interleaved, self._is_split = opened
@@ -140,7 +140,7 @@ class Loader:
         self.index = 0
         self.is_last = False
         self.count = 0
-        self.weight = 1.0
+        self._batch: current_batch.CurrentBatch | None = None
         self._rows = 0
         self._steps_taken = 0
         # Identifies the loop that may move the position; None when no loop has begun this epoch.
@@ -150,6 +150,14 @@ class Loader:
     def pad(self) -> bool:
         """Whether the items are `(batch, mask)`."""
         return self._pad
+
+    @property
+    def weight(self) -> float:
+        """This rank's share of the batch. A script that reads it must apply it to the loss."""
+        if self._batch is None:
+            return 1.0
+        self._batch.weight_was_read = True
+        return self._batch.weight
 
     def __len__(self) -> int:
         """The steps in a whole epoch, on every rank. `TypeError` if the data does not tell."""
@@ -164,6 +172,13 @@ class Loader:
         return True
 
     def __iter__(self) -> Iterator[Any]:
+        outer = current_batch.get()
+        try:
+            yield from self._batches()
+        finally:
+            current_batch.publish(outer)
+
+    def _batches(self) -> Iterator[Any]:
         backend, topology, source, pad = get_backend(), get_topology(), self._source, self._pad
         if self._loop is not None:
             self._begin(self.epoch + 1)
@@ -184,7 +199,8 @@ class Loader:
                 announce(step.check())
                 unchecked -= 1
             self.count, self._rows = count, rows = step.count, step.rows
-            self.weight = count * ranks / step.total
+            self._batch = current_batch.CurrentBatch(count, rows, step.total, ranks)
+            current_batch.publish(self._batch)
             self.index, self.is_last = step.index, step.is_last
             if self._loop is token:
                 if step.position is not None:  # A presharded rank's filler has none.
