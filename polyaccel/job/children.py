@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from polyaccel.base.arguments import read_variable
 from polyaccel.job.state import JOB
+from polyaccel.launchers import device_use
 from polyaccel.launchers.detect import ALONE, detect
 from polyaccel.plugin.launchers import Launch
 
@@ -31,6 +32,7 @@ class _Rank(NamedTuple):
 
 def mark_as_rank(has_joined: bool = False) -> None:
     """Record in the environment that this process is the rank, for its children to see."""
+    device_use.record()
     launch = detect(os.environ)
     if (
         launch.name is None

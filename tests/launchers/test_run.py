@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -86,8 +87,8 @@ os.write(2, b"\\xff no newline")
 
 
 def test_a_progress_bar_shows_before_its_line_ends(script):
-    path = script("os.write(2, b'\\r10%\\r20%'); time.sleep(600)")
-    with Process([*RUN, "-n", 1, path]) as job:
+    path = script("os.write(2, b'\\r10%\\r20%' * (rank == 0)); time.sleep(600)")
+    with Process([*RUN, "-n", 2, path]) as job:
         wait_until(lambda: job.output == "\r[0] 10%\r[0] 20%")
 
 
@@ -144,7 +145,47 @@ print("saved step", step)
 
 
 def test_a_module_runs():
-    assert run([*RUN, "-n", 1, "-m", "this"]).stdout.startswith("[0] The Zen of Python")
+    assert run([*RUN, "-m", "this"]).stdout.startswith("The Zen of Python")
+
+
+PLAIN = """
+import json, os, signal, sys
+names = sorted(name for name in os.environ if not name.startswith("POLYACCEL_"))
+ours = [name for name in sys.modules if name.startswith("polyaccel")]
+print(json.dumps([sys.argv, sys.path[0], names, ours, input()]), flush=True)
+sys.exit(7) if sys.argv[1] == "exit" else signal.raise_signal(signal.SIGTERM)
+"""
+
+
+@pytest.mark.parametrize("ending", ["exit", "signal"])
+@pytest.mark.parametrize("options", [[], ["-n", "1", "--device", "cpu"]])
+def test_one_rank_starts_and_ends_as_under_plain_python(tmp_path, options, ending):
+    (path := tmp_path / "plain.py").write_text(PLAIN)
+    words = [path, ending, "--r", "1", "--re", "-m", "--", "-n"]
+    ours, plain = (
+        subprocess.run([*start, *words], input="typed\n", capture_output=True, text=True)
+        for start in ([*RUN, *options], [sys.executable])
+    )
+    assert "typed" in plain.stdout
+    assert (ours.returncode, ours.stdout, ours.stderr) == (plain.returncode, plain.stdout, "")
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("uses_it", [False, True])
+def test_a_run_that_never_used_the_chosen_device_says_so(tmp_path, ranks, uses_it):
+    (path := tmp_path / "train.py").write_text("import polyaccel as pa; pa.get_device()" * uses_it)
+    done = run([*RUN, "-n", ranks, "--backend", "numpy", "--device", "cpu", path])
+    assert done.stderr.count("choosing cpu had no effect") == (not uses_it)
+
+
+@pytest.mark.integration
+def test_auto_starts_one_rank_on_the_host(tmp_path):
+    (path := tmp_path / "train.py").write_text(
+        "import os, polyaccel as pa\n"
+        "print(pa.get_world_size(), pa.device_count(), os.environ['POLYACCEL_PRECISION'])"
+    )
+    options = ["-n", "auto", "--backend", "jax", "--precision", "bf16"]
+    assert run([*RUN, *options, "--device", "cpu", path]).stdout == "1 1 bf16\n"
 
 
 @pytest.mark.parametrize(
@@ -153,6 +194,8 @@ def test_a_module_runs():
         (["-n", 0, __file__], "-n must be from 1"),
         (["-n", 100000, __file__], "-n must be from 1"),
         (["-n", 2, "--parallel", "fsdp", __file__], "--parallel fsdp is not a layout"),
+        (["--precision", "bf17", __file__], "--precision bf17 is not a precision"),
+        (["-n", "auto", "--backend", "numpy", "--device", "npu", __file__], "cannot count"),
         (["-n", 2, "--restarts=-1", __file__], "--restarts must be"),
         (["-n", 2], "Name the script"),
         (["-n", 2, "missing.py"], "no script 'missing.py'"),
