@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from typing import Any
+from weakref import WeakValueDictionary
 
 from torch import nn
 
 SYNC = "polyaccel_sync"
 UNFILLED = "polyaccel_unfilled"
+
+# What averages each parameter, by the parameter's id. It keeps the parameter alive.
+AVERAGED_BY: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 def find_sync(model: nn.Module) -> Any | None:

@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from polyaccel.plugin import errors
 from polyaccel_torch import private
+from polyaccel_torch.attachments import AVERAGED_BY
 
 AVERAGERS: WeakKeyDictionary[torch.nn.Module, HostAverager] = WeakKeyDictionary()
 
@@ -44,6 +45,7 @@ class HostAverager:
                 dist.broadcast(host.view(-1).view(torch.uint8), 0)
                 tensor.copy_(host)
         self._parameters = [p for p in model.parameters() if p.requires_grad or _can_thaw(p)]
+        AVERAGED_BY.update(dict.fromkeys(map(id, self._parameters), self))
         self._enabled = True
         self._queued_for = -1
         for parameter in self._parameters:

@@ -6,8 +6,8 @@ Every method has a default, so a backend without the part replicates as `data_pa
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -135,6 +135,26 @@ class Layouts:
         """The model, placed and laid out, with rank 0's values. All ranks call."""
         options.refuse(f"a {setup.row.framework} model", *Options._fields)
         return setup.core.data_parallel(setup.core.to_device(model))
+
+    def replicate(self, model: Any, setup: Setup, options: Mapping[str, Any]) -> Any:
+        """`data_parallel` on several ranks, for a framework without `global_arrays`."""
+        raise UnsupportedError(
+            f"{setup.row.framework} has no model wrapper that averages gradients. Give every rank "
+            "the same weights (the same set_seed, or broadcast), and apply "
+            'all_reduce(grads, "mean") in the training step.'
+        )
+
+    def averaged(self, parameters: Sequence[Any]) -> list[bool]:
+        """For each parameter, whether an engine averages its gradient in the backward pass."""
+        return [False] * len(parameters)
+
+    def no_sync(self, model: Any) -> AbstractContextManager[object]:
+        """A region in which a model's gradients accumulate on this rank, without being averaged."""
+        return nullcontext()
+
+    def unwrap(self, model: Any) -> Any:
+        """The model inside the framework's wrappers."""
+        return model
 
     def empty_parameters(self) -> AbstractContextManager[object]:
         """A region in which new parameters take no memory."""

@@ -5,6 +5,7 @@ The modules that need DTensor are imported on first use, since that takes a seco
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -15,7 +16,7 @@ from polyaccel.plugin import errors
 from polyaccel.plugin.layouts import AXES, Layouts, Options, Setup
 from polyaccel_keras import keras_parallelizer
 from polyaccel_torch import split_by_hand
-from polyaccel_torch.attachments import finish_initialising
+from polyaccel_torch.attachments import AVERAGED_BY, finish_initialising
 from polyaccel_torch.collectives import COLLECTIVES
 from polyaccel_torch.shards import is_dtensor
 from polyaccel_torch.stateful import ModuleState
@@ -47,6 +48,9 @@ class TorchLayouts(Layouts):
 
         arrange(model, setup, options)
         return model
+
+    def averaged(self, parameters: Sequence[Any]) -> list[bool]:
+        return [id(each) in AVERAGED_BY or is_dtensor(each) for each in parameters]
 
     def empty_parameters(self) -> AbstractContextManager[object]:
         from polyaccel_torch.layouts.recording import empty_parameters

@@ -22,7 +22,7 @@ from torch.nn.parallel import DistributedDataParallel
 from polyaccel.plugin import errors
 from polyaccel.plugin.layouts import Setup
 from polyaccel_torch import private
-from polyaccel_torch.attachments import SYNC, find_sync
+from polyaccel_torch.attachments import AVERAGED_BY, SYNC, find_sync
 from polyaccel_torch.layouts.entries import Entry, local_of
 
 
@@ -51,6 +51,7 @@ class Sync(NotCopied):
     def start(self, model: nn.Module) -> None:
         self._parameters = [entry.get() for entry in self._entries]
         vars(model)[SYNC] = self
+        AVERAGED_BY.update(dict.fromkeys(map(id, self._parameters), self))
         model.register_forward_hook(_after_forward)
 
     @contextmanager
