@@ -21,7 +21,7 @@ def failures(folder, ranks):
 
 
 def test_each_engine_runs_on_nccl_with_one_rank(tmp_path):
-    launch("polyaccel", 1, SCRIPTS / "checks.py", tmp_path, "one_rank", "scalars", env=ENV)
+    launch("torchrun", 1, SCRIPTS / "checks.py", tmp_path, "one_rank", "scalars", env=ENV)
     assert failures(tmp_path, 1) == {}
 
 

@@ -27,7 +27,7 @@ assert torch.equal(engine.sum([grid], 2)[0], grid / 2)
 assert torch.equal(engine.broadcast([grid], 0)[0], grid)
 assert torch.equal(engine.gather(grid, [3]), grid)
 """)
-    launch("polyaccel", 1, script)
+    launch("torchrun", 1, script)
 
 
 @pytest.mark.parametrize("name", ["torch", "jax"])
