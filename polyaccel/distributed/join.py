@@ -8,6 +8,7 @@ from polyaccel.devices import selection
 from polyaccel.devices.request import choose_device, choose_framework
 from polyaccel.errors import DistributedError, InvalidValueError
 from polyaccel.job import joining
+from polyaccel.job.calls import current_call, named, public_call
 from polyaccel.job.children import is_child_of_rank
 from polyaccel.job.group import find_running, get_world, live_group
 from polyaccel.job.layout import CHOICE, VARIABLE, find_layout, parse_argument
@@ -18,6 +19,7 @@ from polyaccel.launchers.detect import ALONE, detect
 from polyaccel.registry import table
 
 
+@public_call
 def init_distributed(*, timeout: float | None = None, parallel: str | None = None) -> World:
     """Join the other ranks, on the selected framework's own engine.
 
@@ -97,7 +99,8 @@ def active_group() -> Group | None:
             )
         if is_child_of_rank():
             raise _child_error()
-        init_distributed()
+        with named(current_call().name or "the first collective"):
+            init_distributed()
         group = JOB.group
     if group and group.pid != os.getpid():
         raise _child_error()

@@ -5,17 +5,14 @@ The name is shown when the wait is long, and ranks that are in calls of differen
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
-from itertools import takewhile
-from types import FrameType
-from typing import NamedTuple
+from typing import NamedTuple, ParamSpec, TypeVar
 
-# These packages call polyaccel as a script does.
-_CALLERS = ("polyaccel.testing", "polyaccel.cli")
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 
 class Call(NamedTuple):
@@ -27,6 +24,21 @@ class Call(NamedTuple):
 
 _named: ContextVar[Call | None] = ContextVar("polyaccel_call", default=None)
 _by_every_rank = ContextVar("polyaccel_by_every_rank", default=False)
+
+
+def public_call(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Give a function's name to the waits inside it, unless an outer call has named them."""
+    call = Call(function.__qualname__)
+
+    @functools.wraps(function)
+    def with_name(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        token = _named.set(_named.get() or call)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _named.reset(token)
+
+    return with_name
 
 
 @contextmanager
@@ -55,33 +67,5 @@ def is_made_by_every_rank() -> bool:
 
 def current_call(what: str = "") -> Call:
     """The public call that is running. `what` describes the wait, and serves if it names it."""
-    name, advice = _named.get() or (_outermost_function(), "")
+    name, advice = _named.get() or ("", "")
     return Call(what if name in what else name, advice)
-
-
-def _outermost_function() -> str:
-    """Of the core's and the backends' frames that lead here. A backend's methods name nothing."""
-    frame: FrameType | None = sys._getframe()
-    name = ""
-    while frame is not None:
-        module = frame.f_globals.get("__name__") or ""
-        if module.startswith("polyaccel.") and not module.startswith(_CALLERS):
-            name = frame.f_code.co_qualname
-        elif module.startswith("polyaccel_") and "." in module:
-            if (function := frame.f_code.co_qualname).isidentifier() and function[0] != "_":
-                name = function
-        elif module != "contextlib" and not _has_backend(module):
-            break
-        frame = frame.f_back
-    return _public_part(name)
-
-
-def _has_backend(module: str) -> bool:
-    """A framework may call back into its backend, as Keras's step does within `fit`."""
-    return f"polyaccel_{module.partition('.')[0]}" in sys.modules
-
-
-@cache
-def _public_part(name: str) -> str:
-    """`Mean.compute` as it is, `Loader` for `Loader.__iter__`, and nothing for `_helper`."""
-    return ".".join(takewhile(lambda part: part[:1].isalpha(), name.split(".")))

@@ -238,7 +238,7 @@ def _open_directory(launch: Launch, timeout: float) -> Directory | None:
 
 
 def _joining() -> str:
-    return f"joining ({current_call().name or 'the first collective'})"
+    return f"joining ({current_call().name or 'set_backend'})"
 
 
 def read_timeout(timeout: float | None) -> float:

@@ -116,7 +116,9 @@ def test_a_killed_rank_restarted_reaches_the_unbroken_runs_weights(tmp_path):
 @slow
 def test_restarts_run_out_and_do_not_undo_a_stop(tmp_path):
     script = tmp_path / "job.py"
-    script.write_text("import sys, time; print('up', flush=True); time.sleep(int(sys.argv[1])); sys.exit(5)")
+    script.write_text(
+        "import sys, time; print('up', flush=True); time.sleep(int(sys.argv[1])); sys.exit(5)"
+    )
     command = [*launcher_command("polyaccel", 1), "--restarts", 2, script]
     done = run([*command, 0], check=False)
     assert (done.returncode, done.stdout.count("up")) == (5, 3)

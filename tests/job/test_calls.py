@@ -1,39 +1,21 @@
 """Which call a wait is named for, and which processes a rank takes for its own children."""
 
-import pytest
-
 import polyaccel as pa
 from polyaccel.job import children
-from polyaccel.job.calls import current_call
+from polyaccel.job.calls import current_call, public_call
 
 
-def name_through(*frames):
-    """The name of a wait in `barrier`, under these `module:function` frames, outermost first."""
-    call = current_call
-    for frame in reversed([*frames, "polyaccel.distributed:barrier"]):
-        module, name = frame.split(":")
-        scope = {"__name__": module, "inner": call}
-        call = eval("lambda: inner()", scope)
-        call.__code__ = call.__code__.replace(co_qualname=name)
-    return call().name
+def test_a_wait_is_named_for_the_call_that_the_script_made():
+    def save():
+        return current_call("all_gather_object").name
 
+    def resume():
+        return save()
 
-@pytest.mark.parametrize(
-    ("frames", "name"),
-    [
-        ("", "barrier"),
-        ("polyaccel.data:Loader.__iter__ polyaccel.data:in_step", "Loader"),
-        ("polyaccel.layouts:parallelize polyaccel_acme.layouts:arrange", "parallelize"),
-        ("polyaccel_acme.loops:fit polyaccel_acme.loops:_epoch polyaccel_acme.x:A.step", "fit"),
-        ("polyaccel_acme.hooks:_on_gradient polyaccel_acme.hooks:Sync.end", "barrier"),
-        ("polyaccel_acme.loops:fit __main__:callback", "barrier"),
-        ("polyaccel_acme.loops:fit numpy.steps:train polyaccel_acme.x:A.apply", "fit"),
-        ("polyaccel_helpers:send", "barrier"),
-    ],
-)
-def test_a_wait_is_named_for_the_call_that_the_script_made(frames, name):
-    pa.set_backend("numpy")
-    assert name_through(*frames.split()) == name
+    save.__qualname__, resume.__qualname__ = "save", "resume"
+    save, resume = public_call(save), public_call(resume)
+    assert (save(), resume()) == ("save", "resume")
+    assert current_call("barrier").name == "barrier"
 
 
 def test_a_rank_of_a_nested_job_on_the_same_port_is_no_child(monkeypatch):
