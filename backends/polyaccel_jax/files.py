@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from polyaccel.plugin import Array, errors
-from polyaccel.plugin.files import Conversion, Deferred, FileContext, Files
+from polyaccel.plugin.files import Conversion, DeferredTensor, FileContext, Files
 from polyaccel.plugin.state import Region, Stateful
 from polyaccel_keras.files import keras_conversion
 
@@ -88,7 +88,7 @@ def _read_tree(folder: Path) -> Any:
     described: Any = ocp.PyTreeCheckpointHandler().metadata(epath.Path(folder))
     options = json.loads((folder / _TREE).read_bytes())
     is_ocdbt = ocp.type_handlers.is_ocdbt_checkpoint(folder)
-    context = tensorstore.Context()
+    context = tensorstore.LoadContext()
 
     def read(name: str, region: Region | None = None, /) -> Array:
         files = {"driver": "file", "path": f"{folder}/" if is_ocdbt else f"{folder / name}/"}
@@ -106,7 +106,7 @@ def _read_tree(folder: Path) -> Any:
             return json.loads((folder / "_strings.json").read_bytes())[entry.name]
         if isinstance(entry, ocp.metadata.ScalarMetadata):
             return read(entry.name).item()
-        return Deferred(np.dtype(entry.dtype), tuple(entry.shape), partial(read, entry.name))
+        return DeferredTensor(np.dtype(entry.dtype), tuple(entry.shape), partial(read, entry.name))
 
     return jax.tree.map(leaf, described.tree)
 

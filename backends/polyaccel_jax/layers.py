@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from polyaccel.plugin import Array
-from polyaccel.plugin.layers import Adam, Layer, Layers, dense_kernel, window_first
+from polyaccel.plugin.files import Adam, Layer, Layers, dense_kernel, window_first
 from polyaccel_jax.models import is_nnx, named_leaves
 from polyaccel_keras import keras_layers
 
@@ -85,30 +85,28 @@ def _is_adam(node: object) -> bool:
 
 
 class JaxLayers(Layers):
-    def target_layers(self, model: Any) -> Sequence[Layer] | None:
+    def layers(self, model: Any) -> Sequence[Layer] | None:
         if part := keras_layers(model):
-            return part.target_layers(model)
+            return part.layers(model)
         if is_nnx(model):
             return list(_nnx_layers(model, "", set()))
         return list(_linen_layers(model)) if isinstance(model, Mapping) else None
 
-    def target_adam(self, optimizer: Any, model: Any) -> Adam | None:
-        if part := keras_layers(model):
-            return part.target_adam(optimizer, model)
+    def adam(self, optimizer: Any, target: Any = None) -> Adam | None:
+        if target is None:
+            return None
+        if part := keras_layers(target):
+            return part.adam(optimizer, target)
         states = list(filter(_is_adam, jax.tree.leaves(optimizer, _is_adam)))
         if not states:
             return None
-        parameters = dict(named_leaves(model))
-        moments = [
-            (parameters.get(name, parameters.get(f"params.{name}")), first, second)
-            for state in states
-            for (name, first), second in zip(
-                named_leaves(state.mu), jax.tree.leaves(state.nu), strict=True
-            )
-        ]
+        known = dict(named_leaves(target))
+        names, firsts = zip(*(leaf for s in states for leaf in named_leaves(s.mu)), strict=True)
+        seconds = [leaf for state in states for leaf in jax.tree.leaves(state.nu)]
+        parameters = [known.get(name, known.get(f"params.{name}")) for name in names]
         leaves = named_leaves(optimizer)
         counts = [leaf for name, leaf in leaves if name.rpartition(".")[2] in ("count", "step")]
-        return Adam(counts, moments)
+        return Adam(parameters, list(zip(firsts, seconds, strict=True)), counts)
 
 
 LAYERS = JaxLayers()

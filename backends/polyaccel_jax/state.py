@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from polyaccel.plugin import DType, errors
-from polyaccel.plugin.state import Held, Read, Region, Shard, State, Stateful
+from polyaccel.plugin.state import Read, Region, Shard, State, Stateful, TensorRef
 from polyaccel_jax.meshes import active_mesh, is_key, without_mesh
 from polyaccel_jax.tensors import TENSORS
 from polyaccel_keras import keras_adapter
@@ -44,16 +44,16 @@ def _sharding_of(template: Any) -> Any:
     return mesh and jax.NamedSharding(mesh, sharding.spec)
 
 
-def _held(variable: Any) -> Held:
-    return Held(variable.get_raw_value, variable.set_raw_value)
+def _reference(variable: Any) -> TensorRef:
+    return TensorRef(variable.get_raw_value, variable.set_raw_value)
 
 
 class VariableState(Stateful):
     def __init__(self, variable: Any) -> None:
         self._variable = variable
 
-    def state(self) -> Held:
-        return _held(self._variable)
+    def state(self) -> TensorRef:
+        return _reference(self._variable)
 
 
 class GraphState(Stateful):
@@ -70,15 +70,17 @@ class GraphState(Stateful):
         trained = {".".join(map(str, path)) for path, node in nodes if isinstance(node, changing)}
         return [name for name in self.state() if name not in trained]
 
-    def state(self) -> dict[str, Held]:
+    def state(self) -> dict[str, TensorRef]:
         nnx = sys.modules["flax.nnx"]
         state = {}
         for path, node in nnx.iter_graph(self._root):
             name = ".".join(map(str, path))
             if isinstance(node, nnx.Variable):
-                state[name] = _held(node)
+                state[name] = _reference(node)
             elif isinstance(node, jax.Array | np.ndarray):
-                state[name] = Held(partial(lambda array: array, node), partial(self._put, path))
+                state[name] = TensorRef(
+                    partial(lambda array: array, node), partial(self._put, path)
+                )
         return state
 
     def _put(self, path: Sequence[Any], array: Any) -> None:

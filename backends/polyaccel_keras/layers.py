@@ -8,12 +8,13 @@ from typing import Any
 import keras
 
 from polyaccel.plugin import errors
-from polyaccel.plugin.layers import Adam, Kind, Layer, Layers, dense_kernel, window_first
+from polyaccel.plugin.files import Adam, Layer, LayerKind, Layers, dense_kernel, window_first
 from polyaccel_keras import private
+from polyaccel_keras.state import build_optimizer
 
 _L = keras.layers
 _DEPTHWISE = (_L.DepthwiseConv1D, _L.DepthwiseConv2D)
-_KINDS: dict[Kind, tuple[type, ...]] = {
+_KINDS: dict[LayerKind, tuple[type, ...]] = {
     "dense": (_L.Dense,),
     "convolution": (_L.Conv1D, _L.Conv2D, _L.Conv3D, *_DEPTHWISE),
     "transposed convolution": (_L.Conv1DTranspose, _L.Conv2DTranspose, _L.Conv3DTranspose),
@@ -34,7 +35,7 @@ _ROLES = {
 
 
 def _describe(name: str, layer: Any, weights: Sequence[Any], flattens_last: bool) -> Layer:
-    kind: Kind = next((k for k, types in _KINDS.items() if isinstance(layer, types)), "other")
+    kind: LayerKind = next((k for k, types in _KINDS.items() if isinstance(layer, types)), "other")
     if kind == "other" or any(weight.name not in _ROLES for weight in weights):
         return Layer(name, "other", {weight.name: weight.value for weight in weights})
     tensors = {_ROLES[weight.name]: weight.value for weight in weights}
@@ -49,7 +50,7 @@ def _describe(name: str, layer: Any, weights: Sequence[Any], flattens_last: bool
 
 
 class KerasLayers(Layers):
-    def target_layers(self, model: Any) -> Sequence[Layer] | None:
+    def layers(self, model: Any) -> Sequence[Layer] | None:
         if not isinstance(model, keras.Layer):
             return None
         if not model.weights:
@@ -74,15 +75,18 @@ class KerasLayers(Layers):
         visit(model, "")
         return list(found.values())
 
-    def target_adam(self, optimizer: Any, model: Any) -> Adam | None:
+    def adam(self, optimizer: Any, target: Any = None) -> Adam | None:
         adam = getattr(optimizer, "inner_optimizer", optimizer)
-        if not isinstance(adam, keras.optimizers.Adam) or adam.amsgrad:
+        if target is None or not isinstance(adam, keras.optimizers.Adam) or adam.amsgrad:
             return None
         if not optimizer.built:
-            optimizer.build(model.trainable_variables)
-        slots = zip(private.optimized_variables(adam), *private.adam_moments(adam), strict=True)
-        moments = [(weight.value, first.value, second.value) for weight, first, second in slots]
-        return Adam([private.step_counter(adam).value], moments)
+            build_optimizer(optimizer, target.trainable_variables)
+        moments = zip(*private.adam_moments(adam), strict=True)
+        return Adam(
+            [weight.value for weight in private.optimized_variables(adam)],
+            [(first.value, second.value) for first, second in moments],
+            [private.step_counter(adam).value],
+        )
 
 
 LAYERS = KerasLayers()

@@ -9,35 +9,43 @@ from __future__ import annotations
 import logging
 import re
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import keras
 
 from polyaccel.plugin import errors
-from polyaccel.plugin.state import Context, Held, Loose, Stateful
+from polyaccel.plugin.state import AnyValue, LoadContext, SavedState, Stateful, TensorRef
 from polyaccel_keras import own_state, private
 
 _COUNTER = re.compile(r"_\d+$")
 
 
-def _held(variable: Any) -> Held:
-    return Held(lambda: variable.value, variable.assign)
+def _reference(variable: Any) -> TensorRef:
+    return TensorRef(lambda: variable.value, variable.assign)
 
 
-def _by_position(variables: Iterable[Any]) -> dict[str, Held]:
-    return {f"{i}.{_COUNTER.sub('', v.name)}": _held(v) for i, v in enumerate(variables)}
+def _by_position(variables: Iterable[Any]) -> dict[str, TensorRef]:
+    return {f"{i}.{_COUNTER.sub('', v.name)}": _reference(v) for i, v in enumerate(variables)}
 
 
 def _shapes(variables: Iterable[Any]) -> str:
     return " ".join(str(list(v.shape)).replace(" ", "") for v in variables)
 
 
+def build_optimizer(optimizer: Any, variables: Sequence[Any]) -> None:
+    """Make the optimizer's slots, within the scope of the tf.distribute strategy that it has."""
+    strategy = getattr(optimizer.variables[0].value, "distribute_strategy", None)
+    with nullcontext() if strategy is None else strategy.scope():
+        optimizer.build(variables)
+
+
 class VariableState(Stateful):
     def __init__(self, variable: Any) -> None:
         self._variable = variable
 
-    def state(self) -> Held:
-        return _held(self._variable)
+    def state(self) -> TensorRef:
+        return _reference(self._variable)
 
 
 class VariablesState(Stateful):
@@ -46,7 +54,7 @@ class VariablesState(Stateful):
     def __init__(self, owner: Any) -> None:
         self._variables = owner.variables if hasattr(owner, "variables") else [owner.state]
 
-    def state(self) -> dict[str, Held]:
+    def state(self) -> dict[str, TensorRef]:
         return _by_position(self._variables)
 
 
@@ -57,23 +65,22 @@ class LayerState(Stateful):
 
     def __init__(self, layer: Any) -> None:
         self._layer = layer
-        self._own: dict[str, Any] = {}
         self._lacking: list[str] = []
 
     def _with_own_state(self) -> dict[str, Any]:
         layers = own_state.layers_with_own_state(self._layer)
         return {f"own_state_{index}": layer for index, layer in enumerate(layers)}
 
-    def before_save(self) -> None:
+    def for_save(self, *, alone: bool) -> SavedState:
         taken = {key: own_state.take(layer) for key, layer in self._with_own_state().items()}
-        self._own = {key: state for key, state in taken.items() if state}
+        tree = self.state() | {key: state for key, state in taken.items() if state}
+        return SavedState(tree, {"own_state": True} if taken else None)
 
     def state(self) -> dict[str, Any]:
         weights = self._layer.weights
         known = set(map(id, weights))
         seeds = [variable for variable in self._layer.variables if id(variable) not in known]
-        held = _by_position(weights) | {f"seeds.{i}": _held(v) for i, v in enumerate(seeds)}
-        return held | self._own
+        return _by_position(weights) | {f"seeds.{i}": _reference(v) for i, v in enumerate(seeds)}
 
     def frozen(self) -> list[str]:
         trained = set(map(id, self._layer.trainable_weights))
@@ -83,7 +90,7 @@ class LayerState(Stateful):
         weights = zip(_by_position(self._layer.weights), self._layer.weights, strict=True)
         return [key for key, weight in weights if id(weight) not in trained]
 
-    def template(self, context: Context) -> dict[str, Any]:
+    def template(self, context: LoadContext) -> dict[str, Any]:
         saved = _first_keys(context)
         if not self._layer.built and not self._layer.weights and "0" in saved:
             raise errors.CheckpointMismatchError(
@@ -93,13 +100,10 @@ class LayerState(Stateful):
         for key, layer in self._with_own_state().items():
             if key in saved:
                 own_state.check(context.tree.get(key, {}))
-                template[key] = Loose(None)
+                template[key] = AnyValue(None)
             elif context.notes is None and own_state.has_any(layer):
                 self._lacking.append(layer.name)
         return template
-
-    def notes(self) -> dict[str, bool] | None:
-        return {"own_state": True} if self._with_own_state() else None
 
     def load(self, state: dict[str, Any]) -> None:
         for key, layer in self._with_own_state().items():
@@ -112,7 +116,7 @@ class LayerState(Stateful):
             )
 
 
-def _first_keys(context: Context) -> set[str]:
+def _first_keys(context: LoadContext) -> set[str]:
     return {name.partition(".")[0] for name in context.saved()}
 
 
@@ -125,14 +129,14 @@ class OptimizerState(Stateful):
     def state(self) -> dict[str, Any]:
         optimizer = self._optimizer
         # The names of slots are made from their variables' paths.
-        variables = {str(i): _held(v) for i, v in enumerate(optimizer.variables)}
+        variables = {str(i): _reference(v) for i, v in enumerate(optimizer.variables)}
         built_for = _shapes(private.optimized_variables(optimizer)) if optimizer.built else None
         return {"variables": variables, "built_for": built_for}
 
-    def template(self, context: Context) -> dict[str, Any]:
+    def template(self, context: LoadContext) -> dict[str, Any]:
         wanted = context.saved().get("built_for")
         if wanted is not None and not self._optimizer.built:
-            self._optimizer.build(self._find_variables(wanted, context.peers()))
+            build_optimizer(self._optimizer, self._find_variables(wanted, context.peers()))
         return self.state()
 
     def rename(self, key: str) -> str:

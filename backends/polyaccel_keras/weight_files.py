@@ -15,8 +15,9 @@ import numpy as np
 
 from polyaccel.plugin import errors
 from polyaccel.plugin.files import Conversion, FileContext
-from polyaccel.plugin.state import Held, Stateful
+from polyaccel.plugin.state import Stateful, TensorRef
 from polyaccel_keras import private
+from polyaccel_keras.state import build_optimizer
 
 COMPILED_PARTS = ("optimizer", "metrics", "_metrics", "_compile_metrics", "_loss_tracker")
 """The attributes that only a compiled model has."""
@@ -47,16 +48,18 @@ class _Weights(Stateful):
         self._store = _Store()
         private.save_state(owner, self._store, None, "", set(map(id, skipped)))
 
-    def state(self) -> dict[str, Held]:
+    def state(self) -> dict[str, TensorRef]:
         state = {}
         for path, group in self._store.groups.items():
             for key, value in group.items():
                 name = ".".join([*filter(None, path.split("/")), "vars", key])
                 if isinstance(value, keras.Variable):
-                    state[name] = Held(partial(getattr, value, "value"), value.assign)
+                    state[name] = TensorRef(partial(getattr, value, "value"), value.assign)
                 else:
                     group[key] = np.asarray(keras.ops.convert_to_numpy(value))
-                    state[name] = Held(partial(group.get, key), partial(group.__setitem__, key))
+                    state[name] = TensorRef(
+                        partial(group.get, key), partial(group.__setitem__, key)
+                    )
         return state
 
     def load(self, state: Any) -> None:
@@ -72,7 +75,7 @@ def _flat(tree: dict[str, Any], above: str = "") -> Iterator[tuple[str, Any]]:
             yield f"{above}{key}", child
 
 
-def build_optimizer(optimizer: Any, peers: Sequence[Any]) -> None:
+def build_for_peer(optimizer: Any, peers: Sequence[Any]) -> None:
     """Build it for the model that it was compiled with, or else for the only one beside it."""
     layers = [peer for peer in peers if isinstance(peer, keras.Layer)]
     models = [m for m in layers if getattr(m, "optimizer", None) is optimizer] or layers
@@ -81,7 +84,7 @@ def build_optimizer(optimizer: Any, peers: Sequence[Any]) -> None:
             "it is not built, and is not loaded beside one model. Call its "
             "build(model.trainable_variables) first"
         )
-    optimizer.build(models[0].trainable_variables)
+    build_optimizer(optimizer, models[0].trainable_variables)
 
 
 def convert(owner: Any, saved: dict[str, Any], context: FileContext) -> Conversion | None:
@@ -91,7 +94,7 @@ def convert(owner: Any, saved: dict[str, Any], context: FileContext) -> Conversi
     skipped = []
     if isinstance(owner, keras.Optimizer):
         if not owner.built and len(entries) > len(owner.variables):
-            build_optimizer(owner, context.peers())
+            build_for_peer(owner, context.peers())
     elif not owner.built and not owner.weights:
         raise errors.CheckpointMismatchError(
             "it has no weights yet. Call its build, or run one batch through it, first"
@@ -99,7 +102,7 @@ def convert(owner: Any, saved: dict[str, Any], context: FileContext) -> Conversi
     elif (optimizer := getattr(owner, "optimizer", None)) is not None:
         count = sum(name.startswith("optimizer.") for name in entries)
         if count > len(optimizer.variables) and not optimizer.built:
-            build_optimizer(optimizer, [owner])
+            build_for_peer(optimizer, [owner])
         elif not count or (count < len(optimizer.variables) and count <= 2):
             skipped.append(optimizer)  # It was saved before its first step, or not at all.
     adapter = _Weights(owner, skipped)

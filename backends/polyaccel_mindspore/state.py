@@ -8,7 +8,7 @@ from typing import Any
 import mindspore as ms
 from mindspore.experimental.optim import lr_scheduler
 
-from polyaccel.plugin.state import Read, State, Stateful
+from polyaccel.plugin.state import Mutability, Read, State, Stateful
 from polyaccel_mindspore import private
 from polyaccel_mindspore.tensors import OPTIMIZERS, TENSORS, target_of
 
@@ -93,8 +93,8 @@ class MindSporeState(State):
     def restore(self, like: Any, read: Read) -> Any:
         return self.tensors.from_host(read(), target_of(like))
 
-    def is_variable(self, tensor: Any) -> bool:
-        return isinstance(tensor, ms.Parameter)
+    def mutability(self, tensor: Any) -> Mutability:
+        return "variable" if isinstance(tensor, ms.Parameter) else "immutable"
 
     def fill(self, tensor: Any, read: Read) -> None:
         values = self.restore(tensor, read)

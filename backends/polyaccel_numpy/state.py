@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from polyaccel.plugin import Array, DType, errors
-from polyaccel.plugin.state import Read, State
+from polyaccel.plugin.state import Mutability, Read, State
 from polyaccel_numpy.tensors import TENSORS
 
 
@@ -27,8 +27,8 @@ class NumpyState(State):
     def restore(self, like: Any, read: Read) -> Any:
         return np.array(read(), order="C")
 
-    def is_writable(self, tensor: Any) -> bool:
-        return bool(tensor.flags.writeable)
+    def mutability(self, tensor: Any) -> Mutability:
+        return "writable" if tensor.flags.writeable else "immutable"
 
     def fill(self, tensor: Any, read: Read) -> None:
         tensor[...] = read()

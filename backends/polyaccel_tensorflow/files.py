@@ -17,7 +17,7 @@ import tensorflow as tf
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 
 from polyaccel.plugin import Array
-from polyaccel.plugin.files import Conversion, Deferred, FileContext, Files
+from polyaccel.plugin.files import Conversion, DeferredTensor, FileContext, Files
 from polyaccel.plugin.state import Region, Stateful
 from polyaccel_keras.files import is_keras, keras_conversion
 
@@ -41,7 +41,7 @@ def _read_values(prefix: str) -> dict[str, Any]:
             values[key] = np.asarray(reader.get_tensor(key), object).tolist()
         elif dtype.is_numeric or dtype.is_bool:
             native = np.dtype(dtype.as_numpy_dtype)
-            values[key] = Deferred(native, tuple(shapes[key]), partial(_read, reader, key))
+            values[key] = DeferredTensor(native, tuple(shapes[key]), partial(_read, reader, key))
     return values
 
 
@@ -98,14 +98,14 @@ def _follow_paths(owner: Any, saved: dict[str, Any], context: FileContext) -> Co
     """Walk the saved tree and the object together, as `Checkpoint.restore` does."""
     loose: tuple[str, ...] = ()
     if is_keras(owner):
-        from polyaccel_keras.weight_files import COMPILED_PARTS, build_optimizer
+        from polyaccel_keras.weight_files import COMPILED_PARTS, build_for_peer
 
         loose = COMPILED_PARTS
         is_optimizer = hasattr(owner, "apply_gradients")
         optimizer = owner if is_optimizer else getattr(owner, _OPTIMIZER, None)
         slots = (saved if is_optimizer else saved.get(_OPTIMIZER, {})).get("_variables")
         if optimizer is not None and slots and not optimizer.built:
-            build_optimizer(optimizer, context.peers() if is_optimizer else [owner])
+            build_for_peer(optimizer, context.peers() if is_optimizer else [owner])
     entries: dict[str, Any] = {}
     variables: dict[int, tuple[str, Any]] = {}
     unmatched: dict[str, Any] = {}

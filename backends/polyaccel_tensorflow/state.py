@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from polyaccel.plugin import DType, errors
-from polyaccel.plugin.state import Read, State, Stateful
+from polyaccel.plugin.state import Mutability, Read, State, Stateful
 from polyaccel_keras import keras_adapter
 from polyaccel_tensorflow import private
 from polyaccel_tensorflow.tensors import TENSORS
@@ -67,8 +67,8 @@ class TensorFlowState(State):
     def restore(self, like: Any, read: Read) -> Any:
         return self.tensors.from_host(read(), like.device)
 
-    def is_variable(self, tensor: Any) -> bool:
-        return isinstance(tensor, tf.Variable)
+    def mutability(self, tensor: Any) -> Mutability:
+        return "variable" if isinstance(tensor, tf.Variable) else "immutable"
 
     def fill(self, tensor: Any, read: Read) -> None:
         tensor.assign(self.restore(tensor, read), read_value=False)

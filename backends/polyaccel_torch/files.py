@@ -15,6 +15,7 @@ from polyaccel.plugin.files import Conversion, FileContext, Files, ModelFolder, 
 from polyaccel.plugin.state import KIND, Stateful
 from polyaccel_keras.files import keras_conversion
 from polyaccel_torch.huggingface import dispatch
+from polyaccel_torch.stateful.names import unwrapped
 from polyaccel_torch.stateful.parts import assembly
 from polyaccel_torch.tensors import torch_dtype
 
@@ -24,6 +25,9 @@ _INTEGER_BITS = 2039  # A longer one takes a pickle opcode that it does not acce
 
 
 class TorchFiles(Files):
+    def write(self, file: BinaryIO, tree: object) -> None:
+        _write_file(file, tree)
+
     def convert(
         self, owner: Any, adapter: Stateful, saved: Any, context: FileContext
     ) -> Conversion | None:
@@ -35,7 +39,7 @@ class TorchFiles(Files):
             return _by_position(owner, saved, context)
         if not isinstance(owner, torch.nn.Module):
             return None
-        model = dispatch.unwrap(owner)
+        model = unwrapped(owner)
         if not dispatch.is_supported(model):
             return None
         saved = {adapter.rename(key): value for key, value in saved.items()}
@@ -44,7 +48,7 @@ class TorchFiles(Files):
     def model_folder(
         self, model: Any, tensors: Mapping[str, SavedTensor], dtype: DType | None
     ) -> ModelFolder | None:
-        model = dispatch.unwrap(model)
+        model = unwrapped(model)
         return dispatch.folder(model, tensors, dtype) if dispatch.is_supported(model) else None
 
 
@@ -76,14 +80,14 @@ def _own_order(optimizer: Any, names: list[str], peers: Sequence[Any]) -> list[s
     """The names in the order of the optimizer's parameters, if a model beside it can tell."""
     for peer in peers:
         if isinstance(peer, torch.nn.Module):
-            known = {id(p): name for name, p in dispatch.unwrap(peer).named_parameters()}
+            known = {id(p): name for name, p in unwrapped(peer).named_parameters()}
             own = [known.get(id(p), "") for g in optimizer.param_groups for p in g["params"]]
             if sorted(own) == sorted(names):
                 return own
     return names
 
 
-def write_file(file: BinaryIO, tree: object) -> None:
+def _write_file(file: BinaryIO, tree: object) -> None:
     """Save a tree of arrays and plain values so that `torch.load(weights_only=True)` reads it.
 
     A value that torch would refuse, such as a path or a date, is saved as its text.

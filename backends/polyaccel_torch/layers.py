@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from polyaccel.plugin.layers import Adam, Kind, Layer, Layers
+from polyaccel.plugin.files import Adam, Layer, LayerKind, Layers
 from polyaccel_keras import keras_layers
 
 _NORMS = (
@@ -16,7 +16,7 @@ _NORMS = (
     *(nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d),
     *(nn.LayerNorm, nn.GroupNorm, nn.RMSNorm),
 )
-_KINDS: dict[Kind, tuple[type, ...]] = {
+_KINDS: dict[LayerKind, tuple[type, ...]] = {
     "dense": (nn.Linear,),
     "convolution": (nn.Conv1d, nn.Conv2d, nn.Conv3d),
     "transposed convolution": (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
@@ -27,7 +27,7 @@ _STATISTICS = {"running_mean": "mean", "running_var": "variance"}
 
 
 def _describe(name: str, module: nn.Module) -> Layer:
-    kind: Kind = next((k for k, types in _KINDS.items() if isinstance(module, types)), "other")
+    kind: LayerKind = next((k for k, types in _KINDS.items() if isinstance(module, types)), "other")
     tensors: dict[str, Any] = dict(module.named_parameters(recurse=False))
     if not tensors.keys() <= {"weight", "bias"}:  # As under weight normalisation.
         kind = "other"
@@ -38,24 +38,20 @@ def _describe(name: str, module: nn.Module) -> Layer:
 
 
 class TorchLayers(Layers):
-    def source_layers(self, model: Any) -> Sequence[Layer] | None:
-        if not isinstance(model, nn.Module) or keras_layers(model):
+    def layers(self, model: Any) -> Sequence[Layer] | None:
+        if part := keras_layers(model):
+            return part.layers(model)
+        if not isinstance(model, nn.Module):
             return None
         layers = (_describe(name, module) for name, module in model.named_modules())
         return [layer for layer in layers if layer.tensors]
 
-    def source_parameters(self, optimizer: Any) -> Sequence[Any] | None:
-        if not isinstance(optimizer, torch.optim.Optimizer):
+    def adam(self, optimizer: Any, target: Any = None) -> Adam | None:
+        if part := keras_layers(target):
+            return part.adam(optimizer, target)
+        if target is not None or not isinstance(optimizer, torch.optim.Optimizer):
             return None
-        return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-    def target_layers(self, model: Any) -> Sequence[Layer] | None:
-        part = keras_layers(model)
-        return part.target_layers(model) if part else None
-
-    def target_adam(self, optimizer: Any, model: Any) -> Adam | None:
-        part = keras_layers(model)
-        return part.target_adam(optimizer, model) if part else None
+        return Adam([param for group in optimizer.param_groups for param in group["params"]])
 
 
 LAYERS = TorchLayers()

@@ -7,14 +7,23 @@ from functools import cache
 from itertools import count
 from math import gcd
 from types import SimpleNamespace
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
 from polyaccel.plugin import Array, DType, errors
-from polyaccel.plugin.state import Assembly, Held, Read, Region, Shard, State, Stateful
+from polyaccel.plugin.state import (
+    Assembly,
+    Mutability,
+    Read,
+    Region,
+    Shard,
+    State,
+    Stateful,
+    TensorRef,
+)
 from polyaccel_keras import keras_adapter
 from polyaccel_torch.shards import is_dtensor
 from polyaccel_torch.stateful import parts
@@ -73,8 +82,8 @@ class GeneratorState(Stateful):
     def __init__(self, generator: torch.Generator) -> None:
         self._generator = generator
 
-    def state(self) -> Held:
-        return Held(self._generator.get_state, self._generator.set_state)
+    def state(self) -> TensorRef:
+        return TensorRef(self._generator.get_state, self._generator.set_state)
 
 
 class TorchState(State):
@@ -139,10 +148,8 @@ class TorchState(State):
         positions = zip(tensor.placements, tensor.device_mesh.get_coordinate(), strict=True)
         if any(placement.is_replicate() and index for placement, index in positions):
             return []
-        return [Shard(tuple(axis.start for axis in region), tensor.detach().to_local())]
-
-    def may_repeat(self, tensor: Any) -> bool:
-        return bool(tensor.device_mesh.size() < torch.distributed.get_world_size())
+        repeats = tensor.device_mesh.size() < torch.distributed.get_world_size()
+        return [Shard(tuple(axis.start for axis in region), tensor.detach().to_local(), repeats)]
 
     def sample(self, tensor: Any, step: int) -> Array:
         return self.to_host(tensor.detach().flatten()[::step])
@@ -187,13 +194,13 @@ class TorchState(State):
             load_into(sharded.to_local(), values)
         return sharded
 
-    def is_variable(self, tensor: Any) -> bool:
+    def mutability(self, tensor: Any) -> Mutability:
         if isinstance(tensor, torch.ScriptObject):
-            return False
-        return isinstance(tensor, torch.nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
-
-    def is_writable(self, tensor: Any) -> bool:
-        return tensor.is_leaf and not tensor.is_meta and 0 not in tensor.stride()
+            return "immutable"
+        if isinstance(tensor, torch.nn.Parameter) or (tensor.requires_grad and tensor.is_leaf):
+            return "variable"
+        is_plain = tensor.is_leaf and not tensor.is_meta and not parts.kind_of(tensor)
+        return "writable" if is_plain and 0 not in tensor.stride() else "immutable"
 
     def fill(self, tensor: Any, read: Read) -> None:
         if tensor.is_inference() and not torch.is_inference_mode_enabled():
@@ -219,11 +226,6 @@ class TorchState(State):
             return None
         torch.autograd.graph.increment_version(tensor)  # As `copy_` does, for autograd's checks.
         return _alias(tensor.detach().view(-1).view(torch.uint8)).numpy()
-
-    def write_file(self, file: BinaryIO, tree: object) -> None:
-        from polyaccel_torch.files import write_file
-
-        write_file(file, tree)
 
 
 def _check_subclass(tensor: Any) -> None:

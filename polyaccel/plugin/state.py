@@ -9,69 +9,99 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, BinaryIO, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from polyaccel.errors import InvalidTypeError, UnsupportedError
+from polyaccel.errors import InvalidTypeError
 from polyaccel.plugin.tensors import Array, DType, Tensors
 
 Region: TypeAlias = tuple[slice, ...]
 """A box within a tensor: for each axis a slice with a start and a stop, and no step."""
 
+Mutability: TypeAlias = Literal["variable", "writable", "immutable"]
+"""Every load overwrites a variable, as others refer to it. Only `resume` does a writable tensor."""
+
 KIND = "__kind__"
 """The key that marks a dict as the parts of one tensor. Its value is "<framework>.<kind>"."""
 
 
-class Read(Protocol):
-    """Gives saved values, in the shape and dtype that `describe` gave for the template."""
+Read: TypeAlias = Callable[..., Array]
+"""`read()` gives a tensor's saved values, and `read(region)` a part of them.
 
-    def __call__(self, region: Region | None = None, /) -> Array:
-        """A region, or everything. It may be a read-only view of a file: copy it, never keep it."""
+The dtype is the one that `State.describe` gave for the template. The array may be a read-only
+view of a file: copy it, and never keep it.
+"""
 
 
 class Shard(NamedTuple):
-    """A part of a sharded tensor: where it starts on each axis, and an unsharded tensor."""
+    """A part of a sharded tensor.
+
+    Attributes:
+        start: Where it starts on each axis.
+        tensor: Its values, as an unsharded tensor.
+        may_repeat: Another group of ranks may give the same shard. Only one is written.
+    """
 
     start: tuple[int, ...]
     tensor: Any
+    may_repeat: bool = False
 
 
 @dataclass(frozen=True, slots=True)
-class Held:
-    """In a `Stateful`'s tree: an immutable tensor that its owner can swap for another.
+class TensorRef:
+    """A getter and a setter for an immutable tensor that an object holds, as in JAX or Keras.
 
-    A load swaps them one by one, and so never holds a second copy of a whole model.
+    A load sets them one by one, and so never holds a second copy of a whole model.
     """
 
     get: Callable[[], Any]
     set: Callable[[Any], object]
 
 
+Held = TensorRef  # Its name in the released guide to new frameworks.
+
+
 @dataclass(frozen=True, slots=True)
-class Like:
-    """In a template: a new tensor, placed like `tensor`. `dtype` overrides the one it expects."""
+class NewTensor:
+    """In a template: make a new tensor with the shape, device and sharding of `tensor`.
+
+    Its dtype is `dtype`, or else that of `tensor`.
+    """
 
     tensor: Any
     dtype: DType | None = None
 
 
 @dataclass(frozen=True, slots=True)
-class Loose:
-    """In a template: whatever was saved, with the classes and devices of `hint` where they fit."""
+class AnyValue:
+    """In a template: accept whatever was saved. `hint` gives classes and devices where it fits."""
 
     hint: Any
 
 
 @dataclass(frozen=True, slots=True)
-class Kept:
-    """In a template: `value` itself. Whatever was saved in its place is not read."""
+class FixedValue:
+    """In a template: give `value` itself, and do not read what was saved in its place."""
 
     value: Any
 
 
+class SavedState(NamedTuple):
+    """What a checkpoint stores of one object.
+
+    Attributes:
+        tree: Its tensors, `TensorRef`s and plain values.
+        notes: Plain values that a later load gets as `LoadContext.notes`. A note that is a dict
+            is keyed by dotted names within the object, so that a mapping can rename them.
+    """
+
+    tree: Any
+    notes: Mapping[Any, Any] | None = None
+
+
 @dataclass(frozen=True)
-class Context:
+class LoadContext:
     """What a `Stateful` may consult to make its template.
 
     Attributes:
@@ -79,23 +109,29 @@ class Context:
             them has only a `shape` and a `dtype`.
         peers: Gives every stateful object and tensor that the same call loads into.
         tree: What `saved` gives, with its containers.
-        notes: What `Stateful.notes` gave at the save; None if that is not known.
+        notes: The notes of its `SavedState`; None if there were none.
         may_lack: Whether the call accepts that nothing was saved for a dotted name.
+        before_filling: Takes a function, to call once the load is certain to go ahead and before
+            any object's tensors are filled.
     """
 
     saved: Callable[[], Mapping[str, Any]]
     peers: Callable[[], Sequence[Any]]
-    tree: Any = None
-    notes: Any = None
-    may_lack: Callable[[str], bool] = lambda name: False
+    tree: Any
+    notes: Any
+    may_lack: Callable[[str], bool]
+    before_filling: Callable[[Callable[[], object]], object]
 
 
 class Stateful(ABC):
     """Reads and restores the state of one object, such as a model or an optimizer.
 
+    A save calls `for_save`. A load calls `template`, checks the checkpoint against the result,
+    fills it, and then calls `load` with it.
+
     Attributes:
         is_model: Whether the object is a model. A load of models alone is not a resume.
-        gathers: Whether `state` gives the whole state to rank 0, and nothing to the others.
+        gathers: Whether `for_save` gives the whole state to rank 0, and nothing to the others.
     """
 
     is_model = False
@@ -103,9 +139,13 @@ class Stateful(ABC):
 
     @abstractmethod
     def state(self) -> Any:
-        """A tree of the object's tensors (not copies), `Held`s and plain values."""
+        """A tree of the object's tensors (not copies), `TensorRef`s and plain values."""
 
-    def template(self, context: Context) -> Any:
+    def for_save(self, *, alone: bool) -> SavedState:
+        """What to store. Every rank calls it, so it may make collectives, unless `alone`."""
+        return SavedState(self.state())
+
+    def template(self, context: LoadContext) -> Any:
         """The tree that a checkpoint must fit. Raises `CheckpointMismatchError` if none could.
 
         Its tensors are overwritten in place, with `State.fill`. A None accepts anything.
@@ -116,32 +156,16 @@ class Stateful(ABC):
         """The object's own name for a saved key, which may carry a wrapper's prefix."""
         return key
 
-    def before_save(self) -> None:
-        """Called on every rank before `state` is taken for a save. It may make collectives."""
-        return None
-
-    def gathered(self) -> Any:
-        """For one that `gathers`: the state that the script has gathered on this rank, or None."""
-        return None
-
-    def notes(self) -> Any:
-        """Plain values that are saved beside the state, for a later load's `Context`."""
-        return None
-
     def frozen(self) -> Collection[str] | None:
         """The keys of `state` that training does not change; None if that is not known."""
         return None
 
-    def prepare(self) -> None:
-        """Called once the load is certain to go ahead, before any object's tensors are filled."""
-        return None
-
     def load(self, state: Any) -> None:
-        """Take the filled template. Its tensors and `Held`s have their new values already."""
+        """Take the filled template. Its tensors and `TensorRef`s have their new values already."""
 
 
-class Tentative(Stateful):
-    """In a template: a part that only its own code can check, by loading it.
+class TrialLoad(Stateful):
+    """In a template: a part that can be checked only by loading it, such as a module with hooks.
 
     It is loaded before anything else, and undone if the load is then refused. Its template must
     overwrite nothing, and its `load` may raise `CheckpointMismatchError`.
@@ -160,14 +184,14 @@ class Tentative(Stateful):
 
 
 class Assembly(NamedTuple):
-    """How a tensor is made of its saved parts: their template, and what takes the filled one."""
+    """How to rebuild a tensor that was saved in parts: `build` gets `template`, filled."""
 
     template: Any
     build: Callable[[Any], Any]
 
 
 class State(ABC):
-    """The primitives of saving and loading."""
+    """How a checkpoint recognises, reads and writes the framework's tensors and objects."""
 
     def __init__(self, tensors: Tensors) -> None:
         self.tensors = tensors
@@ -221,10 +245,6 @@ class State(ABC):
         """
         return None
 
-    def may_repeat(self, tensor: Any) -> bool:
-        """Whether several groups of ranks may each give all `shards`. One group's are written."""
-        return False
-
     def sample(self, tensor: Any, step: int) -> Array | None:
         """Every `step`th value of a large tensor on a device; None if that is not cheap."""
         return None
@@ -257,13 +277,9 @@ class State(ABC):
         """A new tensor with the saved values on a native device, where there is no template."""
         return self.tensors.from_host(read(), device)
 
-    def is_variable(self, tensor: Any) -> bool:
-        """Whether others refer to the tensor itself, so that even a bare one is loaded in place."""
-        return False
-
-    def is_writable(self, tensor: Any) -> bool:
-        """Whether `fill` can overwrite the tensor. `resume` then does, even if it is bare."""
-        return self.is_variable(tensor)
+    def mutability(self, tensor: Any) -> Mutability:
+        """Which loads may overwrite the tensor, where it is in a state by itself."""
+        return "immutable"
 
     def fill(self, tensor: Any, read: Read) -> None:
         """Overwrite a mutable tensor with the saved values."""
@@ -276,7 +292,3 @@ class State(ABC):
         is the memory of this rank's one region.
         """
         return None
-
-    def write_file(self, file: BinaryIO, tree: object) -> None:
-        """Write NumPy arrays and plain values in the framework's own single-file format."""
-        raise UnsupportedError("This framework has no single-file format to export to.")

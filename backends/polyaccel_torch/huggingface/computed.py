@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from polyaccel.plugin import Array, errors
-from polyaccel.plugin.files import Deferred, SavedTensor
+from polyaccel.plugin.files import DeferredTensor, SavedTensor
 from polyaccel.plugin.state import Region
 from polyaccel_torch.tensors import TENSORS, as_tensor, numpy_dtype, torch_dtype
 
@@ -31,7 +31,9 @@ class Computer:
     def __init__(self) -> None:
         self._run = lru_cache(1)(lambda run: run())
 
-    def defer(self, function: Function, inputs: Mapping[str, SavedTensor]) -> dict[str, Deferred]:
+    def defer(
+        self, function: Function, inputs: Mapping[str, SavedTensor]
+    ) -> dict[str, DeferredTensor]:
         """The function's results. Their names and shapes come from a run on the meta device."""
         try:
             with torch.no_grad():
@@ -48,7 +50,9 @@ class Computer:
 
         sources = list(inputs.values())
         return {
-            name: Deferred(dtype, tuple(result.shape), partial(self._read, run, name), sources)
+            name: DeferredTensor(
+                dtype, tuple(result.shape), partial(self._read, run, name), sources
+            )
             for name, result in results.items()
             if (dtype := numpy_dtype(result.dtype)) is not None
         }

@@ -10,18 +10,10 @@ from typing import Any
 import torch
 
 from polyaccel.plugin import DType, errors, is_floating
-from polyaccel.plugin.files import Conversion, Deferred, FileContext, ModelFolder, SavedTensor
+from polyaccel.plugin.files import Conversion, DeferredTensor, FileContext, ModelFolder, SavedTensor
+from polyaccel.plugin.state import Region
 from polyaccel_torch.huggingface import private
-from polyaccel_torch.private import COMPILED_CHILD, is_compiled
 from polyaccel_torch.tensors import numpy_dtype
-
-_PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
-
-
-def unwrap(module: Any) -> Any:
-    while is_compiled(module) or isinstance(module, _PARALLEL):
-        module = getattr(module, COMPILED_CHILD if is_compiled(module) else "module")
-    return module
 
 
 def _is(model: object, library: str, name: str) -> bool:
@@ -92,7 +84,13 @@ def _widened(saved: Any, tensor: Any) -> Any:
         return saved
     # An fp8 weight comes with a scale, and means nothing by itself.
     is_narrower = is_floating(saved.dtype) and 1 < saved.dtype.itemsize < dtype.itemsize
-    return Deferred.cast(saved, dtype) if is_narrower else saved
+    if not is_narrower:
+        return saved
+
+    def read(region: Region | None = None, /) -> Any:
+        return saved.read(region).astype(dtype)
+
+    return DeferredTensor(dtype, saved.shape, read, [saved], elementwise=True)
 
 
 def folder(model: Any, tensors: Mapping[str, SavedTensor], dtype: DType | None) -> ModelFolder:

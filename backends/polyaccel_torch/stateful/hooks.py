@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from polyaccel.plugin import errors
-from polyaccel.plugin.state import Context, Like, Loose, Tentative
+from polyaccel.plugin.state import AnyValue, LoadContext, NewTensor, TrialLoad
 from polyaccel_torch import private
 from polyaccel_torch.stateful.names import Names, join, prefixes
 from polyaccel_torch.stateful.parts import is_dense
@@ -155,7 +155,7 @@ class _Backup:
                     tensor.copy_(values)
 
 
-class OwnLoad(Tentative):
+class OwnLoad(TrialLoad):
     """A submodule that is given what was saved for it, under the saved keys and shapes."""
 
     def __init__(
@@ -184,20 +184,22 @@ class OwnLoad(Tentative):
     def state(self) -> dict[str, Any]:
         return self._state
 
-    def template(self, context: Context) -> dict[str, Any]:
+    def template(self, context: LoadContext) -> dict[str, Any]:
         if not isinstance(context.tree, dict):
             raise errors.CheckpointMismatchError("it is a module, and no dict was saved for it")
         template: dict[str, Any] = {}
         for key, saved in context.tree.items():
             own: Any = self._state.get(key)
             fits = is_dense(own) and getattr(saved, "shape", None) == tuple(own.shape)
-            template[key] = Like(own) if fits else Loose(None if nn.parameter.is_lazy(own) else own)
+            template[key] = (
+                NewTensor(own) if fits else AnyValue(None if nn.parameter.is_lazy(own) else own)
+            )
         return template
 
     def load(self, state: dict[str, Any]) -> None:
         given = {}
         for key, value in state.items():
-            if type(value) in (Like, Loose):  # The file leaves it out on purpose.
+            if type(value) in (NewTensor, AnyValue):  # The file leaves it out on purpose.
                 value = self._state.get(key)
             elif isinstance(value, np.ndarray) and not str(key).endswith("_extra_state"):
                 value = as_tensor(value)

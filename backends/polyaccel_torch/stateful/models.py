@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from polyaccel.plugin import errors
-from polyaccel.plugin.state import Context, Loose, Stateful
+from polyaccel.plugin.state import AnyValue, LoadContext, SavedState, Stateful
 from polyaccel_torch import private
 from polyaccel_torch.attachments import finish_initialising
 from polyaccel_torch.stateful import hooks, uninitialised
@@ -56,18 +56,17 @@ class ModuleState(Stateful):
             return self._raw
         return {self._names.plain(key): value for key, value in self._raw.items()}
 
-    def before_save(self) -> None:
-        finish_initialising(self._module)
-
     def state(self) -> dict[str, Any]:
         return self._state
 
-    def notes(self) -> dict[str, Any]:
-        return {
+    def for_save(self, *, alone: bool) -> SavedState:
+        finish_initialising(self._module)
+        notes = {
             "versions": hooks.versions(self._names),
             "buffers": uninitialised.sizes(self._names),
             "small_buffers": uninitialised.small_values(self._names),
         }
+        return SavedState(self._state, notes)
 
     def frozen(self) -> list[str]:
         """The buffers but batch norms' statistics, and the parameters that need no gradients."""
@@ -87,15 +86,16 @@ class ModuleState(Stateful):
             bare = bare.removeprefix("module.")
         return bare if bare in self._state else key
 
-    def template(self, context: Context) -> Any:
+    def template(self, context: LoadContext) -> Any:
         notes = context.notes if isinstance(context.notes, dict) else {}
         self._given_memory, self._warnings = uninitialised.mend(
             self._names, notes.get("buffers"), notes.get("small_buffers")
         )
         template = self._with_memory(context)
+        context.before_filling(self._give_memory)
         live = self._live()
         loose = {
-            key: Loose(value)
+            key: AnyValue(value)
             for key, value in self._state.items()
             if id(value) not in live and (key.endswith("_extra_state") or not is_dense(value))
         }
@@ -114,7 +114,7 @@ class ModuleState(Stateful):
         stores = chain.from_iterable(map(private.parameters_and_buffers, modules))
         return {id(tensor) for store in stores for tensor in store.values()}
 
-    def _with_memory(self, context: Context) -> dict[str, Any]:
+    def _with_memory(self, context: LoadContext) -> dict[str, Any]:
         """The state, with a real tensor for each one on the meta device that was saved."""
         empty = {k: v for k, v in self._state.items() if torch.is_tensor(v) and v.is_meta}
         if not empty:
@@ -142,7 +142,7 @@ class ModuleState(Stateful):
         return owners
 
     def _delegate(
-        self, template: dict[str, Any], flexible: set[str], context: Context, versions: Any
+        self, template: dict[str, Any], flexible: set[str], context: LoadContext, versions: Any
     ) -> Any:
         """Hand each part that does not fit to its own code, which may rename or reshape it."""
         saved = context.saved()
@@ -166,7 +166,7 @@ class ModuleState(Stateful):
             template[name] = part
         return template
 
-    def prepare(self) -> None:
+    def _give_memory(self) -> None:
         for tensor, values in self._given_memory:
             uninitialised.give(tensor, values)
         for warning in self._warnings:
@@ -177,7 +177,7 @@ class ModuleState(Stateful):
     def load(self, state: Any) -> None:
         for path, raw in self._to_call.items():
             values = {key: state.get(self._names.plain(key), old) for key, old in raw.items()}
-            filled = {k: raw[k] if type(v) is Loose else v for k, v in values.items()}
+            filled = {k: raw[k] if type(v) is AnyValue else v for k, v in values.items()}
             hooks.call_load(self._names, path, filled, self._metadata)
 
 

@@ -9,7 +9,14 @@ from typing import Any
 import torch
 
 from polyaccel.plugin import errors
-from polyaccel.plugin.state import Context, Kept, Like, Loose, Stateful
+from polyaccel.plugin.state import (
+    AnyValue,
+    FixedValue,
+    LoadContext,
+    NewTensor,
+    SavedState,
+    Stateful,
+)
 from polyaccel_torch.stateful import hooks
 from polyaccel_torch.stateful.names import Names, prefixes, unwrapped
 from polyaccel_torch.stateful.parts import is_dense
@@ -67,7 +74,7 @@ def _is_by_columns(leaf: Any) -> bool:
     return is_matrix and not leaf.is_contiguous() and leaf.T.is_contiguous()
 
 
-def _resizable(context: Context) -> set[int]:
+def _resizable(context: LoadContext) -> set[int]:
     """The ids of the parameters whose modules may give them the saved shape in this load."""
     found: set[int] = set()
     for peer in context.peers():
@@ -99,11 +106,11 @@ class OptimizerState(Stateful):
     def state(self) -> Any:
         return self._own
 
-    def notes(self) -> dict[str, Any] | None:
-        """The matrices stored by columns, as `eigh` gives them. Products of others round apart."""
+    def for_save(self, *, alone: bool) -> SavedState:
+        # Note the matrices that lie by columns, as `eigh` gives them: the layout changes rounding.
         leaves = () if self._slots else _leaves(self._own)
         names = [name for name, leaf in leaves if _is_by_columns(leaf)]
-        return {"by_columns": names} if names else None
+        return SavedState(self._own, {"by_columns": names} if names else None)
 
     def _params(self, own: Any) -> dict[Any, torch.Tensor] | None:
         """The parameters by their keys in `own`, if that has torch's layout."""
@@ -125,20 +132,21 @@ class OptimizerState(Stateful):
             type(own) is dict and any(map(self._has_layout, own.values()))
         )
 
-    def template(self, context: Context) -> Any:
+    def template(self, context: LoadContext) -> Any:
+        context.before_filling(self._check_resized)
         self._resizable = cache(lambda: _resizable(context))
         self._by_columns = set((context.notes or {}).get("by_columns", ()))
         own = self._own
         if type(own) is dict and not self._has_layout(own):
-            others = {key: Loose(None) for key in _children(context.tree)}
-            return others | {key: Loose(value) for key, value in own.items()}
+            others = {key: AnyValue(None) for key in _children(context.tree)}
+            return others | {key: AnyValue(value) for key, value in own.items()}
         return self._template(own, context.tree)
 
     def _template(self, own: Any, tree: Any) -> Any:
         if not self._has_layout(own):
-            return Loose(own)
+            return AnyValue(own)
         saved = _children(tree)
-        template: dict[Any, Any] = {} if self._slots else dict.fromkeys(saved, Loose(None))
+        template: dict[Any, Any] = {} if self._slots else dict.fromkeys(saved, AnyValue(None))
         params = self._params(own)
         if params is None:
             return template | {k: self._template(v, saved.get(k)) for k, v in own.items()}
@@ -160,10 +168,10 @@ class OptimizerState(Stateful):
             if (at := indices.get(str(key))) is not None and isinstance(slots, dict):
                 state[at] = self._slot_templates(params[at], own["state"].get(at), slots)
             elif at is not None or not self._slots or not str(key).isdecimal():
-                state[key] = Loose(own["state"].get(key))  # Such as a count that all share.
+                state[key] = AnyValue(own["state"].get(key))  # Such as a count that all share.
         options = [{k: v for k, v in g.items() if k != "params"} for g in own["param_groups"]]
-        template |= {key: Loose(value) for key, value in own.items()}
-        return template | {"state": state, "param_groups": Loose(options)}
+        template |= {key: AnyValue(value) for key, value in own.items()}
+        return template | {"state": state, "param_groups": AnyValue(options)}
 
     def _check_groups(self, own: Any, saved: Mapping[str, Mapping[str, int]]) -> None:
         ours = [len(group["params"]) for group in own["param_groups"]]
@@ -196,31 +204,31 @@ class OptimizerState(Stateful):
         dense = is_dense(param)
         if self._slots is None:
             return {
-                slot: Like(param, leaf.dtype)
+                slot: NewTensor(param, leaf.dtype)
                 if dense and getattr(leaf, "shape", 0) == param.shape
-                else Loose(present.get(slot))
+                else AnyValue(present.get(slot))
                 for slot, leaf in saved.items()
             }
         always, optional = (names.split() for names in self._slots)
         # Schedulers and users add entries of their own, and looking one up leaves an empty dict.
-        templates: dict[Any, Any] = dict.fromkeys(saved, Loose(None))
+        templates: dict[Any, Any] = dict.fromkeys(saved, AnyValue(None))
         for slot in always * bool(saved) + [name for name in optional if name in saved]:
             leaf = saved.get(slot, 0)
             shape = getattr(leaf, "shape", None)
             if slot in _SCALARS or leaf is None or isinstance(leaf, dict):
-                templates[slot] = Loose(None)
+                templates[slot] = AnyValue(None)
             elif slot in _FACTORS and dense and param.dim() > 1:
-                templates[slot] = Like(param.detach().narrow(_FACTORS[slot], 0, 1))
+                templates[slot] = NewTensor(param.detach().narrow(_FACTORS[slot], 0, 1))
             elif not dense or (shape not in (None, param.shape) and id(param) in self._resizable()):
-                templates[slot] = Loose(None)
+                templates[slot] = AnyValue(None)
                 self._resized += [(param, shape)] if shape and slot not in _FACTORS else []
             elif is_dense(present.get(slot)) and not present[slot].is_meta:
                 templates[slot] = present[slot]
             else:
-                templates[slot] = Like(param)
+                templates[slot] = NewTensor(param)
         return templates
 
-    def prepare(self) -> None:
+    def _check_resized(self) -> None:
         for param, shape in self._resized:
             if not torch.nn.parameter.is_lazy(param) and param.shape != shape:
                 raise errors.CheckpointMismatchError(
@@ -244,7 +252,7 @@ class OptimizerState(Stateful):
 
     def _completed(self, own: Any, state: Any, loaded: list[tuple[torch.Tensor, Any]]) -> Any:
         """A load that is not strict leaves a template where nothing was saved: fill those in."""
-        if type(state) is Loose:
+        if type(state) is AnyValue:
             return own
         params = self._params(own)
         if params is None:
@@ -252,7 +260,7 @@ class OptimizerState(Stateful):
                 return state
             return {
                 key: self._completed(own.get(key), value, loaded)
-                if type(value) is Loose or self._has_layout(own.get(key))
+                if type(value) is AnyValue or self._has_layout(own.get(key))
                 else value
                 for key, value in state.items()
             }
@@ -260,17 +268,18 @@ class OptimizerState(Stateful):
             key: values
             for key, values in state["state"].items()
             if values is not None or key not in params
-            if not isinstance(values, dict) or {Like, Loose}.isdisjoint(map(type, values.values()))
+            if not isinstance(values, dict)
+            or {NewTensor, AnyValue}.isdisjoint(map(type, values.values()))
         }
         saved = state["param_groups"]
-        saved = own["param_groups"] if type(saved) is Loose else saved
+        saved = own["param_groups"] if type(saved) is AnyValue else saved
         groups = [
             self._group(*pair, slots) for pair in zip(own["param_groups"], saved, strict=True)
         ]
         loaded += [
             (params[k], dict(v)) for k, v in slots.items() if k in params and type(v) is dict
         ]
-        extras = {key: own.get(key) if type(v) is Loose else v for key, v in state.items()}
+        extras = {key: own.get(key) if type(v) is AnyValue else v for key, v in state.items()}
         return extras | {"state": slots, "param_groups": groups}
 
     def _group(self, ours: Any, theirs: Any, slots: Mapping[Any, Any]) -> dict[str, Any]:
@@ -318,22 +327,24 @@ class ZeroState(OptimizerState):
         self._held = {id(p) for group in self._inner.param_groups for p in group["params"]}
         self._own = torch.optim.Optimizer.state_dict(optimizer) | {"state": {}}
 
-    def before_save(self) -> None:
-        # On a shallow copy, or the optimizer would keep what it gathers, which soon is stale.
-        twin = object.__new__(type(self._optimizer))
-        vars(twin).update(vars(self._optimizer))
-        twin.consolidate_state_dict(0)
-        self._own = twin.state_dict() if twin.rank == 0 else {}
-
-    def gathered(self) -> Any:
-        try:
-            return self._optimizer.state_dict()
-        except RuntimeError:  # The script has not called `consolidate_state_dict`.
-            return None
+    def for_save(self, *, alone: bool) -> SavedState:
+        if alone:
+            try:
+                self._own = self._optimizer.state_dict()
+            except RuntimeError:  # The script has not called `consolidate_state_dict`.
+                raise errors.InvalidTypeError(
+                    "it is spread over the ranks. Leave out alone=True"
+                ) from None
+        else:  # On a shallow copy, or the optimizer would keep what it gathers, which goes stale.
+            twin = object.__new__(type(self._optimizer))
+            vars(twin).update(vars(self._optimizer))
+            twin.consolidate_state_dict(0)
+            self._own = twin.state_dict() if twin.rank == 0 else {}
+        return super().for_save(alone=alone)
 
     def _slot_templates(self, param: torch.Tensor, present: Any, saved: Mapping[Any, Any]) -> Any:
         if id(param) not in self._held:
-            return Kept(None)
+            return FixedValue(None)
         return super()._slot_templates(param, self._inner.state.get(param), saved)
 
     def load(self, state: Any) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from polyaccel.plugin import errors
-from polyaccel.plugin.state import KIND, Assembly, Loose
+from polyaccel.plugin.state import KIND, AnyValue, Assembly
 from polyaccel_torch.tensors import as_tensor
 
 PACKED = "torch.packed"
@@ -45,7 +45,7 @@ def assembly(saved: Mapping[str, Any], like: Any) -> Assembly:
     # torch would take weights of any shape, and fail only when they are used.
     if like is not None and (own := _shapes(like)) != (theirs := _shapes(saved)):
         raise errors.InvalidTypeError(f"it packs {own} here, and was saved with {theirs}")
-    return Assembly(dict.fromkeys(saved, Loose(None)), build)
+    return Assembly(dict.fromkeys(saved, AnyValue(None)), build)
 
 
 def _with_tensors(value: Any) -> Any:

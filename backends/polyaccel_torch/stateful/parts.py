@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from polyaccel.plugin import errors
-from polyaccel.plugin.state import KIND, Assembly, Like, Loose
+from polyaccel.plugin.state import KIND, AnyValue, Assembly, NewTensor
 from polyaccel_torch import private
 from polyaccel_torch.stateful import packed
 from polyaccel_torch.tensors import PLAIN, as_tensor
@@ -110,7 +110,7 @@ def assembly(saved: Mapping[str, Any], like: Any, *, in_place: bool) -> Assembly
         return _subclass(saved, like, in_place)
     if kind not in ("torch.quantized", "torch.sparse_coo", *_COMPRESSED):
         raise errors.InvalidTypeError(f"it was saved as {kind}. Upgrade polyaccel to load that")
-    template = dict.fromkeys(saved, Loose(None))
+    template = dict.fromkeys(saved, AnyValue(None))
     if like is not None and kind == "torch.quantized" and saved.get("dtype") != str(like.dtype):
         raise errors.InvalidTypeError(f"it is {like.dtype} here, and was {saved.get('dtype')}")
     return Assembly(template, partial(_finish, _build, like, in_place))
@@ -213,7 +213,7 @@ def _imported_class(name: str) -> type:
 
 
 def _subclass(saved: Mapping[str, Any], like: Any, in_place: bool) -> Assembly:
-    template: dict[str, Any] = dict.fromkeys(saved, Loose(None))
+    template: dict[str, Any] = dict.fromkeys(saved, AnyValue(None))
     cls: Any
     if like is None:
         cls, attributes = (
@@ -228,7 +228,7 @@ def _subclass(saved: Mapping[str, Any], like: Any, in_place: bool) -> Assembly:
         inner = {name: getattr(like, name) for name in names}
         if in_place and _plain(attributes) == _plain(own):
             return Assembly(template | {"tensors": inner}, lambda _: like)
-        template["tensors"] = {name: Like(tensor) for name, tensor in inner.items()}
+        template["tensors"] = {name: NewTensor(tensor) for name, tensor in inner.items()}
 
     def build(got: Mapping[str, Any]) -> Any:
         shape = torch.Size(got["shape"])

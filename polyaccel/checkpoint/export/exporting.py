@@ -30,6 +30,7 @@ from polyaccel.checkpoint.save.saving import await_background
 from polyaccel.checkpoint.storage.locations import Location
 from polyaccel.checkpoint.team import Team
 from polyaccel.errors import CheckpointError, InvalidTypeError, InvalidValueError, printable
+from polyaccel.job.calls import public_call
 from polyaccel.plugin.tensors import DType
 
 logger = logging.getLogger("polyaccel")
@@ -192,6 +193,7 @@ def _export_live(state: Any, tree: Any, part: str, output: Output) -> Exported:
     return output.write(tree)
 
 
+@public_call
 def export_checkpoint(
     source: Any,
     output: Location,

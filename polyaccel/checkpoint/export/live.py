@@ -9,11 +9,11 @@ from polyaccel.checkpoint.format.source import LazyTensor, join
 from polyaccel.checkpoint.format.values import MAX_DEPTH
 from polyaccel.checkpoint.state.configs import Config
 from polyaccel.checkpoint.state.kinds import (
-    Adapted,
-    AsText,
     PerRank,
-    Plain,
-    Tensor,
+    PlainKind,
+    StatefulKind,
+    TensorKind,
+    TextKind,
     Trainable,
     frozen_keys,
     kind_of,
@@ -22,7 +22,7 @@ from polyaccel.checkpoint.state.kinds import (
 from polyaccel.checkpoint.team import Team
 from polyaccel.errors import InvalidTypeError
 from polyaccel.job.calls import named
-from polyaccel.plugin.state import Held, Region
+from polyaccel.plugin.state import Region, TensorRef
 from polyaccel.plugin.tensors import Array
 from polyaccel.tensors.placement import to_numpy
 from polyaccel.training.layouts import whole
@@ -33,7 +33,7 @@ T = TypeVar("T")
 class _LiveTensor(LazyTensor):
     __slots__ = ("_fetch",)
 
-    def __init__(self, kind: Tensor, tensor: Any, fetch: Callable[[], Array]) -> None:
+    def __init__(self, kind: TensorKind, tensor: Any, fetch: Callable[[], Array]) -> None:
         super().__init__(*kind.state.describe(tensor))
         self._fetch = fetch
 
@@ -55,26 +55,24 @@ class LiveState:
         self.tree = self._visit(state, "", 0)
 
     def _visit(self, value: Any, name: str, depth: int) -> Any:
-        if type(value) is Held:
+        if type(value) is TensorRef:
             value = value.get()
         kind = kind_of(value)
-        if isinstance(kind, Tensor):
+        if isinstance(kind, TensorKind):
             try:
                 if (parts := kind.state.parts(value)) is not None:
                     return self._visit(parts, name, depth + 1)
                 return self._tensor(kind, value)
             except InvalidTypeError as error:
                 raise InvalidTypeError(f"Cannot export {name or 'it'}: {error}.") from None
-        if isinstance(kind, Plain):
+        if isinstance(kind, PlainKind):
             return value
-        if isinstance(kind, AsText):
+        if isinstance(kind, TextKind):
             return str(value)
         if depth == MAX_DEPTH:
             raise InvalidTypeError(f"Cannot export {name[:80]}: it has a cycle, or nests too deep.")
-        if isinstance(kind, Adapted):
-            adapter = kind.adapt(value)
-            adapter.before_save()
-            return self._visit(adapter.state(), name, depth + 1)
+        if isinstance(kind, StatefulKind):
+            return self._visit(kind.adapt(value).for_save(alone=False).tree, name, depth + 1)
         if isinstance(kind, Config):
             return self._visit(kind.values(value), name, depth + 1)
         if isinstance(value, PerRank):
@@ -95,7 +93,7 @@ class LiveState:
             return (tuple if isinstance(value, tuple) else list)(children.values())
         return children
 
-    def _tensor(self, kind: Tensor, tensor: Any) -> LazyTensor:
+    def _tensor(self, kind: TensorKind, tensor: Any) -> LazyTensor:
         kind.state.describe(tensor)
         kind.state.check_has_values(tensor)
         identity = kind.state.identity(tensor)

@@ -94,7 +94,7 @@ def _write_safetensors(file: BinaryIO, tree: Any) -> Exported:
 
 
 def _write_torch(file: BinaryIO, tree: Any) -> Exported:
-    state = table.get_framework("torch").state
+    files = table.get_framework("torch").files
     arrays: dict[LazyTensor, Array] = {}
 
     def read(node: Any) -> Any:
@@ -110,7 +110,7 @@ def _write_torch(file: BinaryIO, tree: Any) -> Exported:
             return type(node)(values)
         return (list if isinstance(node, ByRank) else type(node))(values.values())
 
-    state.write_file(file, read(tree))
+    files.write(file, read(tree))
     leaves = list(named_leaves(tree))
     left_out = [name for name, leaf in leaves if isinstance(leaf, Placeholder)]
     return Exported(sum(isinstance(leaf, LazyTensor) for _, leaf in leaves), file.tell(), left_out)

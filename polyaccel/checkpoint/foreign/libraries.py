@@ -29,7 +29,7 @@ from polyaccel.checkpoint.storage.base import Storage
 from polyaccel.checkpoint.storage.local import LocalStorage
 from polyaccel.checkpoint.storage.spool import BLOCK
 from polyaccel.errors import CheckpointFormatError, printable
-from polyaccel.plugin.files import Deferred
+from polyaccel.plugin.files import DeferredTensor
 from polyaccel.plugin.state import Region
 from polyaccel.plugin.tensors import Array, DType
 from polyaccel.registry import table
@@ -181,7 +181,7 @@ def _dataset(h5py: Any, dataset: Any) -> object:
     dtype = dtypes.by_name("bfloat16") if is_bfloat16 else dataset.dtype.newbyteorder("=")
     if not dtypes.is_numeric(dtype) or not valid_shape(dataset.shape):
         return Placeholder(f"an HDF5 dataset of {str(dtype)[:80]}", "which is not read")
-    return Deferred(dtype, dataset.shape, partial(_read_dataset, dataset, dtype))
+    return DeferredTensor(dtype, dataset.shape, partial(_read_dataset, dataset, dtype))
 
 
 def _read_dataset(dataset: Any, dtype: DType, region: Region | None = None, /) -> Array:

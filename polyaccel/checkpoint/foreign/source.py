@@ -20,7 +20,7 @@ from polyaccel.checkpoint.foreign.extents import (
 )
 from polyaccel.checkpoint.format.folders import warn_once
 from polyaccel.checkpoint.format.source import (
-    KEEP,
+    NOT_STORED,
     ArrayTensor,
     LazyTensor,
     Placeholder,
@@ -32,7 +32,7 @@ from polyaccel.checkpoint.format.source import (
 from polyaccel.checkpoint.progress import Advance, ignore
 from polyaccel.checkpoint.threads import for_each
 from polyaccel.errors import CheckpointError, UnsupportedError
-from polyaccel.plugin.files import Deferred, FileContext, Files
+from polyaccel.plugin.files import DeferredTensor, FileContext, Files
 from polyaccel.plugin.state import Region, Stateful
 from polyaccel.plugin.tensors import Array
 from polyaccel.registry import table
@@ -48,10 +48,10 @@ def files_parts() -> Iterator[Files]:
             yield framework.files
 
 
-class _DeferredTensor(ForeignTensor):
+class _BackendTensor(ForeignTensor):
     __slots__ = ("_deferred", "_location")
 
-    def __init__(self, deferred: Deferred, location: str) -> None:
+    def __init__(self, deferred: DeferredTensor, location: str) -> None:
         super().__init__(deferred.dtype, deferred.shape)
         self._deferred = deferred
         self._location = location
@@ -72,7 +72,7 @@ class _DeferredTensor(ForeignTensor):
 
 
 def as_source_tree(tree: Any, location: str) -> Any:
-    """A backend's tree, with a `LazyTensor` for each of its arrays and `Deferred`s."""
+    """A backend's tree, with a `LazyTensor` for each of its arrays and `DeferredTensor`s."""
     tensors: dict[int, LazyTensor] = {}
 
     def visit(node: Any) -> Any:
@@ -80,8 +80,8 @@ def as_source_tree(tree: Any, location: str) -> Any:
             return {key: visit(child) for key, child in node.items()}
         if isinstance(node, list | tuple):
             return (list if isinstance(node, list) else tuple)(map(visit, node))
-        if isinstance(node, Deferred):
-            return tensors.setdefault(id(node), _DeferredTensor(node, location))
+        if isinstance(node, DeferredTensor):
+            return tensors.setdefault(id(node), _BackendTensor(node, location))
         if isinstance(node, np.ndarray) and dtypes.is_numeric(node.dtype):
             return tensors.setdefault(id(node), ArrayTensor(node))
         if isinstance(node, np.ndarray):
@@ -158,7 +158,7 @@ class ForeignSource(Source):
             if (found := files.convert(owner, adapter, saved, context)) is not None:
                 saved = as_source_tree(found.saved, self.location)
                 if found.optional:
-                    saved = dict.fromkeys(found.optional, KEEP) | saved
+                    saved = dict.fromkeys(found.optional, NOT_STORED) | saved
                 return found.adapter or adapter, saved
         return adapter, saved
 

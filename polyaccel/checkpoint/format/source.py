@@ -15,7 +15,7 @@ from polyaccel.plugin.state import KIND as KIND
 from polyaccel.plugin.state import Region, Stateful
 from polyaccel.plugin.tensors import Array, DType
 
-KEEP: Any = object()
+NOT_STORED: Any = object()
 """A leaf that the file's format leaves out on purpose. Its template keeps the value it has."""
 
 

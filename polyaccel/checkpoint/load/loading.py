@@ -13,8 +13,8 @@ from polyaccel.checkpoint.find.attempts import open_and_verify
 from polyaccel.checkpoint.find.opening import check_step, explained_if_changed, find_latest_step
 from polyaccel.checkpoint.format.source import Source, entries, named_leaves
 from polyaccel.checkpoint.load.mapping import KeyMapping, apply_mapping
-from polyaccel.checkpoint.load.matching.filling import Reads, request_bytes
-from polyaccel.checkpoint.load.matching.matcher import Matcher, Undoable
+from polyaccel.checkpoint.load.matching.filling import ReadPlan, request_bytes
+from polyaccel.checkpoint.load.matching.matcher import Matcher, UndoableLoad
 from polyaccel.checkpoint.load.matching.report import Report, check_patterns
 from polyaccel.checkpoint.load.updating import check_updatable, update
 from polyaccel.checkpoint.progress import progress_bar
@@ -22,6 +22,7 @@ from polyaccel.checkpoint.save.saving import await_background
 from polyaccel.checkpoint.state import randomness
 from polyaccel.checkpoint.storage.locations import Location, open_storage
 from polyaccel.checkpoint.team import Team
+from polyaccel.job.calls import public_call
 
 logger = logging.getLogger("polyaccel")
 
@@ -42,7 +43,7 @@ class _Load:
 
     def __init__(self, source: Source, options: _Options, team: Team, stack: ExitStack) -> None:
         self._source, self._options, self._team, self._stack = source, options, team, stack
-        self._reads = Reads(strict=options.strict, cast=options.cast)
+        self._reads = ReadPlan(strict=options.strict, cast=options.cast)
         self._report = Report(source.location, options.strict, options.allow_missing)
         if options.mapping is not None:  # Notes go by name, and names may have changed.
             source.notes = {}
@@ -50,7 +51,7 @@ class _Load:
             options.into, source, team, self._reads, self._report, in_place=options.in_place
         )
         self._restore_rng: Callable[[], None] = lambda: None
-        self._undo: list[Undoable] = []
+        self._undo: list[UndoableLoad] = []
         self._result = None
 
     def verify(self) -> None:
@@ -112,8 +113,8 @@ class _Load:
         self._report.check()
 
     def _load_rest(self) -> None:
-        for adapter in self._matcher.adapters:
-            adapter.prepare()
+        for prepare in self._matcher.before_filling:
+            prepare()
         self._result = self._make()
         self._restore_rng()
 
@@ -146,6 +147,7 @@ def _find_and_load(
             return (False, None) if load is None else (True, load.apply())
 
 
+@public_call
 def load_checkpoint(
     path: Location,
     *,
@@ -195,6 +197,7 @@ def load_checkpoint(
     )[1]
 
 
+@public_call
 def resume(
     path: Location,
     state: Any,

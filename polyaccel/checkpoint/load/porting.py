@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from polyaccel.checkpoint.format.source import KEEP, named_leaves
+from polyaccel.checkpoint.format.source import NOT_STORED, named_leaves
 from polyaccel.checkpoint.load.mapping import ReadyMapping, Target, transform
 from polyaccel.checkpoint.load.pairing import ABSENT, pair
 from polyaccel.checkpoint.load.twins import (
@@ -18,7 +18,7 @@ from polyaccel.checkpoint.load.twins import (
     source_layers,
     state_leaves,
 )
-from polyaccel.checkpoint.state.kinds import Adapted, Tensor, kind_of
+from polyaccel.checkpoint.state.kinds import StatefulKind, TensorKind, kind_of
 from polyaccel.errors import CheckpointMismatchError, InvalidTypeError, InvalidValueError
 
 
@@ -30,7 +30,8 @@ def _names_by_id(value: Any) -> dict[int, list[str]]:
 
 
 def _source_parameters(optimizer: Any) -> Sequence[Any] | None:
-    return ask_frameworks(lambda part: part.source_parameters(optimizer))
+    adam = ask_frameworks(lambda part: part.adam(optimizer))
+    return None if adam is None else adam.parameters
 
 
 class _Entry(NamedTuple):
@@ -50,7 +51,7 @@ class _Part(NamedTuple):
 
     def rewrite(self, saved: Any) -> dict[str, Any]:
         leaves = dict(named_leaves(saved))
-        if isinstance(kind := kind_of(self.source), Adapted):
+        if isinstance(kind := kind_of(self.source), StatefulKind):
             rename = kind.adapt(self.source).rename
             leaves = {rename(name): leaf for name, leaf in leaves.items()}
         if self.is_optimizer and any(n.startswith("state.") for n in leaves):
@@ -73,7 +74,7 @@ class _Part(NamedTuple):
                     "source under the same keys as the checkpoint has."
                 )
             else:
-                result[name] = KEEP if isinstance(kind_of(leaf), Tensor) else leaf
+                result[name] = NOT_STORED if isinstance(kind_of(leaf), TensorKind) else leaf
         if self.is_optimizer:
             return result
         known = {name for name, _ in state_leaves(self.source)}
@@ -102,7 +103,7 @@ def _optimizer_part(
             f"beside it, and trains {len(owners)}."
         )
     [(model, links)] = owners
-    adam = ask_frameworks(lambda part: part.target_adam(target, model))
+    adam = ask_frameworks(lambda part: part.adam(target, model))
     if adam is None:
         raise InvalidTypeError(
             f"This {type(target).__name__} holds no state of Adam or AdamW, the only optimizers "
@@ -112,7 +113,7 @@ def _optimizer_part(
     wanted = _names_by_id(target)
     steps = _Entry([f"state.{position}.step" for position in index.values()], np.asarray)
     entries = {name: steps for count in adam.counts for name in wanted[id(count)]}
-    for parameter, *moments in adam.moments:
+    for parameter, moments in zip(adam.parameters, adam.moments, strict=True):
         if link := by_target.get(id(parameter)):
             for slot, moment in zip(("exp_avg", "exp_avg_sq"), moments, strict=True):
                 entry = _Entry([f"state.{index[id(link.source)]}.{slot}"], link.convert)

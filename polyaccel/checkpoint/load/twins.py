@@ -12,11 +12,11 @@ import numpy as np
 
 from polyaccel.checkpoint.format.source import join
 from polyaccel.checkpoint.load.mapping import Target, parse_target
-from polyaccel.checkpoint.state.kinds import Adapted, kind_of, split
+from polyaccel.checkpoint.state.kinds import StatefulKind, kind_of, split
 from polyaccel.errors import InvalidTypeError, InvalidValueError
 from polyaccel.plugin import Array
-from polyaccel.plugin.layers import Layer, Layers
-from polyaccel.plugin.state import Held
+from polyaccel.plugin.files import Layer, Layers
+from polyaccel.plugin.state import TensorRef
 from polyaccel.registry import table
 
 T = TypeVar("T")
@@ -44,14 +44,16 @@ def ask_frameworks(question: Callable[[Layers], T | None]) -> T | None:
 
 
 def source_layers(model: Any) -> Sequence[Layer] | None:
-    return ask_frameworks(lambda part: part.source_layers(model))
+    """The layers of a model whose checkpoints are in torch's layout; None for anything else."""
+    layers = None if isinstance(model, Mapping) else ask_frameworks(lambda part: part.layers(model))
+    return None if any(layer.convert for layer in layers or ()) else layers
 
 
 def state_leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
     """The leaves of an object, under the names that a checkpoint gives them."""
-    value = value.get() if type(value) is Held else value
+    value = value.get() if type(value) is TensorRef else value
     kind = kind_of(value)
-    if isinstance(kind, Adapted):
+    if isinstance(kind, StatefulKind):
         yield from state_leaves(kind.adapt(value).state(), name)
     elif kind is None and (node := split(value)) is not None and node.children:
         for key, child in zip(node.keys, node.children, strict=True):
@@ -156,7 +158,7 @@ def link_models(
     source: Any, target: Any, rules: Mapping[str, Target], flattened: Collection[str] | None
 ) -> list[Link]:
     sources = source_layers(source) or ()
-    targets = ask_frameworks(lambda part: part.target_layers(target))
+    targets = ask_frameworks(lambda part: part.layers(target))
     if not targets:
         raise InvalidTypeError(
             f"pair_models cannot load into this {type(target).__name__}. It takes an NNX module, "

@@ -8,7 +8,14 @@ from contextlib import suppress
 from typing import Any
 
 from polyaccel.checkpoint.state.configs import Config
-from polyaccel.checkpoint.state.kinds import Adapted, PerRank, Tensor, Trainable, kind_of, split
+from polyaccel.checkpoint.state.kinds import (
+    PerRank,
+    StatefulKind,
+    TensorKind,
+    Trainable,
+    kind_of,
+    split,
+)
 from polyaccel.errors import InvalidTypeError
 
 
@@ -30,9 +37,9 @@ def _is_mutable(value: Any) -> bool:
 
 def _loads_in_place(value: Any) -> bool:
     kind = kind_of(value)
-    if isinstance(kind, Tensor):
-        return kind.state.parts(value) is None and kind.state.is_writable(value)
-    if isinstance(kind, Adapted) or type(value) is Trainable:
+    if isinstance(kind, TensorKind):
+        return kind.state.parts(value) is None and kind.state.mutability(value) != "immutable"
+    if isinstance(kind, StatefulKind) or type(value) is Trainable:
         return True
     if isinstance(kind, Config):
         return False
@@ -55,7 +62,7 @@ def update(old: Any, new: Any, seen: set[int] | None = None) -> Any:
     """`old` with the contents of `new` if it is mutable, and otherwise `new`."""
     seen = set() if seen is None else seen
     # A container that is in two places may have been two containers when it was saved.
-    if old is new or id(old) in seen or isinstance(kind_of(old), Tensor | Config):
+    if old is new or id(old) in seen or isinstance(kind_of(old), TensorKind | Config):
         return new
     seen.add(id(old))
     if type(old) is PerRank and type(new) is PerRank:

@@ -15,7 +15,7 @@ from polyaccel.checkpoint.storage.locations import Location, open_storage
 from polyaccel.checkpoint.team import Team
 from polyaccel.errors import CheckpointError, InvalidValueError
 from polyaccel.job import exit_policy
-from polyaccel.job.calls import named
+from polyaccel.job.calls import named, public_call
 
 _NEEDS_ALL = (
     "An object in the state, such as a Mean, asks every rank for its part. Leave it out, or save "
@@ -79,6 +79,7 @@ def _one_save_at_a_time() -> Iterator[None]:
             _busy = False
 
 
+@public_call
 def save_checkpoint(
     path: Location,
     state: Any,

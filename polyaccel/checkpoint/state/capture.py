@@ -22,11 +22,11 @@ from polyaccel.checkpoint.state import helpers, randomness
 from polyaccel.checkpoint.state.configs import Config
 from polyaccel.checkpoint.state.kinds import (
     UNSAVED,
-    Adapted,
-    AsText,
     PerRank,
-    Plain,
-    Tensor,
+    PlainKind,
+    StatefulKind,
+    TensorKind,
+    TextKind,
     Trainable,
     frozen_keys,
     kind_of,
@@ -38,7 +38,7 @@ from polyaccel.errors import InvalidTypeError, InvalidValueError
 from polyaccel.job.calls import made_by_every_rank
 from polyaccel.job.group import get_world_size
 from polyaccel.plugin import Node
-from polyaccel.plugin.state import KIND, Held, Stateful
+from polyaccel.plugin.state import KIND, Stateful, TensorRef
 from polyaccel.registry import table
 
 _NAME_LENGTH = 300
@@ -118,17 +118,17 @@ class Capture:
 
     def _encode(self, value: Any, path: str, scope: Scope) -> Json:
         try:
-            if type(value) is Held:
+            if type(value) is TensorRef:
                 value = value.get()
             kind = kind_of(value)
-            if isinstance(kind, Tensor):
+            if isinstance(kind, TensorKind):
                 if (parts := kind.state.parts(value)) is None:
                     return self._tensor(value, kind, path, scope)
                 with self._object():
                     return self._encode(parts, path, scope)
-            if isinstance(kind, Plain):
+            if isinstance(kind, PlainKind):
                 return encode_plain(value)
-            if isinstance(kind, AsText):
+            if isinstance(kind, TextKind):
                 return str(value)
             if id(value) in self._open:
                 raise InvalidValueError(f"The state has a cycle: {path} contains itself.")
@@ -138,7 +138,7 @@ class Capture:
                 )
             self._open.add(id(value))
             try:
-                if isinstance(kind, Adapted):
+                if isinstance(kind, StatefulKind):
                     return self._stateful(value, kind.adapt(value), path, scope)
                 if isinstance(kind, Config):
                     self._note(kind.notes(value), path, scope)
@@ -178,22 +178,16 @@ class Capture:
             if scope is self._own:
                 raise InvalidTypeError("it gathers its own state. Leave out PerRank")
             self._sampler.skip(path)
-        if not (adapter.gathers and self._alone):
-            adapter.before_save()
-            state = adapter.state()
-        elif (state := adapter.gathered()) is None:
-            raise InvalidTypeError("it is spread over the ranks. Leave out alone=True")
+        saved = adapter.for_save(alone=self._alone)
         with self._object(owner):
-            encoded = self._encode(state, path, scope)
-        self._note(adapter.notes(), path, scope)
+            encoded = self._encode(saved.tree, path, scope)
+        self._note(saved.notes, path, scope)
         return encoded
 
     def _trainable(self, value: Trainable[Any], path: str, scope: Scope) -> Json:
         frozen, kind = frozen_keys(value), kind_of(value.model)
-        assert isinstance(kind, Adapted)
-        adapter = kind.adapt(value.model)
-        adapter.before_save()
-        state = adapter.state()
+        assert isinstance(kind, StatefulKind)
+        state = kind.adapt(value.model).for_save(alone=self._alone).tree
         with self._object():
             return self._encode({k: v for k, v in state.items() if k not in frozen}, path, scope)
 
@@ -238,7 +232,7 @@ class Capture:
             raise InvalidTypeError("an enum key is saved as its value, and two keys would be equal")
         return {tag: [[encode_plain(key), child] for key, child in pairs]}
 
-    def _tensor(self, tensor: Any, kind: Tensor, path: str, scope: Scope) -> Json:
+    def _tensor(self, tensor: Any, kind: TensorKind, path: str, scope: Scope) -> Json:
         state = kind.state
         dtype, shape = state.describe(tensor)
         shape = self._shapes.setdefault(shape, shape)
@@ -260,16 +254,16 @@ class Capture:
             raise InvalidTypeError("it is sharded, and so saved by every rank. Leave out PerRank")
         else:
             self.sharded[name] = dtype_text, shape
-            for start, shard in shards:
+            for start, shard, may_repeat in shards:
                 part, origin = state.describe(shard)[1], self._origin(shard, kind)
                 window = Window(start, shape)
                 scope.entries.append(Entry(name, dtype, part, origin, shard, state, window))
-                if state.may_repeat(tensor):
+                if may_repeat:
                     self._sampler.add(scope.entries[-1])
         node = scope.by_identity[identity] = {"tensor": name}
         return node
 
-    def _origin(self, tensor: Any, kind: Tensor) -> str:
+    def _origin(self, tensor: Any, kind: TensorKind) -> str:
         framework = kind.framework
         key = framework.name, kind.state.tensors.device_of(tensor)[0]
         if key not in self._origins:

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from polyaccel.checkpoint.state.kinds import AsText, kind_of, kind_of_type, state_parts
+from polyaccel.checkpoint.state.kinds import TextKind, kind_of, kind_of_type, state_parts
 from polyaccel.errors import InvalidTypeError
 from polyaccel.plugin.state import KIND
 
@@ -37,7 +37,7 @@ def _find(name: str, packages: Collection[str]) -> Any:
         cls = getattr(cls, "__dict__", {}).get(part)
     if not isinstance(cls, type):
         return None
-    if isinstance(kind_of_type(cls), AsText):
+    if isinstance(kind_of_type(cls), TextKind):
         return cls
     plain = cls.__dictoffset__ and not getattr(cls, "__slots__", ())
     plain = plain and all(getattr(cls, m, None) is getattr(object, m, None) for m in _PICKLING)
@@ -51,7 +51,7 @@ def take_apart(value: Any, packages: Collection[str]) -> dict[str, Any] | None:
         return None
     if isinstance(value, enum.Enum):
         contents = value.value
-    elif isinstance(kind_of(value), AsText):
+    elif isinstance(kind_of(value), TextKind):
         contents = str(value)
     else:  # A load has no template to tell it the classes of the attributes.
         contents = {
@@ -73,7 +73,7 @@ def check(saved: Mapping[str, Any], packages: Collection[str]) -> type:
 
 def put_together(cls: type, contents: Any) -> Any:
     """The inverse of `take_apart`."""
-    if isinstance(kind := kind_of_type(cls), AsText):
+    if isinstance(kind := kind_of_type(cls), TextKind):
         return kind.parse(contents)
     if issubclass(cls, enum.Enum):
         return cls(contents)

@@ -19,7 +19,7 @@ from polyaccel.checkpoint.format.values import MAX_DEPTH, PLAIN_TYPES
 from polyaccel.checkpoint.state.configs import Config, config_for
 from polyaccel.errors import InvalidTypeError, UnsupportedError
 from polyaccel.plugin import Framework, Node
-from polyaccel.plugin.state import Held, Like, Loose, State, Stateful
+from polyaccel.plugin.state import AnyValue, NewTensor, State, Stateful, TensorRef
 from polyaccel.registry import table
 
 T = TypeVar("T")
@@ -42,7 +42,7 @@ class Trainable(Generic[T]):
     model: T
 
 
-class Opaque(Stateful):
+class StateDictAdapter(Stateful):
     """An object with a getter and a setter for its state, which may gain keys and items."""
 
     def __init__(self, get: Callable[[], Any], set: Callable[[Any], object]) -> None:
@@ -57,34 +57,36 @@ class Opaque(Stateful):
 
 
 @dataclass(frozen=True)
-class Plain:
+class PlainKind:
     """Saved as JSON."""
 
 
 @dataclass(frozen=True)
-class Tensor:
+class TensorKind:
     framework: Framework
     state: State
 
 
 @dataclass(frozen=True)
-class Adapted:
+class StatefulKind:
     adapt: Callable[[Any], Stateful]
 
 
 @dataclass(frozen=True)
-class AsText:
+class TextKind:
     """Saved as its `str`."""
 
     parse: Callable[[str], Any]
 
 
-Kind = Plain | Tensor | Adapted | AsText | Config
+Kind = PlainKind | TensorKind | StatefulKind | TextKind | Config
 
 _GENERATORS: dict[type, Callable[[Any], Stateful]] = {
-    random.Random: lambda rng: Opaque(rng.getstate, rng.setstate),
-    np.random.RandomState: lambda rng: Opaque(lambda: rng.get_state(legacy=False), rng.set_state),
-    np.random.Generator: lambda rng: Opaque(
+    random.Random: lambda rng: StateDictAdapter(rng.getstate, rng.setstate),
+    np.random.RandomState: lambda rng: StateDictAdapter(
+        lambda: rng.get_state(legacy=False), rng.set_state
+    ),
+    np.random.Generator: lambda rng: StateDictAdapter(
         lambda: rng.bit_generator.state, lambda state: setattr(rng.bit_generator, "state", state)
     ),
 }
@@ -105,25 +107,25 @@ def kind_of(value: object) -> Kind | None:
 @lru_cache(4096)
 def kind_of_type(cls: type) -> Kind | None:
     if issubclass(cls, PLAIN_TYPES):
-        return Plain()
+        return PlainKind()
     if cls in (dict, list, tuple):
         return None
     if issubclass(cls, Stateful):
-        return Adapted(lambda adapter: adapter)
+        return StatefulKind(lambda adapter: adapter)
     if config := config_for(cls):
         return config
     parts = list(state_parts())
     for _, state in parts:
         if adapt := state.adapter(cls):
-            return Adapted(adapt)
+            return StatefulKind(adapt)
     for framework, state in parts:
         if state.is_tensor(cls):
-            return Tensor(framework, state)
+            return TensorKind(framework, state)
         if parse := state.parser(cls):
-            return AsText(parse)
+            return TextKind(parse)
     if all(callable(getattr(cls, name, None)) for name in ("state_dict", "load_state_dict")):
-        return Adapted(lambda value: Opaque(value.state_dict, value.load_state_dict))
-    return next((Adapted(f) for base, f in _GENERATORS.items() if issubclass(cls, base)), None)
+        return StatefulKind(lambda value: StateDictAdapter(value.state_dict, value.load_state_dict))
+    return next((StatefulKind(f) for base, f in _GENERATORS.items() if issubclass(cls, base)), None)
 
 
 def split(value: Any) -> Node | None:
@@ -143,7 +145,12 @@ def split(value: Any) -> Node | None:
 def objects(value: Any, depth: int = 0) -> Iterator[Any]:
     """The tensors and stateful objects in a template."""
     kind = kind_of(value)
-    if isinstance(kind, Tensor | Adapted) or type(value) in (Held, Like, Loose, PerRank):
+    if isinstance(kind, TensorKind | StatefulKind) or type(value) in (
+        TensorRef,
+        NewTensor,
+        AnyValue,
+        PerRank,
+    ):
         yield value
     elif kind is None and (node := split(value)) is not None:
         if depth == MAX_DEPTH:
@@ -161,8 +168,8 @@ def holds_tensors(value: Any) -> bool:
     """Whether a template, or a stateful object in it, has any tensor."""
     return any(
         holds_tensors(kind.adapt(item).state())
-        if isinstance(kind := kind_of(item), Adapted)
-        else isinstance(kind, Tensor) or type(item) is Held
+        if isinstance(kind := kind_of(item), StatefulKind)
+        else isinstance(kind, TensorKind) or type(item) is TensorRef
         for item in objects(value)
     )
 
@@ -170,7 +177,7 @@ def holds_tensors(value: Any) -> bool:
 def frozen_keys(trainable: Trainable[Any]) -> set[str]:
     """The keys of the model's state that `Trainable` leaves out."""
     kind = kind_of(trainable.model)
-    keys = kind.adapt(trainable.model).frozen() if isinstance(kind, Adapted) else None
+    keys = kind.adapt(trainable.model).frozen() if isinstance(kind, StatefulKind) else None
     if keys is None:
         raise InvalidTypeError(
             f"Trainable takes a model, and cannot tell what a {type(trainable.model).__name__} "

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from polyaccel import tree
-from polyaccel.checkpoint.format.source import KEEP, LazyTensor, entries, join
+from polyaccel.checkpoint.format.source import NOT_STORED, LazyTensor, entries, join
 from polyaccel.checkpoint.format.values import MAX_DEPTH
 from polyaccel.checkpoint.load.matching.filling import Build, Misfit, build_all
 from polyaccel.checkpoint.load.matching.report import Report
@@ -25,9 +25,9 @@ class Mode(enum.Enum):
 
     USER = enum.auto()  # `into` itself.
     ADAPTER = enum.auto()  # A backend's template: exact, and overwritten in place.
-    OPAQUE = enum.auto()  # The top of a `state_dict`, which may gain keys.
-    WITHIN_OPAQUE = enum.auto()  # Below that, where lists and dicts may have any length.
-    LOOSE = enum.auto()  # A hint, which gives way to whatever was saved.
+    STATE_DICT = enum.auto()  # The top of a `state_dict`, which may gain keys.
+    IN_STATE_DICT = enum.auto()  # Below that, where lists and dicts may have any length.
+    HINT = enum.auto()  # A hint, which gives way to whatever was saved.
 
 
 def constant(value: Any) -> Build:
@@ -57,7 +57,7 @@ class ContainerMatcher(ABC):
     def container(self, template: Any, saved: Any, name: str, mode: Mode) -> Build:
         node = split(template)
         if node is None:
-            if mode is Mode.LOOSE:
+            if mode is Mode.HINT:
                 return self.as_saved(saved, name, mode)
             raise InvalidTypeError(
                 f"it is a {type(template).__qualname__}. Use None to take whatever was saved"
@@ -66,10 +66,10 @@ class ContainerMatcher(ABC):
         is_dict = isinstance(template, MutableMapping)
         is_list = isinstance(template, list | deque) or type(template) is tuple
         grows = (is_dict or is_list) and (
-            mode in (Mode.OPAQUE, Mode.WITHIN_OPAQUE, Mode.LOOSE)
+            mode in (Mode.STATE_DICT, Mode.IN_STATE_DICT, Mode.HINT)
             or (mode is Mode.USER and not (is_root and is_dict) and not holds_state(template))
         )
-        free = mode in (Mode.WITHIN_OPAQUE, Mode.LOOSE)
+        free = mode in (Mode.IN_STATE_DICT, Mode.HINT)
         if entries(saved) is None:
             if saved is None and not node.children and not (is_dict or is_list):
                 return constant(template)  # Orbax saves a record without fields as None.
@@ -77,13 +77,13 @@ class ContainerMatcher(ABC):
                 return self.as_saved(saved, name, mode)
             what = "tensor" if isinstance(saved, LazyTensor) else type(saved).__name__
             raise Misfit(f"is a {type(template).__name__} here, and was saved as a {what}")
-        if mode is Mode.LOOSE and isinstance(saved, dict) == is_list:
+        if mode is Mode.HINT and isinstance(saved, dict) == is_list:
             return self.as_saved(saved, name, mode)
         if self._depth == MAX_DEPTH:
             raise tree.too_deep(template)
         self._depth += 1
         try:
-            below = Mode.WITHIN_OPAQUE if mode is Mode.OPAQUE else mode
+            below = Mode.IN_STATE_DICT if mode is Mode.STATE_DICT else mode
             if grows and is_list and not isinstance(saved, dict):
                 return self._sequence(template, saved, name, below)
             found, extra = pair(node.keys, saved)
@@ -92,7 +92,9 @@ class ContainerMatcher(ABC):
             if extra:
                 skips = is_root and mode is Mode.USER
                 names = self.report.skipped if skips else self.report.left_over
-                names += [join(name, key) for key, value in extra.items() if value is not KEEP]
+                names += [
+                    join(name, key) for key, value in extra.items() if value is not NOT_STORED
+                ]
             makes = [
                 self.match(child, value, join(name, key), below)
                 for key, child, value in zip(node.keys, node.children, found, strict=True)
@@ -122,14 +124,14 @@ class ContainerMatcher(ABC):
         mode: Mode,
     ) -> Build:
         """A dict that takes the saved keys too."""
-        below = Mode.WITHIN_OPAQUE if mode is Mode.OPAQUE else mode
-        shrinks = mode in (Mode.WITHIN_OPAQUE, Mode.LOOSE) or isinstance(
+        below = Mode.IN_STATE_DICT if mode is Mode.STATE_DICT else mode
+        shrinks = mode in (Mode.IN_STATE_DICT, Mode.HINT) or isinstance(
             template, Counter | defaultdict
         )
         makes = {
             key: self.match(child, value, join(name, key), below)
             for key, child, value in zip(node.keys, node.children, found, strict=True)
-            if value is not ABSENT or not shrinks or (mode is not Mode.LOOSE and holds_state(child))
+            if value is not ABSENT or not shrinks or (mode is not Mode.HINT and holds_state(child))
         }
         for key, value in extra.items():
             makes[key] = self.as_saved(value, join(name, key), below)

@@ -14,7 +14,7 @@ import numpy as np
 from polyaccel.base import dtypes
 from polyaccel.checkpoint.format.source import ArrayTensor, LazyTensor, Origin, Request
 from polyaccel.checkpoint.progress import Advance, ignore
-from polyaccel.checkpoint.state.kinds import Tensor
+from polyaccel.checkpoint.state.kinds import TensorKind
 from polyaccel.checkpoint.storage.base import borrowing, call_borrowing
 from polyaccel.checkpoint.threads import copy_all
 from polyaccel.devices import selection
@@ -85,7 +85,7 @@ def _equal(one: _Fill, other: _Fill) -> bool:
 class _Reader:
     """Reads one tensor for a template. Small, as a plan holds one for every tensor."""
 
-    reads: Reads
+    reads: ReadPlan
     saved: LazyTensor
     dtype: DType
 
@@ -158,7 +158,7 @@ def build_all(makes: Iterable[Build]) -> list[Any]:
     return results
 
 
-class Reads:
+class ReadPlan:
     """The tensors that a load will read. Methods return functions to call after verifying.
 
     Attributes:
@@ -192,7 +192,9 @@ class Reads:
         """The size of all that is read."""
         return sum(saved.nbytes for saved in self._whole) + sum(map(request_bytes, self._regions))
 
-    def fit(self, kind: Tensor, like: Any, dtype: DType | None, saved: Any, name: str) -> _Reader:
+    def fit(
+        self, kind: TensorKind, like: Any, dtype: DType | None, saved: Any, name: str
+    ) -> _Reader:
         """Check that `saved` fits the template, and return its reader."""
         own, shape = kind.state.describe(like)
         dtype = own if dtype is None else dtype
@@ -220,7 +222,7 @@ class Reads:
         saved: LazyTensor,
         regions: Sequence[Region | None],
         dtype: DType,
-        kind: Tensor,
+        kind: TensorKind,
         name: str,
     ) -> None:
         difference = f"is {dtype} here, and was saved as {saved.dtype}"
@@ -243,7 +245,7 @@ class Reads:
             raise Misfit(difference + (" (cast=True converts it)" if real else ""))
 
     def in_place(
-        self, kind: Tensor, tensor: Any, saved: Any, name: str, *, may_replace: bool = False
+        self, kind: TensorKind, tensor: Any, saved: Any, name: str, *, may_replace: bool = False
     ) -> Build:
         """Overwrite a tensor. Tied ones must have been saved alike, unless `may_replace`."""
         kind.state.check_has_values(tensor)
@@ -277,12 +279,14 @@ class Reads:
         """The identity of every tensor that is overwritten."""
         return {fill.identity() for fill in self._fills}
 
-    def new(self, kind: Tensor, like: Any, saved: Any, name: str) -> Build:
+    def new(self, kind: TensorKind, like: Any, saved: Any, name: str) -> Build:
         """A new tensor, placed as `like` is. Tensors tied in both trees stay tied."""
         make = self.slot(kind, like, None, saved, name)
         return partial(self._once, (id(saved), kind.state.identity(like)), make)
 
-    def slot(self, kind: Tensor, like: Any, dtype: DType | None, saved: Any, name: str) -> Build:
+    def slot(
+        self, kind: TensorKind, like: Any, dtype: DType | None, saved: Any, name: str
+    ) -> Build:
         """A new tensor that shares its memory with no other, whatever was tied."""
         read = self.fit(kind, like, dtype, saved, name).read
         return partial(call_borrowing, kind.state.restore, like, read)

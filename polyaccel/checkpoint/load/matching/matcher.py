@@ -11,7 +11,7 @@ from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from polyaccel.checkpoint.format.source import (
-    KEEP,
+    NOT_STORED,
     ByRank,
     LazyTensor,
     Placeholder,
@@ -21,7 +21,7 @@ from polyaccel.checkpoint.format.source import (
     named_leaves,
 )
 from polyaccel.checkpoint.load.matching.containers import Mode, assemble, constant
-from polyaccel.checkpoint.load.matching.filling import Build, Misfit, Reads
+from polyaccel.checkpoint.load.matching.filling import Build, Misfit, ReadPlan
 from polyaccel.checkpoint.load.matching.report import Report
 from polyaccel.checkpoint.load.matching.tensors import TensorMatcher, kind_saved
 from polyaccel.checkpoint.load.pairing import ABSENT
@@ -29,12 +29,12 @@ from polyaccel.checkpoint.state import helpers
 from polyaccel.checkpoint.state.configs import Config
 from polyaccel.checkpoint.state.kinds import (
     UNSAVED,
-    Adapted,
-    AsText,
     Kind,
-    Opaque,
     PerRank,
-    Tensor,
+    StateDictAdapter,
+    StatefulKind,
+    TensorKind,
+    TextKind,
     Trainable,
     frozen_keys,
     holds_state,
@@ -48,17 +48,17 @@ from polyaccel.checkpoint.team import Team
 from polyaccel.errors import CheckpointMismatchError, InvalidTypeError
 from polyaccel.plugin.state import (
     KIND,
-    Context,
-    Held,
-    Kept,
-    Like,
-    Loose,
+    AnyValue,
+    FixedValue,
+    LoadContext,
+    NewTensor,
     Stateful,
-    Tentative,
+    TensorRef,
+    TrialLoad,
 )
 
 
-class Undoable(NamedTuple):
+class UndoableLoad(NamedTuple):
     """The load of an object that may refuse it, and how to take it back."""
 
     do: Callable[[], object]
@@ -70,18 +70,25 @@ class Matcher(TensorMatcher):
 
     Attributes:
         undoable: The loads to make first, as they may still be refused.
-        adapters: Those of all the stateful objects.
+        before_filling: What the stateful objects need done before any tensor is filled.
     """
 
     def __init__(
-        self, into: Any, source: Source, team: Team, reads: Reads, report: Report, *, in_place: bool
+        self,
+        into: Any,
+        source: Source,
+        team: Team,
+        reads: ReadPlan,
+        report: Report,
+        *,
+        in_place: bool,
     ) -> None:
         super().__init__(into, reads, report, in_place=in_place)
-        self.undoable: list[Undoable] = []
-        self.adapters: list[Stateful] = []
+        self.undoable: list[UndoableLoad] = []
+        self.before_filling: list[Callable[[], object]] = []
         self._source, self._team = source, team
         self._peers = cache(lambda: list(objects(into)))
-        self._maybe_tied: list[tuple[Tensor, Any, str]] = []
+        self._maybe_tied: list[tuple[TensorKind, Any, str]] = []
         self._owners: list[Any] = []
 
     def run(self, saved: Any) -> Build:
@@ -96,12 +103,12 @@ class Matcher(TensorMatcher):
         return make
 
     def match(self, template: Any, saved: Any, name: str, mode: Mode) -> Build:
-        if type(template) is Kept:
+        if type(template) is FixedValue:
             return constant(template.value)
         if type(template) is PerRank:
             inner = self.match(template.value, saved, name, mode)
             return lambda: PerRank(inner())
-        if saved is KEEP:
+        if saved is NOT_STORED:
             return constant(template)
         if type(saved) is ByRank:
             if len(saved.values) != self._team.size:
@@ -111,7 +118,7 @@ class Matcher(TensorMatcher):
             saved = saved.values[self._team.rank]
         kind = kind_of(template)
         if saved is ABSENT:
-            if isinstance(kind, Tensor) and mode is Mode.ADAPTER:
+            if isinstance(kind, TensorKind) and mode is Mode.ADAPTER:
                 self._maybe_tied.append((kind, template, name))
             else:
                 self.report.lacks(name, template)
@@ -129,15 +136,15 @@ class Matcher(TensorMatcher):
     ) -> Build:
         if type(saved) is Placeholder:
             return self.as_saved(saved, name, mode)
-        if type(template) is Loose:
-            return self.match(template.hint, saved, name, Mode.LOOSE)
+        if type(template) is AnyValue:
+            return self.match(template.hint, saved, name, Mode.HINT)
         if kind_saved(saved) == helpers.HELPER:
             if self._owners:
                 return self._helper(template, saved, name)
             return self.as_saved(saved, name, mode)
-        if isinstance(kind, Tensor) or type(template) in (Held, Like):
+        if isinstance(kind, TensorKind) or type(template) in (TensorRef, NewTensor):
             return self.tensor(template, saved, name, mode)
-        if isinstance(kind, Adapted):
+        if isinstance(kind, StatefulKind):
             self._owners.append(template)
             try:
                 return self._stateful(template, kind.adapt(template), saved, name, mode)
@@ -161,7 +168,7 @@ class Matcher(TensorMatcher):
 
     def _value(self, template: Any, kind: Kind, saved: Any, name: str, mode: Mode) -> Build:
         convert: Callable[[Any], Any]
-        if isinstance(kind, AsText) and isinstance(saved, str):
+        if isinstance(kind, TextKind) and isinstance(saved, str):
             convert = kind.parse
         elif (isinstance(template, enum.Enum) and saved is not None) or (
             isinstance(template, PurePath) and isinstance(saved, PurePath)
@@ -178,7 +185,7 @@ class Matcher(TensorMatcher):
     def _config(self, template: Any, kind: Config, saved: Any, name: str) -> Build:
         own = kind.values(template)
         # A config that has gained a key is as much a mismatch as a dict that has.
-        make = self.match(own, saved, name, Mode.OPAQUE)
+        make = self.match(own, saved, name, Mode.STATE_DICT)
         made = []
 
         def rebuild() -> None:
@@ -188,20 +195,20 @@ class Matcher(TensorMatcher):
                 self.report.misfits.append(f"{name or 'the state'} refuses its values: {error}")
                 self.report.check()
 
-        self.undoable.append(Undoable(rebuild, made.clear))
+        self.undoable.append(UndoableLoad(rebuild, made.clear))
         return made.pop
 
     def _helper(self, template: Any, saved: Any, name: str) -> Build:
         """A new helper. One of its class supplies what is not saved: functions, and classes."""
         cls = helpers.check(saved, {p for o in self._owners for p in helpers.packages_of(o)})
         own = dict(vars(template)) if type(template) is cls and kind_of(template) is None else None
-        contents = self.match(own, saved["contents"], name, Mode.LOOSE)
+        contents = self.match(own, saved["contents"], name, Mode.HINT)
         return lambda: helpers.put_together(cls, contents())
 
     def _stateful(self, owner: Any, adapter: Stateful, saved: Any, name: str, outer: Mode) -> Build:
         self.only_models &= adapter.is_model or outer is not Mode.USER
-        if isinstance(adapter, Opaque):
-            return self._opaque(owner, adapter, saved, name)
+        if isinstance(adapter, StateDictAdapter):
+            return self._state_dict_object(owner, adapter, saved, name)
         try:
             if adapter is not owner:
                 adapter, saved = self._source.convert(owner, adapter, saved, self._peers)
@@ -210,24 +217,28 @@ class Matcher(TensorMatcher):
             template = adapter.template(self._context(saved, name))
         except CheckpointMismatchError as error:
             raise Misfit(f"does not fit: {error}") from None
-        self.adapters.append(adapter)
         make = self.match(template, saved, name, Mode.ADAPTER)
-        if isinstance(adapter, Tentative):
+        if isinstance(adapter, TrialLoad):
             self.report.undecided += 1
-            self.undoable.append(Undoable(partial(self._try, adapter, make, name), adapter.undo))
+            self.undoable.append(
+                UndoableLoad(partial(self._try, adapter, make, name), adapter.undo)
+            )
             return constant(owner)
         return partial(_load, owner, adapter, make)
 
-    def _context(self, saved: Any, name: str) -> Context:
-        leaves = cache(lambda: {key: leaf for key, leaf in named_leaves(saved) if leaf is not KEEP})
+    def _context(self, saved: Any, name: str) -> LoadContext:
+        leaves = cache(
+            lambda: {key: leaf for key, leaf in named_leaves(saved) if leaf is not NOT_STORED}
+        )
 
         def may_lack(key: str) -> bool:
-            kept = isinstance(saved, dict) and saved.get(key) is KEEP
+            kept = isinstance(saved, dict) and saved.get(key) is NOT_STORED
             return kept or not self.report.strict or self.report.allows(join(name, key))
 
-        return Context(leaves, self._peers, saved, self._source.notes.get(name), may_lack)
+        notes = self._source.notes.get(name)
+        return LoadContext(leaves, self._peers, saved, notes, may_lack, self.before_filling.append)
 
-    def _try(self, adapter: Tentative, make: Build, name: str) -> None:
+    def _try(self, adapter: TrialLoad, make: Build, name: str) -> None:
         try:
             adapter.load(make())
         except CheckpointMismatchError as error:
@@ -239,18 +250,20 @@ class Matcher(TensorMatcher):
         self.report.matched |= bool(own.keys() - adapter.missing)
         self.report.undecided -= 1
 
-    def _opaque(self, owner: Any, adapter: Opaque, saved: Any, name: str) -> Build:
+    def _state_dict_object(
+        self, owner: Any, adapter: StateDictAdapter, saved: Any, name: str
+    ) -> Build:
         if isinstance(saved, dict) and hasattr(type(owner), "_convert_saved_state"):
             saved = owner._convert_saved_state(saved)
         template, reshaped = adapter.state(), self._reshaped
-        load = partial(_load, owner, adapter, self.match(template, saved, name, Mode.OPAQUE))
+        load = partial(_load, owner, adapter, self.match(template, saved, name, Mode.STATE_DICT))
         # Only the object knows whether its tensors may take other shapes, so it may refuse.
         if not holds_state(template) or (
             self._reshaped > reshaped
-            and all(isinstance(kind_of(item), Tensor) for item in objects(template))
+            and all(isinstance(kind_of(item), TensorKind) for item in objects(template))
         ):
             with suppress(RuntimeError):  # A tensor that is part of a graph cannot be copied.
-                self.undoable.append(Undoable(load, partial(adapter.load, _backup(template))))
+                self.undoable.append(UndoableLoad(load, partial(adapter.load, _backup(template))))
                 return constant(owner)
         return load
 
