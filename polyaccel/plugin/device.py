@@ -76,6 +76,8 @@ class DeviceSpec:
             kernel for them, or a wrong one. `POLYACCEL_HOST_OPS` adds to them.
         compiler: The name of the compiler backend for the device, where the framework has
             several. Read it only if the row supports "compile".
+        known_failures: Kernels that the conformance suite reports without failing: "erfinv", or
+            "cumsum:float16" for one dtype.
         priority: "auto" takes the available row with the highest. With None, the row is
             loaded only when asked for by name.
         is_host: The device is the CPU: every rank may share it, and reading a value is free.
@@ -100,6 +102,7 @@ class DeviceSpec:
     lacks: Set[str] = frozenset()
     host_ops: Set[str] = frozenset()
     compiler: str | None = None
+    known_failures: Set[str] = frozenset()
     priority: int | None = 50
     is_host: bool = False
     shareable: bool = False
@@ -107,7 +110,7 @@ class DeviceSpec:
     api_version: int = API_VERSION
 
     def __post_init__(self) -> None:
-        for field in ("aliases", "lacks", "host_ops"):
+        for field in ("aliases", "lacks", "host_ops", "known_failures"):
             if isinstance(names := getattr(self, field), str):
                 raise InvalidTypeError(f"A row's {field} are several names. Write [{names!r}].")
         object.__setattr__(self, "lacks", frozenset({*self.lacks, *self.always_lacks}))

@@ -180,7 +180,7 @@ def test_the_row_counts_memory():
     assert pa.memory_stats().allocated == before + 4000
     del x, views
     stats = pa.memory_stats()
-    assert (stats.allocated, stats.free) == (before, None)
+    assert (stats.allocated, stats.free) == (before, stats.total - before)
     assert stats.peak >= before + 4000
 
 

@@ -9,9 +9,15 @@ from tests.processes import ROOT, python, run
 
 
 def test_the_device_behaves_as_an_accelerator():
-    checks = Path(__file__).with_name("simnpu_checks.py")
-    command = [sys.executable, "-m", "pytest", checks, "--tb=short", "-p", "pytest_timeout"]
+    checks = sorted(Path(__file__).parent.glob("simnpu_*checks.py"))
+    command = [sys.executable, "-m", "pytest", *checks, "--tb=short", "-p", "pytest_timeout"]
     assert " passed" in run(command, {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1}, cwd=ROOT).stdout
+
+
+def test_batch_norm_and_gathers_span_its_ranks():
+    script = Path(__file__).with_name("simnpu_ranks.py")
+    result = run([sys.executable, "-m", "polyaccel", "run", "-n", "2", script])
+    assert result.stdout.count("checked") == 2
 
 
 def test_the_core_and_the_backends_do_not_name_it():

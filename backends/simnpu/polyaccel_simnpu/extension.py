@@ -1,179 +1,115 @@
-"""Registers the simulated device with torch, with a module shaped like `torch.cuda`."""
+"""Registers the simulated device with torch, and stands in for what a vendor writes in C++."""
 
 from __future__ import annotations
 
-import os
+import ctypes
 import sys
-from contextlib import AbstractContextManager, nullcontext
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch.utils import backend_registration
 
+from polyaccel_simnpu.accelerator_ops import register_accelerator_ops
 from polyaccel_simnpu.autocast import register_autocast
-from polyaccel_simnpu.kernels import register_kernels
+from polyaccel_simnpu.device_module import DeviceModule
+from polyaccel_simnpu.generators import register_generators
+from polyaccel_simnpu.kernels import overloads_of, register_kernels
 from polyaccel_simnpu.memory import Memory
 from polyaccel_simnpu.process_group import register_collectives
+from polyaccel_simnpu.settings import read_settings
+
+_DEVICE_TYPE = torch._C._autograd.DeviceType.PrivateUse1
+_raise_pending_error = ctypes.pythonapi.PyErr_Occurred  # ctypes raises it after any such call.
+_backward_errors: list[BaseException] = []
 
 
-class Event:
-    """Work is never queued, so every event has happened."""
+class _Guard(torch._C._acc.DeviceGuard):
+    """torch also asks for the type while an error from a backward hook unwinds its C++ stack.
 
-    def __init__(self, *args: object, **options: object) -> None: ...
+    Returning with that error pending would abort the process, so it is set aside for `_Engine`.
+    """
 
-    def record(self, stream: object = None) -> None: ...
-
-    def wait(self, stream: object = None) -> None: ...
-
-    def synchronize(self) -> None: ...
-
-    def query(self) -> bool:
-        return True
-
-
-class Stream:
-    """As much of a stream as FSDP asks for. There is never anything to wait for."""
-
-    def __init__(self, *args: object, **options: object) -> None: ...
-
-    def wait_stream(self, stream: object) -> None: ...
-
-    def wait_event(self, event: object) -> None: ...
-
-    def synchronize(self) -> None: ...
-
-    def record_event(self, event: Event | None = None) -> Event:
-        return event or Event()
+    def type_(self) -> Any:
+        try:
+            _raise_pending_error()
+        except BaseException as error:
+            _backward_errors.append(error)
+        return _DEVICE_TYPE
 
 
-class DeviceModule(ModuleType):
-    """What becomes `torch.<kind>`."""
+class _Engine(torch._C._ImperativeEngine):
+    """Autograd's engine, raising the error that `_Guard` set aside."""
 
-    Event = Event
-    Stream = Stream
-
-    def __init__(self, memory: Memory, visible_devices: str) -> None:
-        super().__init__(f"torch.{memory.device.type}")
-        self._memory = memory
-        self._visible_devices = visible_devices
-        # torch.manual_seed may have been called before the device was loaded.
-        self._generator = torch.Generator().manual_seed(torch.initial_seed())
-        self._libraries: list[torch.library.Library] = []
-        self._stream = Stream()
-        self.amp = _amp_module(memory)
-
-    def device_count(self) -> int:
-        return 0 if os.environ.get(self._visible_devices, "0").strip() in ("", "-1") else 1
-
-    def is_available(self) -> bool:
-        return self.device_count() > 0
-
-    def is_initialized(self) -> bool:
-        return True
-
-    def _is_in_bad_fork(self) -> bool:
-        return False
-
-    def current_device(self) -> int:
-        return 0
-
-    def set_device(self, device: int | str | torch.device, /) -> None:
-        if device if isinstance(device, int) else torch.device(device).index:
-            raise RuntimeError(f"Invalid device {device}: there is only {self._memory.device}.")
-
-    def device(self, device: object, /) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    def current_stream(self, device: object = None, /) -> object:
-        return self._stream
-
-    def stream(self, stream: object, /) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    def get_device_name(self, device: object = None, /) -> str:
-        return "Simulated NPU"
-
-    def synchronize(self, device: object = None, /) -> None:
-        """Every op has finished when it returns."""
-
-    def empty_cache(self) -> None:
-        """Nothing is cached."""
-
-    def memory_allocated(self, device: object = None, /) -> int:
-        return self._memory.allocated
-
-    def max_memory_allocated(self, device: object = None, /) -> int:
-        return self._memory.peak
-
-    def manual_seed_all(self, seed: int) -> None:
-        self._generator.manual_seed(seed)
-
-    manual_seed = manual_seed_all
-
-    def get_rng_state(self, device: object = None) -> torch.Tensor:
-        return self._generator.get_state()
-
-    def set_rng_state(self, state: torch.Tensor, device: object = None) -> None:
-        self._generator.set_state(state)
-
-    def is_bf16_supported(self, including_emulation: bool = False) -> bool:
-        return True
-
-    def get_amp_supported_dtype(self) -> list[torch.dtype]:
-        return [torch.float16, torch.bfloat16]
+    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().run_backward(*args, **kwargs)
+        except SystemError:
+            if not _backward_errors:
+                raise
+        raise _backward_errors.pop()
 
 
-def _amp_module(memory: Memory) -> ModuleType:
-    class GradScaler(torch.amp.GradScaler):
-        """torch's scaler, but for the one float64 reciprocal that it takes."""
+def _serve_storages(memory: Memory) -> None:
+    """Without a C++ allocator, making a raw storage on the device would crash."""
 
-        def __init__(self, **settings: Any) -> None:
-            super().__init__(memory.device.type, **settings)
+    def new(cls: Any, *args: Any, device: Any = None, **kwargs: Any) -> Any:
+        if device is not None and torch.device(device).type == memory.device.type:
+            return memory.storage(torch.UntypedStorage(*args))
+        placed = kwargs if device is None else {**kwargs, "device": device}
+        return torch._C.StorageBase.__new__(cls, *args, **placed)
 
-        def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
-            with memory.float64_allowed():
-                super().unscale_(optimizer)
-
-    module = ModuleType(f"torch.{memory.device.type}.amp")
-    vars(module)["GradScaler"] = GradScaler
-    return module
+    torch.UntypedStorage.__new__ = staticmethod(new)  # type: ignore[assignment]
 
 
-def _patch_torch(memory: Memory) -> None:
-    """Route round the parts of torch that want a C++ allocator, float64 or nested tensors."""
-    kind = memory.device.type
-    clone: Any = torch.UntypedStorage.clone
+def _serve_accelerator_calls(module: DeviceModule) -> None:
+    """Answer the calls of `torch.accelerator` that would go to a C++ allocator or guard."""
+    answers = {
+        "isAllocatorInitialized": module.is_initialized,
+        "emptyCache": module.empty_cache,
+        "emptyHostCache": module.empty_cache,
+        "getDeviceStats": module.memory_stats,
+        "getMemoryInfo": module.mem_get_info,
+        "resetAccumulatedStats": lambda index: None,
+        "resetPeakStats": module.reset_peak_memory_stats,
+        "setDeviceIndex": module.set_device,
+        "synchronizeDevice": module.synchronize,
+    }
+    for name, answer in answers.items():
+        setattr(torch._C, f"_accelerator_{name}", answer)
+
+
+def _print_from_host(memory: Memory) -> None:
+    """torch formats a tensor's values in float64."""
     format_values: Any = torch._tensor_str._tensor_str
-
-    def restore(storage: Any, location: str) -> Any:
-        return memory.storage(storage) if location.partition(":")[0] == kind else None
-
-    def clone_storage(storage: torch.UntypedStorage) -> Any:
-        if storage.device.type != kind:
-            return clone(storage)
-        return memory.storage(clone(memory.host_storage(storage)))
 
     def format_on_host(tensor: torch.Tensor, indent: int) -> Any:
         return format_values(tensor.cpu() if memory.holds(tensor) else tensor, indent)
 
-    torch.serialization.register_package(1, lambda storage: None, restore)  # For torch.load.
-    torch.UntypedStorage.clone = clone_storage  # type: ignore[method-assign, assignment]
     torch._tensor_str._tensor_str = format_on_host
-    torch.backends.mha.set_fastpath_enabled(False)
 
 
 def register(*, kind: str, collectives: str, visible_devices: str) -> None:
     """Register the device under these names. A process can do so once."""
     if (holder := torch._C._get_privateuse1_backend_name()) != "privateuseone":
         raise RuntimeError(f"torch has one slot for an outside device, and {holder!r} holds it")
+    settings = read_settings()
+    missing = overloads_of(settings.missing_ops)
     backend_registration.rename_privateuse1_backend(kind)
-    memory = Memory(torch.device(kind, 0))
+    memory = Memory(torch.device(kind, 0), settings)
     module = DeviceModule(memory, visible_devices)
-    backend_registration._setup_privateuseone_for_python_backend(kind, module)
+    backend_registration._setup_privateuseone_for_python_backend(kind, module, None, _Guard())
+    torch.autograd.Variable._execution_engine = _Engine()
     sys.modules[module.amp.__name__] = module.amp
-    module._libraries = [register_kernels(memory, module._generator), *register_autocast(memory)]
+    module._libraries = [
+        register_kernels(memory, module._generator, missing),
+        register_accelerator_ops(),
+        *register_autocast(memory),
+    ]
+    register_generators(kind)
     register_collectives(collectives, memory)
-    _patch_torch(memory)
+    _serve_storages(memory)
+    _serve_accelerator_calls(module)
+    _print_from_host(memory)
+    torch.backends.mha.set_fastpath_enabled(False)  # It makes nested tensors.
     # Autograd counts its device threads at the first backward pass, which may have been already.
     torch.autograd.set_multithreading_enabled(False)

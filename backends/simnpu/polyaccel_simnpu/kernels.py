@@ -5,16 +5,27 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial
+from numbers import Number
 from typing import Any
 
 import torch
 
-from polyaccel_simnpu.memory import CPU, CPU_KERNEL, Memory
+from polyaccel_simnpu.generators import is_on_device
+from polyaccel_simnpu.memory import CPU, CPU_KERNEL, SPARSE_KERNEL, Memory
+from polyaccel_simnpu.rounding import with_own_rounding
 
 aten = torch.ops.aten
 
 # torch builds these from other ops that have no CPU kernel to borrow, or that pin memory.
-_COMPOSED = ("copy_", "_to_copy", "convolution", "convolution_backward")
+_COMPOSED = ("aten::copy_", "aten::_to_copy", "aten::convolution", "aten::convolution_backward")
+# These only put a sparse tensor together, or take it apart, wherever its parts are.
+_SPARSE_STRUCTURE = """
+    _coalesced_ _dimI _dimV _indices _nnz _sparse_coo_tensor_with_dims
+    _sparse_coo_tensor_with_dims_and_tensors _values dense_dim indices is_coalesced sparse_dim
+    values
+"""
+# The host wants these arguments in int64. A device without it takes int32.
+_INDICES = ("index", "target")
 # The operands that a real device also takes from the host.
 _HOST_OPERANDS = {
     "aten::copy_": ("self", "src"),
@@ -70,7 +81,7 @@ class _Call:
 
     def follow_resizes(self) -> None:
         for operand, host in self.operands:
-            if operand is not host and _layout(operand) != _layout(host):
+            if operand is not host and (operand.is_sparse or _layout(operand) != _layout(host)):
                 self.memory.follow(operand, host)
 
 
@@ -86,76 +97,117 @@ def _layout(tensor: torch.Tensor) -> tuple[object, ...]:
     return tensor.data_ptr(), tensor.shape, tensor.stride()
 
 
-def _with_generator(op: Any, generator: torch.Generator, /, *args: Any, **kwargs: Any) -> Any:
-    """Run a random op on the device's generator."""
-    arguments = [argument.name for argument in op._schema.arguments]
-    if "generator" in arguments[len(args) :]:
-        return op(*args, **{**kwargs, "generator": kwargs.get("generator") or generator})
+def _with_generator(op: Any, default: torch.Generator, /, *args: Any, **kwargs: Any) -> Any:
+    """Run a random op on the generator that it was given, or else on the device's."""
+    for given in (*args, *kwargs.values()):
+        if isinstance(given, torch.Generator):
+            if not is_on_device(given):
+                raise RuntimeError(
+                    f"Expected a '{default.device.type}' device type for generator but found 'cpu'"
+                )
+            return op(*args, **kwargs)
+    if "generator" in [argument.name for argument in op._schema.arguments[len(args) :]]:
+        return op(*args, **{**kwargs, "generator": default})
     # Some ops, such as dropout, can only draw from the host's generator.
     saved = torch.get_rng_state()
-    torch.set_rng_state(generator.get_state())
+    torch.set_rng_state(default.get_state())
     try:
         return op(*args, **kwargs)
     finally:
-        generator.set_state(torch.get_rng_state())
+        default.set_state(torch.get_rng_state())
         torch.set_rng_state(saved)
 
 
-def _kernel(op: Any, memory: Memory, generator: torch.Generator) -> Callable[..., Any]:
+def _kernel(op: Any, compute: Callable[..., Any], memory: Memory) -> Callable[..., Any]:
+    """A kernel for the device, from `compute`, which does the op's work on host tensors."""
     schema = op._schema
-    if op.is_view or schema.name in ("aten::set_", "aten::is_set_to"):
-        # These never touch the values, and their results must share the device's storage.
-        return partial(op.redispatch, CPU_KERNEL)
     limits = {argument.name: _least_refused(schema, argument) for argument in schema.arguments}
-    is_random = torch.Tag.nondeterministic_seeded in op.tags
-    compute = partial(_with_generator, op, generator) if is_random else op
+    tensor_slots = [i for i, one in enumerate(schema.arguments) if str(one.type) == "Tensor"]
     is_transfer = schema.name == "aten::_to_copy"
 
     def run(*args: Any, **kwargs: Any) -> Any:
         call = _Call(op, memory)
-        result = compute(
-            *map(call.lower, args, limits.values()),
-            **{name: call.lower(value, limits[name]) for name, value in kwargs.items()},
-        )
+        host_args = [*map(call.lower, args, limits.values())]
+        host_kwargs = {name: call.lower(value, limits[name]) for name, value in kwargs.items()}
+        if "int64" in memory.settings.lacks:
+            named = zip(limits, host_args, strict=False)
+            host_args = [_as_index(value) if name in _INDICES else value for name, value in named]
+        if is_transfer and not memory.holds(args[0]):
+            memory.check_dtype(kwargs.get("dtype") or args[0].dtype, from_host=True)
+        # `x % 2` arrives as the op for two tensors, with a number for one of them.
+        has_number = any(isinstance(v, Number) for i, v in enumerate(args) if i in tensor_slots)
+        try:
+            result = (op.overloadpacket if has_number else compute)(*host_args, **host_kwargs)
+        except RuntimeError as error:
+            if "can't allocate memory" not in str(error):
+                raise
+            raise torch.OutOfMemoryError(f"{memory.device.type} out of memory. {error}") from None
         if schema.is_mutable:
             call.follow_resizes()
-        return result if is_transfer and kwargs.get("device") == CPU else call.lift(result)
+        leaves = is_transfer and kwargs.get("device", memory.device).type != memory.device.type
+        return result if leaves else call.lift(result)
 
     return run
 
 
-def _biased(gates: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    return gates if bias is None else gates + bias
+def _as_index(value: Any) -> Any:
+    return value.long() if getattr(value, "dtype", None) is torch.int32 else value
 
 
-def _lstm_cell(x: Any, h: Any, cell: Any, x_bias: Any = None, h_bias: Any = None) -> Any:
-    gates = _biased(x, x_bias) + _biased(h, h_bias)
-    admit, keep, candidate, emit = gates.chunk(4, 1)
-    cell = keep.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
-    return emit.sigmoid() * cell.tanh(), cell, gates
+def _no_kernel(op: Any, kind: str, /, *args: Any, **kwargs: Any) -> None:
+    raise NotImplementedError(
+        f"Could not run '{op.name()}' with arguments from the '{kind}' backend: it has no kernel."
+    )
 
 
-def _gru_cell(x: Any, h: Any, state: Any, x_bias: Any = None, h_bias: Any = None) -> Any:
-    x_reset, x_keep, x_new = _biased(x, x_bias).chunk(3, 1)
-    h_reset, h_keep, h_new = _biased(h, h_bias).chunk(3, 1)
-    new = (x_new + (x_reset + h_reset).sigmoid() * h_new).tanh()
-    return new + (x_keep + h_keep).sigmoid() * (state - new), new
+def _is_composite(name: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(name, "CompositeImplicitAutograd")
 
 
-def register_kernels(memory: Memory, generator: torch.Generator) -> torch.library.Library:
-    """Register every kernel. They last for as long as the returned library is kept."""
-    ops = torch.library.Library("aten", "IMPL")
-    names = set(torch._C._dispatch_get_registrations_for_dispatch_key("CPU"))
-    for name in names | {f"aten::{name}" for name in _COMPOSED}:
-        if name.startswith("aten::") and not torch._C._dispatch_has_kernel_for_dispatch_key(
-            name, "CompositeImplicitAutograd"
-        ):
-            op = overload_of(name)
-            ops.impl(op, _kernel(op, memory, generator), "PrivateUse1")
-    # torch expects fused recurrent cells of every accelerator, and has none for the CPU.
-    for key in ("AutogradPrivateUse1", "PrivateUse1"):
-        ops.impl("_thnn_fused_lstm_cell", _lstm_cell, key)
-        ops.impl("_thnn_fused_gru_cell", _gru_cell, key)
-    # There is no allocator of pinned memory, but DataLoader(pin_memory=True) should still run.
-    ops.impl("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")
+def _ops_with_kernels(key: str, *others: str) -> list[Any]:
+    names = {*torch._C._dispatch_get_registrations_for_dispatch_key(key), *others}
+    return [overload_of(n) for n in names if n.startswith("aten::") and not _is_composite(n)]
+
+
+def overloads_of(names: frozenset[str]) -> set[Any]:
+    """Every overload of the named ops, and of their in-place forms."""
+    ops = set()
+    for name in names:
+        found = {
+            full
+            for full in torch._C._dispatch_get_all_op_names()
+            if full.partition(".")[0] in (f"aten::{name}", f"aten::{name}_")
+            and not _is_composite(full)
+        }
+        if not found:
+            raise ValueError(
+                f"SIMNPU_MISSING_OPS names {name!r}, which is no op of torch.ops.aten with a "
+                "kernel of its own. Name one such as roll, cumsum or native_layer_norm."
+            )
+        ops.update(map(overload_of, found))
     return ops
+
+
+def register_kernels(
+    memory: Memory, generator: torch.Generator, missing: set[Any]
+) -> torch.library.Library:
+    """Register every kernel. They last for as long as the returned library is kept."""
+    library = torch.library.Library("aten", "IMPL")
+    for op in {*_ops_with_kernels("CPU", *_COMPOSED), *missing}:
+        if op in missing:
+            kernel: Callable[..., Any] = partial(_no_kernel, op, memory.device.type)
+        elif op.is_view or op._schema.name in ("aten::set_", "aten::is_set_to"):
+            # These never touch the values, and their results must share the device's storage.
+            kernel = partial(op.redispatch, CPU_KERNEL)
+        elif torch.Tag.nondeterministic_seeded in op.tags:
+            kernel = _kernel(op, partial(_with_generator, op, generator), memory)
+        else:
+            kernel = _kernel(op, with_own_rounding(op, memory.settings), memory)
+        library.impl(op, kernel, "PrivateUse1")
+    for op in _ops_with_kernels("SparseCPU", "aten::_to_copy"):
+        if op.overloadpacket.__name__ in _SPARSE_STRUCTURE.split():
+            kernel = partial(op.redispatch, SPARSE_KERNEL)
+        else:
+            kernel = _kernel(op, op, memory)
+        library.impl(op, kernel, "SparsePrivateUse1")
+    return library

@@ -9,10 +9,26 @@ from typing import Any
 
 import torch
 
+from polyaccel_simnpu.settings import Settings
+
 CPU = torch.device("cpu")
 CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+SPARSE_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.SparseCPU)
 _WIDE = (torch.float64, torch.complex128)
 _set_storage = torch.ops.aten.set_.source_Storage_storage_offset
+
+
+def _with_parts(sparse: torch.Tensor, convert: Any, device: torch.device) -> torch.Tensor:
+    """A sparse tensor like `sparse`, on `device`, from its converted indices and values."""
+    result: torch.Tensor = torch.ops.aten._sparse_coo_tensor_with_dims_and_tensors(
+        *(sparse.sparse_dim(), sparse.dense_dim(), sparse.shape),
+        *(convert(sparse._indices()), convert(sparse._values())),
+        dtype=sparse.dtype,
+        layout=torch.sparse_coo,
+        device=device,
+        is_coalesced=sparse.is_coalesced(),
+    )
+    return result
 
 
 class _Block:
@@ -30,8 +46,7 @@ class _Block:
             raise RuntimeError(f"A {self.memory.device.type} storage cannot grow.")
         if size < self.size:
             self.host[size:].fill_(255)
-        self.memory.allocated += size - self.size
-        self.memory.peak = max(self.memory.peak, self.memory.allocated)
+        self.memory.take(size - self.size)
         self.size = size
 
     def get_size(self) -> int:
@@ -44,11 +59,33 @@ class _Block:
 class Memory:
     """Turns host tensors into device tensors and back, without copying."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, settings: Settings) -> None:
         self.device = device
+        self.settings = settings
         self.allocated = 0
         self.peak = 0
         self._thread = threading.local()
+
+    def take(self, size: int) -> None:
+        """Count `size` more bytes as in use, if there is room for them."""
+        capacity = self.settings.capacity
+        if size > 0 and self.allocated + size > capacity:
+            raise torch.OutOfMemoryError(
+                f"{self.device.type} out of memory. Tried to allocate {size / 2**20:.2f} MiB, with "
+                f"{self.allocated / 2**20:.2f} MiB of {capacity / 2**20:.2f} MiB in use."
+            )
+        self.allocated += size
+        self.peak = max(self.peak, self.allocated)
+
+    def check_dtype(self, dtype: torch.dtype, *, from_host: bool = False) -> None:
+        """Without int64 none can come from the host, but torch's own indices are still int64."""
+        lacks = self.settings.lacks
+        if dtype in _WIDE:
+            is_refused = "float64" in lacks and not getattr(self._thread, "wide", False)
+        else:
+            is_refused = from_host and dtype is torch.int64 and "int64" in lacks
+        if is_refused:
+            raise TypeError(f"{self.device.type} has no {dtype}. Cast to 32 bits first.")
 
     def holds(self, tensor: torch.Tensor) -> bool:
         return tensor.device.type == self.device.type
@@ -78,6 +115,8 @@ class Memory:
 
     def alias(self, tensor: torch.Tensor) -> torch.Tensor:
         """A CPU tensor over a device tensor's memory."""
+        if tensor.is_sparse:
+            return _with_parts(tensor, self.alias, CPU)
         host = torch.empty(0, dtype=tensor.dtype, device=CPU).set_(
             self.host_storage(tensor.untyped_storage()),
             tensor.storage_offset(),
@@ -90,8 +129,11 @@ class Memory:
 
     def adopt(self, host: torch.Tensor) -> torch.Tensor:
         """A device tensor that takes over a CPU tensor's memory."""
-        if host.dtype in _WIDE and not getattr(self._thread, "wide", False):
-            raise TypeError(f"{self.device.type} has no {host.dtype}. Cast to 32 bits first.")
+        self.check_dtype(host.dtype)
+        if host.is_sparse:
+            return _with_parts(host, self.adopt, self.device)
+        if host._is_zerotensor():  # It has no memory. Some backward formulas make one.
+            host = host.clone()
         if host.layout != torch.strided:
             raise NotImplementedError(f"{self.device.type} has no {host.layout} tensors.")
         tensor: torch.Tensor = torch._C._acc.create_empty_tensor((0,), host.dtype)
@@ -100,6 +142,10 @@ class Memory:
 
     def follow(self, tensor: torch.Tensor, host: torch.Tensor) -> None:
         """Give a device tensor the memory and shape of `host`."""
+        if tensor.is_sparse:
+            copy = torch.ops.aten.copy_sparse_to_sparse_.default
+            copy.redispatch(SPARSE_KERNEL, tensor, self.adopt(host.clone()))
+            return
         storage = tensor.untyped_storage()
         if storage.data_ptr() != host.untyped_storage().data_ptr() or not storage.nbytes():
             storage = self.storage(host.untyped_storage())

@@ -17,9 +17,11 @@ _COLLECTIVES = {
         name: name
         for name in (
             *("_allgather_base", "_reduce_scatter_base", "allgather", "allreduce"),
-            *("alltoall_base", "broadcast", "gather", "recv", "reduce", "scatter", "send"),
+            *("allreduce_coalesced", "alltoall_base", "broadcast", "gather", "recv", "reduce"),
+            *("reduce_scatter", "scatter", "send"),
         )
     },
+    "all_to_all_single": "alltoall_base",
     "all_gather_single": "_allgather_base",
     "reduce_scatter_single": "_reduce_scatter_base",
 }
@@ -73,13 +75,27 @@ def register_collectives(name: str, memory: Memory) -> None:
             self.gloo.barrier().wait()
             return _finished([])
 
+        def alltoall(self, outputs: Any, inputs: Any, *options: Any) -> Any:
+            """gloo exchanges one buffer, so the tensors are joined."""
+            targets, sources = on_host(outputs), on_host(inputs)
+            sizes = [[tensor.numel() for tensor in side] for side in (targets, sources)]
+            sent = torch.cat([tensor.view(-1) for tensor in sources])
+            received = sent.new_empty(sum(sizes[0]))
+            self.gloo.alltoall_base(received, sent, *sizes, *options).wait()
+            for target, part in zip(targets, received.split(sizes[0]), strict=True):
+                target.view(-1).copy_(part)
+            return _finished(outputs)
+
         @property
         def _device_types(self) -> list[torch.device]:
             return [torch.device(memory.device.type)]
 
     def collective(in_gloo: str) -> Callable[..., Any]:
         def run(self: Group, *args: Any, **kwargs: Any) -> Any:
-            getattr(self.gloo, in_gloo)(*on_host(args), **kwargs).wait()
+            operands = on_host(args)
+            if in_gloo in _COALESCED.values():  # Unlike NCCL, gloo minds these buffers' shapes.
+                operands[:2] = [tensor.view(-1) for tensor in operands[:2]]
+            getattr(self.gloo, in_gloo)(*operands, **kwargs).wait()
             return _finished(args[0])
 
         return run
