@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pkgutil
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -90,6 +91,18 @@ class TorchDevice(DeviceSpec):
     def needs_scaler(self) -> bool:
         """Whether this chip needs the vendor's `scaler`."""
         return self.scaler is not None
+
+    def grad_scaler(self, **options: Any) -> Any:
+        """torch's `GradScaler`, or the vendor's own, made with `options`. On the CPU it is off."""
+        if self.is_host or not self.supports("autocast", 0):
+            return torch.amp.GradScaler("cpu", **options | {"enabled": False})
+        if self.scaler is not None:
+            return pkgutil.resolve_name(self.scaler)(**options)
+        # torch's own computes in float64, so a device without that brings a subclass.
+        own = getattr(getattr(getattr(torch, self.kind, None), "amp", None), "GradScaler", None)
+        if own is not None and "float64" in self.lacks:
+            return own(**options)
+        return torch.amp.GradScaler(self.kind, **options)
 
     def seed(self, seed: int) -> None:
         self._call("manual_seed_all" if self._has("manual_seed_all") else "manual_seed", seed)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from polyaccel.devices.request import AUTO, DEVICE_VARIABLE, DeviceRequest
+from polyaccel.devices.request import AUTO, DEVICE_VARIABLE, NUMBER, DeviceRequest
 from polyaccel.errors import DeviceUnavailableError, InvalidValueError
 from polyaccel.job import sharing
 from polyaccel.job.children import is_separate_script, own_launch
@@ -28,6 +28,8 @@ def choose_index(
     count, launch = row.count(), own_launch()
     if request.index is None:
         return 0 if row.is_host else _assign(framework, row, request, launch, may_wait)
+    if request.source == NUMBER and (row.is_host or row.shareable):  # Ranks share these.
+        return request.index % count
     shared = launch.local_rank > 0 or (launch.local_size or 1) > 1
     if request.source == DEVICE_VARIABLE and shared and not row.is_host:
         raise InvalidValueError(

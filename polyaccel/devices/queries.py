@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from polyaccel.devices.selection import get_backend
+from polyaccel.devices.selection import backend_of, get_backend
 from polyaccel.plugin import CAPABILITIES, MemoryStats
 
 
@@ -30,9 +30,9 @@ class Timing:
     seconds: float = float("nan")
 
 
-def synchronize() -> None:
-    """Wait for all the work queued on the selected device."""
-    backend = get_backend()
+def synchronize(device: object = None) -> None:
+    """Wait for all the work queued on the selected device, or on one named as for `get_device`."""
+    backend = backend_of(device)
     backend.row.synchronize(backend.index)
 
 
@@ -42,21 +42,21 @@ def empty_cache() -> None:
     backend.row.empty_cache(backend.index)
 
 
-def memory_stats() -> MemoryStats:
-    """The selected device's memory, in bytes. What it does not report is None."""
-    backend = get_backend()
+def memory_stats(device: object = None) -> MemoryStats:
+    """A device's memory in bytes, by default the selected one's. What it does not say is None."""
+    backend = backend_of(device)
     return backend.row.memory_stats(backend.index)
 
 
-def device_info() -> DeviceInfo:
-    """The selected device's name, size and capabilities."""
-    backend = get_backend()
+def device_info(device: object = None) -> DeviceInfo:
+    """A device's name, size and capabilities; by default the selected one's."""
+    backend = backend_of(device)
     return DeviceInfo(
         backend.framework,
         backend.kind,
         backend.index,
         backend.row.device_name(backend.index),
-        memory_stats().total,
+        backend.row.memory_stats(backend.index).total,
         tuple(sorted(filter(backend.supports, CAPABILITIES))),
     )
 

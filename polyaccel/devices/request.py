@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from numbers import Integral
 from typing import NamedTuple
 
 from polyaccel.base.arguments import read_variable
@@ -12,6 +13,7 @@ from polyaccel.registry import table
 
 AUTO = "auto"
 ARGUMENT = "the argument"
+NUMBER = "a device number"
 DEVICE_VARIABLE = "POLYACCEL_DEVICE"
 
 _log = logging.getLogger("polyaccel")
@@ -76,12 +78,25 @@ def parse_device(framework: Framework, device: object, source: str = ARGUMENT) -
     return DeviceRequest(kind, int(index) if colon else None, source)
 
 
+def by_number(kind: str, device: object) -> DeviceRequest | None:
+    """If `device` is a bare number, the request for that device of the kind."""
+    if not isinstance(device, Integral) or isinstance(device, bool):
+        return None
+    if int(device) < 0:
+        raise InvalidValueError(f"Devices are numbered from 0, so there is no device {device}.")
+    return DeviceRequest(kind, int(device), NUMBER)
+
+
 def _is_index(text: str) -> bool:
     return text.isascii() and text.isdigit() and len(text) < 10
 
 
 def choose_device(framework: Framework, device: object) -> DeviceRequest:
     """The operator's variable, then the script's argument, then vega's variables, then the best."""
+    if numbered := by_number(AUTO, device):
+        usual = choose_device(framework, None)
+        is_forced = usual.source == DEVICE_VARIABLE and usual.index is not None
+        return usual if is_forced else numbered._replace(kind=usual.kind)
     asked = None if device is None else parse_device(framework, device)
     if asked and asked.kind == AUTO:
         asked = None

@@ -17,6 +17,7 @@ from polyaccel.devices.request import (
     AUTO,
     DEVICE_VARIABLE,
     DeviceRequest,
+    by_number,
     choose_device,
     choose_framework,
     parse_device,
@@ -83,6 +84,7 @@ def set_backend(framework: str | None = None, device: object = None) -> Backend:
         framework: Its name. Without one: `POLYACCEL_BACKEND`, `BACKEND_TYPE`, a framework that
             is imported, one that is installed.
         device: "cuda", "cuda:1", "auto" or a native device. `POLYACCEL_DEVICE` overrides it.
+            A bare number is that device of whichever kind is selected.
             Without either: `DEVICE_CATEGORY`, then the best available.
 
     Raises:
@@ -109,7 +111,9 @@ def _select(framework: str | None, device: object) -> Backend:
     global _current
     with _lock:
         impl, _ = choose_framework(framework, device)
-        request = choose_device(impl, device)
+        is_same = _current is not None and _current.impl is impl
+        numbered = by_number(_current.kind, device) if _current and is_same else None
+        request = numbered or choose_device(impl, device)
         backend = _open(impl, request)
         backend.row.bind(backend.index)
         mark_as_rank()
@@ -162,8 +166,9 @@ def use_backend(framework: str | None = None, device: object = None) -> Iterator
 
 def locate(framework: Framework, device: object) -> Backend:
     """A device that the script named, ready for use. With no index, the selected one if it fits."""
-    request = parse_device(framework, device)
     selected = _current
+    kind = selected.kind if selected and selected.impl is framework else AUTO
+    request = by_number(kind, device) or parse_device(framework, device)
     if (
         selected
         and selected.impl is framework
@@ -295,9 +300,20 @@ def _unavailable(
     )
 
 
-def get_device() -> Any:
-    """The selected device, as the framework's own object: pass it wherever one is taken."""
-    return get_backend().device
+def backend_of(device: object) -> Backend:
+    """The selection; or, if `device` is not None, the selected framework on that device."""
+    backend = get_backend()
+    return backend if device is None else locate(backend.impl, device)
+
+
+def get_device(device: object = None) -> Any:
+    """The selected device, as the framework's own object: pass it wherever one is taken.
+
+    Args:
+        device: Another device: a name, a native device, or a bare number, which counts the
+            devices of the selected kind. Every number means the CPU if that is selected.
+    """
+    return backend_of(device).device
 
 
 def device_count() -> int:

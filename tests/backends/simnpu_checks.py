@@ -238,7 +238,17 @@ def test_to_device_moves_what_module_to_moves(make):
         assert ours.device == theirs.device
 
 
-def test_a_parameter_that_a_view_uses_is_replaced_aloud(caplog):
+def test_module_to_keeps_parameters_and_their_ties():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    model[1].weight = weight = model[0].weight
+    model.to(DEVICE)(torch.ones(2, device=DEVICE)).sum().backward()
+    assert model[0].weight is model[1].weight is weight
+    assert str(weight.grad.device) == DEVICE
+    assert model.cpu()[1].weight is weight
+
+
+def test_a_parameter_that_a_view_uses_is_replaced_aloud(caplog, monkeypatch):
+    monkeypatch.setattr(torch, "_has_compatible_shallow_copy_type", lambda *tensors: False)
     model = nn.Linear(2, 2)
     optimizer, views = torch.optim.SGD(model.parameters()), [model.weight.T, model.weight[0]]
     pa.to_device(model, DEVICE)

@@ -94,6 +94,10 @@ def _input_gradient(
     return (centred * _per_channel(invstd if weight is None else invstd * weight, x)).to(x.dtype)
 
 
+def _can_take_data(tensor: Tensor, other: Tensor) -> bool:
+    return tensor.layout is other.layout and not (tensor.is_meta or other.is_meta)
+
+
 def _pinned_copy(tensor: Tensor, device: object = None) -> Tensor:
     copy = tensor.clone()
     vars(copy.untyped_storage())["_is_pinned"] = True
@@ -110,6 +114,8 @@ def register_accelerator_ops() -> torch.library.Library:
     for key in ("AutogradPrivateUse1", "PrivateUse1"):
         ops.impl("_thnn_fused_lstm_cell", _lstm_cell, key)
         ops.impl("_thnn_fused_gru_cell", _gru_cell, key)
+        # So Module.to keeps each parameter, and with it tied weights and optimizers, as on CUDA.
+        ops.impl("_has_compatible_shallow_copy_type", _can_take_data, key)
     # SyncBatchNorm's.
     ops.impl("batch_norm_stats", _batch_statistics, "PrivateUse1")
     ops.impl("batch_norm_gather_stats_with_counts", _merge_statistics, "PrivateUse1")
