@@ -1,0 +1,111 @@
+"""Process groups and DDP: "nccl" means the row's engine."""
+
+from __future__ import annotations
+
+import sys
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from polyaccel_torch.redirect import private
+from polyaccel_torch.redirect.identity import TwoNames
+from polyaccel_torch.redirect.patching import Function, assign, convert_arguments, wrap
+from polyaccel_torch.redirect.target import TARGET, is_cuda_name, kind_for, note, place
+
+
+def install() -> None:
+    if not dist.is_available():
+        return
+    c10d = dist.distributed_c10d
+    for name in ("init_process_group", "new_group"):
+        convert_arguments(c10d, name, backend=_engine_for, device_id=_bound_device)
+    convert_arguments(c10d, "barrier", device_ids=_real_ids)
+    convert_arguments(c10d, "broadcast_object_list", device=place)
+    _patch_default_engine()
+    for name in ("init_process_group", "new_group", "barrier", "broadcast_object_list"):
+        assign(dist, name, getattr(c10d, name))
+    _patch_questions()
+    _patch_ddp()
+    TARGET.redirection.when_imported("torch.distributed.device_mesh", _patch_meshes)
+
+
+def _engine() -> str:
+    row = TARGET.row
+    if row.collectives is None or not TARGET.supports("collectives"):
+        raise TARGET.redirection.refusal("A process group", "Run the program as one process.")
+    return row.collectives
+
+
+def _engine_for(backend: Any) -> Any:
+    if not isinstance(backend, str):
+        return backend
+    backend = str(backend).lower()
+    if "nccl" not in (part.rpartition(":")[2] for part in backend.replace(" ", "").split(",")):
+        return backend
+    note("redirected", f"nccl to {_engine()}")
+    if "cpu:" in backend and not TARGET.row.is_host:
+        return _with_host_engine()
+    return _engine()
+
+
+def _with_host_engine() -> str:
+    return f"cpu:gloo,{TARGET.row.kind}:{_engine()}"
+
+
+def _patch_default_engine() -> None:
+    @wrap(dist.distributed_c10d, "init_process_group")
+    def init(original: Function, backend: Any = None, *args: Any, **kwargs: Any) -> Any:
+        # With no backend torch serves CUDA too, and gloo carries CUDA's tensors but no others'.
+        is_asked = TARGET.redirection.is_program(sys._getframe(2))
+        if is_asked and backend in (None, "gloo") and TARGET.count():
+            backend = "gloo" if _engine() == "gloo" else _with_host_engine()
+        return original(backend, *args, **kwargs)
+
+
+def _bound_device(device: Any) -> Any:
+    if not is_cuda_name(device):
+        return device
+    TARGET.set_current(TARGET.index_of(device))
+    return None
+
+
+def _real_ids(devices: Any) -> Any:
+    if not devices:
+        return devices
+    return None if TARGET.row.is_host else [TARGET.device(each).index for each in devices]
+
+
+def _patch_questions() -> None:
+    is_program = TARGET.redirection.is_program
+
+    @wrap(dist, "is_nccl_available")
+    def is_nccl_available(original: Function) -> Any:
+        return is_program(sys._getframe(2)) or original()
+
+    @wrap(dist, "get_backend")
+    def get_backend(original: Function, group: Any = None) -> Any:
+        name = original(group)
+        is_stand_in = is_program(sys._getframe(2)) and name == TARGET.row.collectives
+        return TwoNames(name, "nccl") if is_stand_in else name
+
+
+def _patch_ddp() -> None:
+    def real_output(device: Any) -> Any:
+        return None if device is None or TARGET.row.is_host else TARGET.device(device).index
+
+    ddp = torch.nn.parallel.DistributedDataParallel
+    convert_arguments(ddp, "__init__", device_ids=_real_ids, output_device=real_output)
+
+    @wrap(*private.SYNC_NORM_CHECK)
+    def check_sync_norms(original: Function, model: Any, module: Any) -> None:
+        if not TARGET.row.is_host:
+            original(model, module)
+
+
+def _patch_meshes(module: ModuleType) -> None:
+    convert_arguments(module, "init_device_mesh", device_type=kind_for)
+    convert_arguments(module.DeviceMesh, "__init__", device_type=kind_for)
+    if hasattr(dist, "init_device_mesh"):
+        assign(dist, "init_device_mesh", module.init_device_mesh)

@@ -1,0 +1,127 @@
+"""Makes `x.is_cuda`, `x.device.type == "cuda"` and their like agree with `is_available()`.
+
+A tensor's device stays the real one, and prints as such. To the program its name also equals
+CUDA's. Libraries get plain strings.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+
+from polyaccel_torch.redirect import private
+from polyaccel_torch.redirect.patching import replace
+from polyaccel_torch.redirect.target import TARGET, true_type
+
+
+class TwoNames(str):
+    """A true name that also passes every test for its CUDA counterpart."""
+
+    cuda_name: str
+
+    def __new__(cls, name: str, cuda_name: str | None = None) -> TwoNames:
+        self = super().__new__(cls, name)
+        self.cuda_name = cuda_name or name
+        return self
+
+    def __eq__(self, other: object) -> bool:
+        return str.__eq__(self, other) is True or self.cuda_name == other
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:  # The program's sets and dicts were written with CUDA's name.
+        return hash(self.cuda_name)
+
+    def __contains__(self, part: Any) -> bool:
+        return str.__contains__(self, part) or part in self.cuda_name
+
+    def startswith(self, *args: Any) -> bool:
+        return str.startswith(self, *args) or self.cuda_name.startswith(*args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+
+def install() -> None:
+    _patch_tensors()
+    with private.unlocked(torch.device):
+        _patch_device_names()
+        _patch_device_equality()
+        _patch_bare_indices()
+
+
+def _patch_tensors() -> None:
+    is_program, caller = TARGET.redirection.is_program, sys._getframe
+    true_is_cuda, true_get_device = torch.Tensor.is_cuda.__get__, torch.Tensor.get_device  # type: ignore[attr-defined]
+
+    def is_cuda(self: torch.Tensor) -> Any:
+        if is_program(caller(1)):
+            return TARGET.holds(self)
+        return true_is_cuda(self)
+
+    def get_device(self: torch.Tensor) -> int:
+        if is_program(caller(1)) and TARGET.holds(self):
+            return TARGET.index_of(self.device)
+        return true_get_device(self)
+
+    patched = property(is_cuda)
+    torch.Tensor.is_cuda = patched  # type: ignore[assignment]
+    private.LAZY_PARAMETER_METHODS.append(patched.__get__)
+    replace(torch.Tensor, "get_device", get_device)
+
+
+def _patch_device_names() -> None:
+    is_program, caller = TARGET.redirection.is_program, sys._getframe
+    cls: Any = torch.device
+    true_str = cls.__str__
+
+    def get_type(self: torch.device) -> str:
+        kind = true_type(self)
+        return TwoNames(kind, "cuda") if kind == TARGET.kind and is_program(caller(1)) else kind
+
+    def get_str(self: torch.device) -> str:
+        name: str = true_str(self)
+        if is_program(caller(1)) and true_type(self) == TARGET.kind:
+            return TwoNames(name, f"cuda:{TARGET.index_of(self)}")
+        return name
+
+    cls.type, cls.__str__ = property(get_type), get_str
+
+
+def _patch_device_equality() -> None:
+    cls: Any = torch.device
+    true_equal = cls.__eq__
+
+    def equal(self: torch.device, other: Any) -> Any:
+        answer = true_equal(self, other)
+        if answer is not False:
+            return answer
+        if true_type(self) == "cuda":
+            self, other = other, self
+        if true_type(other) != "cuda" or true_type(self) != TARGET.kind:
+            return False
+        # As on CUDA, a device without an index equals none that has one.
+        return other.index is not None and true_equal(self, TARGET.device(other))
+
+    def differ(self: torch.device, other: Any) -> Any:
+        answer = equal(self, other)
+        return answer if answer is NotImplemented else not answer
+
+    cls.__eq__, cls.__ne__ = equal, differ
+
+
+def _patch_bare_indices() -> None:
+    cls: Any = torch.device
+    construct = private.constructor_of(cls)
+
+    def new(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and type(args[0]) is int:
+            if not TARGET.redirection.is_program(sys._getframe(1)):
+                return TARGET.device(args[0])
+            args = ("cuda", args[0])
+        return construct(cls, args, kwargs)
+
+    cls.__new__ = staticmethod(new)

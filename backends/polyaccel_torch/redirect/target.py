@@ -1,0 +1,173 @@
+"""The device that "cuda" stands for, and the translation of every way to name it."""
+
+from __future__ import annotations
+
+import re
+import threading
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from numbers import Integral
+from types import FrameType, ModuleType
+from typing import Any, Protocol, cast
+
+import torch
+
+from polyaccel.plugin import DeviceSpec
+from polyaccel_torch.redirect import private
+from polyaccel_torch.row import TorchDevice
+
+NAME_TYPES = (str, torch.device, int)
+_CUDA_NAME = re.compile(r"cuda(?::(\d+))?")
+true_type: Callable[[torch.device], str] = vars(torch.device)["type"].__get__
+"""A device's type, whoever asks."""
+
+
+class Redirection(Protocol):
+    """What the core hands this part. `polyaccel.redirect.redirection` describes each member."""
+
+    @property
+    def row(self) -> DeviceSpec: ...
+    def count(self) -> int: ...
+    def default_index(self) -> int: ...
+    def row_index(self, index: int) -> int: ...
+    def device(self, index: int) -> Any: ...
+    def is_program(self, frame: FrameType) -> bool: ...
+    def add_to_program(self, names: Iterable[str]) -> None: ...
+    def line(self) -> str | None: ...
+    def note(self, heading: str, text: str) -> None: ...
+    def note_use(self) -> None: ...
+    def refusal(self, what: str, way_out: str) -> Exception: ...
+    def refuse_imports(self, names: Iterable[str], way_out: str) -> None: ...
+    def when_imported(self, name: str, action: Callable[[ModuleType], None]) -> None: ...
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.index: int | None = None
+        self.places: dict[object, Any] = {}
+
+
+class Target:
+    """The row, and the program's current GPU.
+
+    Attributes:
+        kind: The device type that passes for CUDA. On the host it is None until the program has
+            placed something, so that a program which chose the CPU stays on its CPU path.
+        narrower: For each dtype that the row lacks, the one that it is narrowed to.
+        default_is_cuda: The program has made a CUDA type the default tensor type.
+    """
+
+    redirection: Redirection
+
+    def __init__(self) -> None:
+        self.kind: str | None = None
+        self.narrower: dict[torch.dtype, torch.dtype] = {}
+        self.default_is_cuda = False
+        self.thread = _ThreadState()
+        self._last_set: int | None = None
+
+    @cached_property
+    def row(self) -> TorchDevice:
+        row = cast("TorchDevice", self.redirection.row)
+        if not row.is_host and self.redirection.count():
+            self.kind = row.kind
+            index = self.redirection.row_index(0)
+            if not row.supports("float64", index):
+                self.narrower[torch.float64] = torch.float32
+                self.narrower[torch.complex128] = torch.complex64
+            if not row.supports("int64", index):
+                self.narrower[torch.int64] = torch.int32
+        return row
+
+    def count(self) -> int:
+        return self.redirection.count() if self.row else 0
+
+    def supports(self, capability: str) -> bool:
+        return self.row.supports(capability, self.row_index())
+
+    def current(self) -> int:
+        """This thread's current GPU. One that has set none follows the last that was set."""
+        for index in (self.thread.index, self._last_set):
+            if index is not None:
+                return index
+        return self.redirection.default_index()
+
+    def set_current(self, index: int) -> None:
+        self.row.bind(self.row_index(index))
+        self.thread.index = self._last_set = index
+        self.thread.places.clear()
+
+    def index_of(self, device: Any = None) -> int:
+        """The program's number for a device, in any form that `torch.cuda` takes."""
+        if device is not None and not hasattr(device, "__index__"):
+            device = torch.device(device)
+            is_real = true_type(device) != "cuda"
+            device = None if is_real and device == self.device() else device.index
+        return self.current() if device is None or device < 0 else int(device)
+
+    def row_index(self, device: Any = None) -> int:
+        return self.redirection.row_index(self.index_of(device))
+
+    def device(self, device: Any = None) -> torch.device:
+        """The real device for one of the program's GPUs."""
+        assert self.row
+        native: torch.device = self.redirection.device(self.index_of(device))
+        return native
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        return true_type(tensor.device) == self.kind
+
+
+TARGET = Target()
+_thread = TARGET.thread
+
+
+def is_cuda_name(name: object) -> bool:
+    """Whether `name` is "cuda", "cuda:1", such a device, or a bare index."""
+    if isinstance(name, torch.device):
+        return true_type(name) == "cuda"
+    if isinstance(name, str):
+        return _CUDA_NAME.fullmatch(name) is not None
+    return isinstance(name, Integral) and not isinstance(name, bool)
+
+
+def place(name: Any) -> Any:
+    """The real device, if `name` is a CUDA name. Anything else is kept."""
+    try:
+        return _thread.places[name]
+    except KeyError:
+        return _find_place(name)
+
+
+def _find_place(name: Any) -> Any:
+    if is_cuda_name(name):
+        placed = TARGET.device(name)
+        TARGET.kind = true_type(placed)
+        TARGET.redirection.note_use()
+    elif isinstance(name, str | torch.device):
+        placed = name
+        kind = true_type(name) if isinstance(name, torch.device) else name.partition(":")[0]
+        if kind not in ("cpu", "meta") and kind == TARGET.row.kind:
+            TARGET.redirection.note_use()
+    else:
+        return name
+    # On the host, the name "cpu" that the program read from a tensor also equals "cuda".
+    if type(name) in NAME_TYPES:
+        _thread.places[name] = placed
+    return placed
+
+
+def kind_for(device_type: Any) -> Any:
+    """The row's kind for "cuda", where torch takes a device type."""
+    return (
+        TARGET.row.kind if isinstance(device_type, str) and device_type == "cuda" else device_type
+    )
+
+
+def note(heading: str, text: str) -> None:
+    """Add to the closing summary."""
+    TARGET.redirection.note(heading, text)
+
+
+for _function in (place, kind_for, note):
+    private.constant_when_compiled(_function)

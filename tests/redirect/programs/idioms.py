@@ -1,0 +1,439 @@
+"""What CUDA programs do with tensors and models. Each answer is checked against the CPU's."""
+
+import copy
+import io
+import pickle
+import threading
+import warnings
+
+import cases
+import numpy as np
+import pytest
+import torch
+from cases import KIND, is_on_device
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+HAS_FLOAT64 = KIND == "cpu"
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 2))
+
+
+X = torch.linspace(-1, 1, 32).reshape(8, 4).sin()
+
+
+def case_a_program_that_chose_the_cpu_stays_on_its_cpu_path():
+    assert torch.cuda.is_available()
+    assert torch.device("cpu").type != "cuda" and not X.is_cuda
+
+
+def case_moves():
+    moved = [
+        X.cuda(),
+        X.cuda(0),
+        X.cuda(None, non_blocking=True),
+        X.cuda(device=torch.device("cuda")),
+        X.cuda(np.int64(0)),
+        X.to("cuda"),
+        X.to("cuda:0", non_blocking=True),
+        X.to(0),
+        X.to(device=0),
+        X.to(torch.device(0)),
+        X.to(torch.device("cuda", 0), torch.float32),
+        X.to(torch.cuda.current_device()),
+        X.cuda(X.cuda().get_device()),
+        X.to(X.cuda().device.type),
+        X.to(str(X.cuda().device)),
+        X.type_as(X.cuda()),
+        torch.autograd.Variable(X).cuda(),
+    ]
+    assert is_on_device(*moved)
+    assert all(torch.equal(each.cpu(), X) for each in moved)
+    assert X[None, None].cuda(memory_format=torch.channels_last).shape == (1, 1, 8, 4)
+
+
+def case_modules():
+    models = [network().cuda(), network().to("cuda"), network().to(0), network().cuda(0)]
+    models += [network().to(device="cuda:0", dtype=torch.float32), copy.deepcopy(models[0])]
+    for model in models:
+        assert is_on_device(*model.parameters(), *model.buffers())
+        assert_close(model(X.cuda()).cpu(), network()(X))
+    assert is_on_device(*nn.Linear(2, 2, device="cuda").parameters())
+    assert is_on_device(*nn.Linear(2, 2, device="meta").to_empty(device="cuda").parameters())
+    lazy = nn.LazyLinear(3).cuda()
+    assert is_on_device(lazy(X.cuda()), lazy.weight)
+
+
+def case_factories():
+    made = [
+        torch.zeros(2, device="cuda"),
+        torch.arange(3, device=0),
+        torch.tensor([1.0], device=torch.device("cuda"), requires_grad=True),
+        torch.as_tensor(X, device="cuda"),
+        torch.asarray([1], device="cuda"),
+        torch.randint(3, (2,), device="cuda"),
+        torch.normal(0.0, 1.0, (2,), device="cuda"),
+        torch.ones_like(X, device="cuda"),
+        torch.fft.fftfreq(4, device="cuda"),
+        X.new_zeros(2, device="cuda"),
+        X.new_tensor([1], device="cuda"),
+        X.cuda().new(2, 3).zero_(),
+        X.cuda().new([1, 2]),
+    ]
+    assert is_on_device(*made)
+    assert made[2].is_leaf and made[2].requires_grad
+
+
+def case_default_device():
+    with torch.device("cuda"):
+        assert is_on_device(torch.ones(1), torch.tensor([1]), nn.Linear(1, 1).weight)
+    torch.set_default_device("cuda")
+    try:
+        assert is_on_device(torch.randn(1)) and torch.get_default_device().type == "cuda"
+    finally:
+        torch.set_default_device(None)
+    assert torch.ones(1).is_cpu
+
+
+def case_tests_of_place_agree_with_is_available():
+    x = X.cuda()
+    assert x.is_cuda and nn.Parameter(x).is_cuda and x.get_device() == 0
+    assert x.device.type == "cuda" and x.device.type == KIND
+    assert (x.device.type != "cuda") is False
+    assert x.device.type in ("cuda", "mps") and x.device.type in {"cuda", "mps"}
+    assert x.device == torch.device("cuda:0") and torch.device("cuda:0") == x.device
+    assert (x.device != torch.device("cuda", 0)) is False
+    assert "cuda" in str(x.device) and str(x.device).startswith("cuda")
+    assert x.type() == "torch.cuda.FloatTensor" and isinstance(x, torch.cuda.FloatTensor)
+    assert not isinstance(x, torch.cuda.LongTensor)
+    assert not torch.empty(1, device="meta").is_cuda
+    if KIND != "cpu":
+        assert not X.is_cuda and X.device.type != "cuda" and X.device != torch.device("cuda:0")
+
+
+def case_libraries_hear_the_truth():
+    library = {"__name__": "installed", "__file__": "/lib/site-packages/installed.py"}
+    heard = eval(
+        "torch.cuda.is_available(), torch.cuda.device_count(), x.is_cuda, x.device.type == 'cuda'",
+        {**library, "torch": torch, "x": X.cuda()},
+    )
+    assert heard == (False, 0, False, False)
+
+
+def case_legacy_types():
+    made = [
+        torch.cuda.FloatTensor(2, 3),
+        torch.cuda.FloatTensor(np.ones((2, 3))),
+        torch.cuda.FloatTensor(X.size()),
+        torch.cuda.LongTensor([1, 2]),
+        X.type(torch.cuda.HalfTensor),
+        X.type("torch.cuda.LongTensor"),
+        X.type(X.cuda().half().type()),
+        network().type(torch.cuda.FloatTensor)[0].weight,
+    ]
+    assert is_on_device(*made)
+    names = "float32 float32 float32 int64 float16 int64 float16 float32"
+    assert [each.dtype for each in made] == [getattr(torch, name) for name in names.split()]
+    assert made[0].shape == (2, 3) and made[1].sum() == 6
+    assert X.cuda().type(torch.FloatTensor).is_cpu
+
+
+def case_default_tensor_type():
+    torch.set_default_tensor_type("torch.cuda.FloatTensor")
+    try:
+        made = [torch.Tensor([1, 2]), torch.Tensor(np.ones(2)), torch.Tensor(2), torch.ones(2)]
+        thread = threading.Thread(target=lambda: made.append(torch.linspace(0, 1, 3)))
+        thread.start()
+        thread.join()
+        model = nn.Linear(2, 1)
+        model(made[0]).sum().backward()
+        torch.optim.Adam(model.parameters()).step()
+        assert len(made) == 5 and is_on_device(*made, model.weight)
+        assert torch.from_numpy(np.ones(1)).is_cpu and torch.FloatTensor([1]).is_cpu
+    finally:
+        torch.set_default_tensor_type(torch.FloatTensor)
+    assert torch.Tensor([1]).is_cpu and torch.ones(1).is_cpu
+
+
+def case_float64():
+    made = [
+        torch.tensor([3, 2.5], dtype=torch.float64, device="cuda"),
+        torch.from_numpy(np.array([3, 2.5])).cuda(),
+        torch.tensor(np.array([3, 2.5]), device="cuda"),
+        torch.tensor([3, 2.5]).cuda().double(),
+        torch.tensor([3, 2.5]).cuda().to(torch.float64),
+        torch.cuda.DoubleTensor([3, 2.5]),
+        torch.zeros(2, dtype=float, device="cuda") + torch.tensor([3, 2.5]).cuda(),
+    ]
+    assert is_on_device(*made) and all(each.tolist() == [3, 2.5] for each in made)
+    assert {each.dtype for each in made} == {torch.float64 if HAS_FLOAT64 else torch.float32}
+    assert made[0].cpu().double().dtype is torch.float64
+    assert made[0].to("cpu", torch.float64).dtype is torch.float64
+
+
+def case_pinned_memory():
+    pinned = X.pin_memory()
+    assert torch.equal(pinned, X) and pinned.data_ptr() != X.data_ptr()
+    assert torch.zeros(2, pin_memory=True).is_cpu
+    for workers in (0, 1):
+        loader = torch.utils.data.DataLoader(X, 8, pin_memory=True, num_workers=workers)
+        assert torch.equal(next(iter(loader)).cuda(non_blocking=True).cpu(), X)
+
+
+def case_autocast():
+    model, x = nn.Linear(4, 2).cuda(), X.cuda()
+    for region, dtype in (
+        (torch.autocast("cuda"), torch.float16),
+        (torch.cuda.amp.autocast(), torch.float16),
+        (torch.amp.autocast(device_type="cuda", dtype=torch.bfloat16), torch.bfloat16),
+        (torch.autocast(x.device.type), torch.float16),
+        (torch.cuda.amp.autocast(False), torch.float32),
+    ):
+        with region:
+            assert model(x).dtype is dtype
+            assert torch.is_autocast_enabled() == (dtype is not torch.float32)
+            assert not torch.is_autocast_enabled() or torch.get_autocast_gpu_dtype() is dtype
+
+
+def case_custom_function_under_autocast():
+    class Square(torch.autograd.Function):
+        @staticmethod
+        @torch.cuda.amp.custom_fwd(cast_inputs=torch.float32)
+        def forward(context, x):
+            return x @ x.T
+
+    with torch.autocast("cuda"):
+        assert Square.apply(X.cuda().half()).dtype is torch.float32
+
+
+def case_loss_scaling():
+    for scaler in (torch.cuda.amp.GradScaler(8.0), torch.amp.GradScaler("cuda", init_scale=8.0)):
+        weight = nn.Parameter(torch.ones(1).cuda())
+        optimizer = torch.optim.SGD([weight], lr=0.25)
+        for factor in (float("inf"), 1.0):
+            optimizer.zero_grad()
+            scaler.scale(weight.sum() * factor).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        assert isinstance(scaler, torch.amp.GradScaler)
+        assert (scaler.get_scale(), weight.item()) == (4.0, 0.75)
+
+
+def case_training_gives_the_cpus_numbers():
+    def train(device):
+        model = network().to(device)
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True, eps=1e-3)
+        for _ in range(3):
+            x = X.clone().to(device).requires_grad_()
+            (slope,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
+            optimizer.zero_grad()
+            slope.square().mean().backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+        return model.cpu().state_dict()
+
+    assert_close(train("cuda"), train("cpu"))
+
+
+def case_threads_and_backward():
+    made = []
+
+    def block(x):
+        made.append(torch.ones(1, device="cuda"))
+        return (x * made[-1]).sin()
+
+    x = X.clone().cuda().requires_grad_()
+    x.register_hook(lambda grad: made.append(torch.zeros(1).cuda()))
+    thread = threading.Thread(target=checkpoint(block, x, use_reentrant=True).sum().backward)
+    thread.start()
+    thread.join()
+    assert len(made) == 3 and is_on_device(*made)
+    assert_close(x.grad.cpu(), X.cos())
+
+
+def case_random_state():
+    def draw():
+        return torch.rand(3, device="cuda").tolist()
+
+    torch.cuda.manual_seed_all(5)
+    first, state, states = draw(), torch.cuda.get_rng_state(), torch.cuda.get_rng_state_all()
+    second = draw()
+    torch.cuda.set_rng_state(state)
+    assert draw() == second != first
+    torch.cuda.random.set_rng_state_all(states)
+    with torch.random.fork_rng(devices=[0], device_type="cuda"):
+        draw()
+    assert draw() == second
+    torch.cuda.manual_seed(5)
+    assert draw() == first
+
+
+def case_generators():
+    generators = [torch.Generator("cuda"), torch.Generator(device=torch.device("cuda:0"))]
+    draws = [torch.randn(3, generator=g.manual_seed(1), device="cuda") for g in generators]
+    assert is_on_device(*draws, *generators) and torch.equal(*draws)
+    assert isinstance(generators[0], torch.Generator)
+
+
+def saved(value, **options):
+    file = io.BytesIO()
+    torch.save(value, file, **options)
+    return io.BytesIO(file.getvalue())
+
+
+def saved_on_a_gpu(value, **options):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:0")
+        return saved(value, **options)
+
+
+def case_map_location():
+    for location in (
+        "cuda",
+        "cuda:0",
+        torch.device("cuda"),
+        {"cpu": "cuda:0"},
+        lambda storage, location: storage.cuda(0),
+    ):
+        loaded = torch.load(saved(X), map_location=location)
+        assert is_on_device(loaded) and torch.equal(loaded.cpu(), X)
+    assert torch.load(saved(X.cuda()), map_location={"cuda:0": "cpu"}).is_cpu
+
+
+def case_files_saved_on_a_gpu():
+    for is_zip in (True, False):
+        value = {"x": X[2:], "best": torch.tensor([0.5, 3], dtype=torch.float64)}
+        loaded = torch.load(saved_on_a_gpu(value, _use_new_zipfile_serialization=is_zip))
+        assert is_on_device(*loaded.values())
+        assert torch.equal(loaded["x"].cpu(), X[2:]) and loaded["best"].tolist() == [0.5, 3]
+    assert torch.load(saved_on_a_gpu(X), map_location="cpu").is_cpu
+
+
+def case_whole_models_and_safetensors():
+    model = torch.load(saved(network().cuda()), weights_only=False)
+    assert_close(model(X.cuda()).cpu(), network()(X))
+    assert is_on_device(pickle.loads(pickle.dumps(X.cuda())))
+    from safetensors.torch import load_file, save_file
+
+    save_file({"x": X.cuda()}, "x.safetensors")
+    assert is_on_device(load_file("x.safetensors", device="cuda:0")["x"])
+
+
+def case_streams_and_events():
+    side, start, end = torch.cuda.Stream(), torch.cuda.Event(True), torch.cuda.Event(True)
+    start.record()
+    with torch.cuda.stream(side), torch.cuda.nvtx.range("copy"), torch.cuda.device(0):
+        x = X.cuda(non_blocking=True)
+    torch.cuda.current_stream().wait_stream(side)
+    x.record_stream(torch.cuda.current_stream())
+    end.record()
+    torch.cuda.synchronize()
+    assert start.elapsed_time(end) > 0 and isinstance(side, torch.cuda.Stream)
+
+
+def case_queries_and_hints():
+    torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = True
+    torch.cuda.cudart().cudaProfilerStart()
+    torch.cuda.nvtx.range_push("step")
+    torch.cuda.empty_cache()
+    kept = torch.zeros(1000, device="cuda")
+    torch.cuda.reset_peak_memory_stats()
+    assert torch.cuda.max_memory_allocated() >= torch.cuda.memory_allocated(0) >= kept.nbytes
+    assert torch.cuda.memory_stats()["allocated_bytes.all.peak"] >= kept.nbytes
+    free, total = torch.cuda.mem_get_info()
+    assert 0 < free <= total == torch.cuda.get_device_properties("cuda:0").total_memory
+    assert torch.cuda.get_device_capability() >= (8, 0) and torch.cuda.is_bf16_supported()
+    assert torch.cuda.get_device_name(0) and torch.cuda.memory_summary()
+    assert float(torch.version.cuda) > 11 and torch.backends.cudnn.version() > 7000
+
+
+def case_attention_kernels_are_only_a_hint():
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    attend, q = nn.functional.scaled_dot_product_attention, X[None, None]
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        result = attend(q.cuda(), q.cuda(), q.cuda())
+    assert_close(result.cpu(), attend(q, q, q))
+
+
+def case_data_parallel():
+    model = nn.DataParallel(network()).cuda()
+    assert_close(model(X).cpu(), network()(X))
+    assert is_on_device(model(X)) and "module.0.weight" in model.state_dict()
+    assert is_on_device(nn.parallel.data_parallel(model.module, X, range(1)))
+
+
+def case_data_parallel_splits_the_batch_as_cuda_does():
+    model, first, second = nn.DataParallel(network().cuda(), [0, 1]), network(), network()
+    output, expected = model(X), torch.cat([first(X[:4]), second(X[4:])])
+    output.square().sum().backward()
+    expected.square().sum().backward()
+    assert_close(output.cpu(), expected)
+    assert_close(model.module[0].weight.grad.cpu(), first[0].weight.grad + second[0].weight.grad)
+    assert_close(model.module[1].running_mean.cpu(), first[1].running_mean)
+
+
+def case_torchscript_and_fx():
+    def shift(x):
+        return x + torch.ones(4, device=x.device).to(x.dtype)
+
+    assert_close(torch.jit.script(shift)(X.cuda()).cpu(), X + 1)
+    assert_close(torch.fx.symbolic_trace(shift)(X.cuda()).cpu(), X + 1)
+    assert_close(torch.jit.trace(shift, X.cuda())(X.cuda()).cpu(), X + 1)
+    assert isinstance(torch.jit.script(network()), torch.jit.ScriptModule)
+
+
+def case_compile():
+    def step(x):
+        with torch.autocast("cuda", dtype=torch.bfloat16):
+            product = x @ torch.eye(4, device="cuda")
+        return product, torch.arange(2, device=x.device), torch.ones(1).cuda(), X.to("cuda")
+
+    results = torch.compile(step, backend="aot_eager", fullgraph=True)(X.cuda())
+    assert is_on_device(*results) and torch.equal(results[0].cpu(), X.bfloat16())
+    if KIND != "cpu":  # On the CPU, Inductor would take many seconds.
+        compiled = torch.compile(network().cuda(), mode="reduce-overhead")
+        assert_close(compiled(X.cuda()).cpu(), network()(X))
+
+
+def case_compiled_tests_of_place():
+    def tests(x):
+        return x + x.is_cuda + (x.device.type == "cuda") + torch.cuda.is_available()
+
+    assert_close(torch.compile(tests, backend="eager", fullgraph=True)(X.cuda()).cpu(), X + 3)
+
+
+def case_pickles_and_classes_are_as_they_were():
+    for value in (torch.zeros, torch.device("cuda:1"), X.cuda().device, torch.cuda.FloatTensor):
+        assert pickle.loads(pickle.dumps(value)) == value
+    assert type(pickle.loads(pickle.dumps(X.cuda().device.type))) is str
+    assert type(torch.device("cuda")) is torch.device
+    assert torch.load(saved({"device": torch.device("cuda")}))["device"] == torch.device("cuda")
+    with pytest.raises(RuntimeError, match="device"):
+        X.to("cuda_notes.txt")
+
+
+def case_what_cannot_move_names_its_line():
+    def extension():
+        from torch.utils.cpp_extension import load
+
+        load("op", ["op.cpp", "kernel.cu"])
+
+    refused = [torch.cuda.CUDAGraph, torch.cuda.utilization, extension]
+    refused += [lambda: torch.cuda.FloatStorage(1), lambda: torch.cuda.Stream().cuda_stream]
+    if KIND != "cpu":
+        refused.append(lambda: X.to_sparse().cuda())
+    for call in refused:
+        with pytest.raises(NotImplementedError, match=rf"idioms.py:\d+: .* run on {KIND}\. \w+"):
+            call()
+    with pytest.raises(ImportError, match=r"idioms.py:\d+: cupy needs an NVIDIA GPU"):
+        import cupy  # noqa: F401
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore", FutureWarning)
+    cases.run(globals())
