@@ -51,6 +51,23 @@ def install() -> None:
         _patch_device_names()
         _patch_device_equality()
         _patch_bare_indices()
+    cls: Any = torch.device
+    for function in (cls.type.fget, cls.__str__, cls.__eq__, cls.__ne__, cls.__new__):
+        private.never_compiled_alone(function)
+    TARGET.redirection.when_imported(
+        private.DYNAMO_INTERPRETER, lambda module: private.answer_while_tracing(module, _traced)
+    )
+
+
+def _traced(frame: Any, owner: object, name: str) -> object:
+    """The same answers inside `torch.compile`, where a string can have only one name."""
+    if not TARGET.redirection.is_program(frame):
+        return None
+    if isinstance(owner, torch.device) and true_type(owner) == TARGET.kind:
+        return {"is_cuda": True, "type": "cuda"}.get(name)
+    if owner is torch.cuda:
+        return {"is_available": lambda: TARGET.count() > 0, "device_count": TARGET.count}.get(name)
+    return None
 
 
 def _patch_tensors() -> None:
@@ -67,6 +84,7 @@ def _patch_tensors() -> None:
             return TARGET.index_of(self.device)
         return true_get_device(self)
 
+    private.never_compiled_alone(is_cuda)
     patched = property(is_cuda)
     torch.Tensor.is_cuda = patched  # type: ignore[assignment]
     private.LAZY_PARAMETER_METHODS.append(patched.__get__)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from typing import Any
 
 import torch
@@ -11,6 +12,15 @@ from polyaccel_torch.redirect.patching import Function, convert_arguments, repla
 from polyaccel_torch.redirect.target import TARGET, is_cuda_name, place, true_type
 
 _restore = torch.serialization.default_restore_location
+
+
+class _OldFormat(threading.local):
+    """Before torch 1.6 a file's values came after its tensors, so narrowing must wait for them."""
+
+    unfilled: list[tuple[Any, ...]] | None = None
+
+
+_old_format = _OldFormat()
 
 
 def install() -> None:
@@ -38,7 +48,22 @@ def install() -> None:
         data = private.untyped(storage)
         if storage.dtype not in TARGET.narrower or true_type(data.device) != TARGET.kind:
             return original(storage, *layout)
-        return _rebuild_narrowed(data, storage.dtype, layout)
+        if _old_format.unfilled is None:
+            return _on_host(data, storage.dtype, layout).to(data.device)
+        tensor = torch.empty(layout[1], dtype=storage.dtype, device=data.device)
+        _old_format.unfilled.append((tensor, data, storage.dtype, layout))
+        return tensor
+
+    @wrap(*private.OLD_FORMAT_LOAD)
+    def load_old_format(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        outer, _old_format.unfilled = _old_format.unfilled, []
+        try:
+            loaded = original(*args, **kwargs)
+            for tensor, *source in _old_format.unfilled:
+                tensor.data.copy_(_on_host(*source).to(tensor.device))
+            return loaded
+        finally:
+            _old_format.unfilled = outer
 
 
 def _is_gpu(location: object) -> bool:
@@ -49,12 +74,8 @@ def _is_gpu(location: object) -> bool:
 
 def _restore_on_target(storage: Any, location: Any) -> Any:
     placed = place(location)  # Also loads the row, for a file that names its device.
-    if not is_cuda_name(location):
-        return None
-    # As torch does for CUDA: the old format fills its storages only after the whole file is read.
-    return _restore(storage, str(placed))
+    return _restore(storage, str(placed)) if is_cuda_name(location) else None
 
 
-def _rebuild_narrowed(data: Any, dtype: torch.dtype, layout: tuple[Any, ...]) -> Any:
-    on_host = torch.empty(0, dtype=dtype, device="cpu").set_(data.cpu(), *layout)
-    return on_host.to(data.device)
+def _on_host(data: Any, dtype: torch.dtype, layout: tuple[Any, ...]) -> torch.Tensor:
+    return torch.empty(0, dtype=dtype, device="cpu").set_(data.cpu(), *layout)

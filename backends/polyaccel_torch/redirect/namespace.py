@@ -15,9 +15,17 @@ from polyaccel_torch.redirect import legacy_types, private, queries, streams
 from polyaccel_torch.redirect.patching import Function, assign, convert_arguments, replace, wrap
 from polyaccel_torch.redirect.target import TARGET, kind_for, note
 
+# They find the device in other ways.
+_DIRECTED = ("torch", "transformers", "accelerate", "diffusers")
+
+
+def _is_available() -> bool:
+    return TARGET.count() > 0
+
+
 # The program gets these answers. A library gets the second value: to it there is no CUDA.
 BY_CALLER: dict[str, tuple[Function, object]] = {
-    "is_available": (lambda: TARGET.count() > 0, False),
+    "is_available": (_is_available, False),
     "device_count": (TARGET.count, 0),
     "is_initialized": (lambda: False, False),  # Programs ask only whether they may still fork.
     "manual_seed": (queries.manual_seed_all, None),
@@ -160,7 +168,13 @@ def _forward(function: Function) -> Function:
 
 def _by_caller(answer: Function, truth: object) -> Function:
     def by_caller(*args: Any, **kwargs: Any) -> Any:
-        return answer(*args, **kwargs) if TARGET.redirection.is_program(sys._getframe(1)) else truth
+        caller = sys._getframe(1)
+        if TARGET.redirection.is_program(caller):
+            return answer(*args, **kwargs)
+        package = str(caller.f_globals.get("__name__")).partition(".")[0]
+        if answer is _is_available and package not in _DIRECTED and "polyaccel" not in package:
+            note("heard that there is no CUDA (see POLYACCEL_REDIRECT_PACKAGES)", package)
+        return truth
 
     return by_caller
 

@@ -29,6 +29,7 @@ def replace(owner: Any, name: str, new: Function) -> None:
     """Put a function in another's place, with its name, its signature and its TorchScript op."""
     original = getattr(owner, name)
     update_wrapper(new, original)
+    private.never_compiled_alone(new)
     if isinstance(owner, ModuleType):  # pickle and FX find a function by these.
         new.__module__, new.__name__, new.__qualname__ = owner.__name__, name, name
     if op := private.find_script_builtin(original):

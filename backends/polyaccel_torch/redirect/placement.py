@@ -88,7 +88,8 @@ def _called_by_device(depth: int) -> bool:
 
 
 def _is_target(device: Any) -> bool:
-    return true_type(torch.device(device) if isinstance(device, str) else device) == TARGET.kind
+    device = torch.device(device) if isinstance(device, str) else device
+    return isinstance(device, torch.device) and true_type(device) == TARGET.kind
 
 
 def _make_narrowed(

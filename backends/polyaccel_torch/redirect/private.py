@@ -33,7 +33,8 @@ SCRIPT_LOCATION = _torch.jit._serialization, "validate_map_location"
 STORAGE_BASE = _torch.storage._StorageBase
 SYNC_NORM_CHECK = torch.nn.parallel.DistributedDataParallel, "_passing_sync_batchnorm_handle"
 PARALLEL_FUNCTIONS = _torch.nn.parallel._functions
-DYNAMO = "torch._dynamo"
+OLD_FORMAT_LOAD = torch.serialization, "_legacy_load"
+DYNAMO_INTERPRETER = "torch._dynamo.symbolic_convert"
 
 _IMMUTABLE = 1 << 8
 _NEW_SLOT = 65
@@ -42,6 +43,42 @@ _NEW_SLOT = 65
 def constant_when_compiled(function: Callable[..., Any]) -> None:
     """As `torch.compiler.assume_constant_result`, which would take a second to import dynamo."""
     vars(function)["_dynamo_marked_constant"] = True
+
+
+def never_compiled_alone(function: Callable[..., Any]) -> None:
+    """After a graph break dynamo leaves this function, and all that it calls, to Python."""
+    frames = _torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def answer_while_tracing(module: Any, answer: Callable[[Any, Any, str], Any]) -> None:
+    """Have dynamo ask `answer(frame, owner, name)` for attributes, which it reads by itself.
+
+    A tensor is given as its device. An answer is a constant, a function that gives one, or None
+    for dynamo's own.
+    """
+    from torch._dynamo import variables
+
+    constant: Any = variables.ConstantVariable.create
+    load = module.InstructionTranslatorBase._load_attr
+
+    def load_attribute(tracer: Any, name: str) -> None:
+        owner = tracer.stack[-1]
+        load(tracer, name)
+        if name not in ("is_cuda", "type", "is_available", "device_count"):
+            return
+        if isinstance(owner, variables.TensorVariable):
+            found = answer(tracer, owner.device, name) if name == "is_cuda" else None
+        else:
+            found = owner.is_python_constant() or None
+            found = found and answer(tracer, owner.as_python_constant(), name)
+        if callable(found):
+            tracer.stack[-1] = variables.LambdaVariable(lambda: constant(found()))
+        elif found is not None:
+            tracer.stack[-1] = constant(found)
+
+    module.InstructionTranslatorBase._load_attr = load_attribute
 
 
 def untyped(storage: Any) -> Any:

@@ -175,6 +175,11 @@ def case_float64():
     assert made[0].to("cpu", torch.float64).dtype is torch.float64
 
 
+def case_sparse_tensors():
+    old = torch.sparse.FloatTensor(torch.tensor([[0], [1]]), torch.tensor([2.0]), (1, 8))
+    assert_close(torch.spmm(old.cuda(), X.cuda()).cpu(), 2 * X[1:2])
+
+
 def case_pinned_memory():
     pinned = X.pin_memory()
     assert torch.equal(pinned, X) and pinned.data_ptr() != X.data_ptr()
@@ -425,8 +430,6 @@ def case_what_cannot_move_names_its_line():
 
     refused = [torch.cuda.CUDAGraph, torch.cuda.utilization, extension]
     refused += [lambda: torch.cuda.FloatStorage(1), lambda: torch.cuda.Stream().cuda_stream]
-    if KIND != "cpu":
-        refused.append(lambda: X.to_sparse().cuda())
     for call in refused:
         with pytest.raises(NotImplementedError, match=rf"idioms.py:\d+: .* run on {KIND}\. \w+"):
             call()
