@@ -8,6 +8,14 @@ def printable(text: object, keep: str = "\n\t") -> str:
     return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in str(text))
 
 
+def name_place(error: Exception, place: str) -> None:
+    """Say in which part of a tree or a model the error arose. Another library's gets a note."""
+    if isinstance(error, PolyaccelError) and len(error.args) == 1:
+        error.args = (f"{place}: {error.args[0]}",)
+    else:
+        error.add_note(f"This happened at {printable(place)}.")
+
+
 class PolyaccelError(Exception):
     """The base of every error that polyaccel raises itself."""
 

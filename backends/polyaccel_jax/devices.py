@@ -163,6 +163,9 @@ class JaxDevices(Devices):
         attach_keras()
 
     def parse(self, device: object) -> tuple[str, int | None] | None:
+        if isinstance(device, jax.sharding.Sharding):
+            devices: Any = device.addressable_devices
+            device = min(devices, key=lambda one: one.id)
         if not isinstance(device, jax.Device):
             return None
         name = device.platform

@@ -64,6 +64,8 @@ def _spread(tensor: Any, sharding: Any) -> Any:
 
 
 class JaxTensors(Tensors):
+    sharding_types = (jax.sharding.Sharding,)
+
     def is_tensor(self, cls: type) -> bool:
         return issubclass(cls, jax.Array | jax.core.Tracer)
 
@@ -171,15 +173,9 @@ class JaxTensors(Tensors):
         with computing_on(tensor):
             return tensor.copy()
 
-    def first_device(self, sharding: object) -> Any | None:
-        if not isinstance(sharding, jax.sharding.Sharding):
-            return None
-        devices: Any = sharding.addressable_devices
-        return min(devices, key=lambda device: device.id)
-
     @contextmanager
-    def default_device(self, device: Any) -> Iterator[None]:
-        with without_mesh(), jax.default_device(device):
+    def host_scope(self, host: Any, copies: object, layers: object) -> Iterator[None]:
+        with without_mesh(), jax.default_device(host):
             yield
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -204,9 +205,11 @@ class TensorFlowTensors(Tensors):
             ):  # It holds the old variables.
                 setattr(module, traced, None)
 
-    def default_device(self, device: Any) -> AbstractContextManager[object]:
-        scope: AbstractContextManager[object] = tf.device(device)
-        return scope
+    @contextmanager
+    def host_scope(self, host: Any, copies: object, layers: object) -> Iterator[None]:
+        # Tensors cannot be written to, and an op reads a variable from any device.
+        with tf.device(host):
+            yield
 
 
 @tf.custom_gradient  # type: ignore[untyped-decorator]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 from collections.abc import Sequence
 
 import torch
@@ -103,6 +104,8 @@ ASCEND = _Ascend(
     visible_devices="ASCEND_RT_VISIBLE_DEVICES",
     scaler="torch.npu.amp.GradScaler",
     lacks={"dynamic_shapes", "float64", "sparse"},
+    # torch_npu's bincount cuts int64 to 32 bits, and its isin is missing or has crashed.
+    host_ops={"bincount", "isin"},
     priority=80,
 )
 CAMBRICON = TorchDevice(
@@ -129,7 +132,8 @@ GAUDI = _Gaudi(
     indexed=False,
     compiler="hpu_backend",
     # It has streams and pinned memory, but their calls do not all take a device, as CUDA's do.
-    lacks={"complex", "dynamic_shapes", "float64", "pinned_memory", "sparse", "streams"},
+    lacks={"complex", "dynamic_shapes", "float64", "pinned_memory", "sparse", "streams"}
+    | (set() if os.environ.get("PT_ENABLE_INT64_SUPPORT") in ("1", "true") else {"int64"}),
     priority=65,
 )
 INTEL = _Xpu(
@@ -144,6 +148,12 @@ APPLE = _Mps(
     collectives="gloo",
     indexed=False,
     lacks={"float64", "pinned_memory", "sparse", "streams"},
+    # torch 2.13 lists no MPS kernel for these, so they would raise.
+    host_ops={
+        *("_adaptive_avg_pool3d", "_ctc_loss", "_linalg_eigh", "_pdist_forward", "_pdist_backward"),
+        *("adaptive_max_pool3d", "channel_shuffle", "linalg_eig", "linalg_matrix_exp"),
+        *("multi_margin_loss", "poisson", "put", "take"),
+    },
     shareable=True,
     priority=55,
 )

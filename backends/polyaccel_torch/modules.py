@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import inspect
-import logging
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -14,53 +13,78 @@ from torch.overrides import TorchFunctionMode
 from polyaccel.plugin import errors
 from polyaccel_torch import private
 
-
-def _placed(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype | None) -> torch.Tensor:
-    return tensor.to(device, dtype if tensor.is_floating_point() else None)
-
-
-def move_model(model: torch.nn.Module, device: torch.device, dtype: torch.dtype | None) -> None:
-    if replaced := _move_tensors(model, device, dtype):
-        logging.getLogger("polyaccel").warning(
-            "A view or a graph still uses the parameter %r, so it and %d more were replaced on %s, "
-            "as Module.to does. Make the optimizer after the move.",
-            replaced[0],
-            len(replaced) - 1,
-            device,
-        )
+Place = Callable[[torch.Tensor], torch.Tensor]
+"""Gives a tensor on the target device, in its target dtype."""
 
 
-def _move_tensors(
-    model: torch.nn.Module, device: torch.device, dtype: torch.dtype | None
-) -> list[str]:
-    """Gives the names of the parameters that could not keep their identity."""
-    slots: list[tuple[dict[str, Any], str, torch.Tensor]] = [
-        (store, name, tensor)
-        for module in model.modules()
+def move_model(model: torch.nn.Module, device: torch.device, place: Place) -> None:
+    """Move a model. If that fails, it is left as it was, and the error names the tensor."""
+    slots = [
+        (store, key, f"{prefix}.{key}".removeprefix("."), tensor)
+        for prefix, module in model.named_modules()
         for store in private.parameters_and_buffers(module)
-        for name, tensor in store.items()
+        for key, tensor in store.items()
         if tensor is not None
     ]
-    # Cast while moving: the device may lack the old dtype, or the room for the model in it.
-    if dtype is not None:  # Module.to(dtype) would also make complex parameters real.
-        private.apply_to_tensors(model, lambda tensor: _placed(tensor, device, dtype))
-    model.to(device)
+    names = {id(tensor): name for *_, name, tensor in reversed(slots)}
+    originals = {id(tensor): _Original.of(tensor) for *_, tensor in slots}
 
-    # Module.to gives each slot a new buffer, and on some devices a new parameter, which unties
-    # weights and leaves an optimizer holding the old ones.
-    kept: dict[int, torch.Tensor] = {}
-    replaced = []
-    for store, name, old in slots:
-        if id(old) not in kept:
-            new = store[name]
-            if new is not old and isinstance(old, torch.nn.Parameter):
-                if become(old, new):
-                    new = old
-                else:
-                    replaced.append(name)
-            kept[id(old)] = new
-        store[name] = kept[id(old)]
-    return replaced
+    def place_named(tensor: torch.Tensor) -> torch.Tensor:
+        try:
+            return place(tensor)
+        except Exception as error:
+            errors.name_place(error, names.get(id(tensor), "a gradient"))
+            raise
+
+    try:
+        # Module.to(dtype) would make complex parameters real, but a model may have its own `to`.
+        private.apply_to_tensors(model, place_named)
+        model.to(device)
+        # Each slot now has a new buffer, and on some devices a new parameter, which would untie
+        # weights and leave an optimizer holding the old ones.
+        kept: dict[int, torch.Tensor] = {}
+        for store, key, name, old in slots:
+            if id(old) not in kept:
+                kept[id(old)] = _with_identity(old, store[key], name)
+            store[key] = kept[id(old)]
+    except BaseException:
+        for store, key, _, old in slots:
+            store[key] = old
+            originals[id(old)].restore(old)
+        raise
+
+
+class _Original(NamedTuple):
+    """What a tensor held before a move."""
+
+    data: torch.Tensor
+    grad: torch.Tensor | None
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> _Original:
+        grad = tensor.grad if isinstance(tensor, torch.nn.Parameter) else None
+        return cls(tensor.data, None if grad is None else grad.data)
+
+    def restore(self, tensor: torch.Tensor) -> None:
+        if (tensor.device, tensor.dtype) != (self.data.device, self.data.dtype):
+            try:
+                tensor.data = self.data
+            except RuntimeError:  # The two devices' tensors are of different types.
+                become(tensor, self.data.requires_grad_(tensor.requires_grad))
+            tensor.grad = self.grad
+
+
+def _with_identity(old: torch.Tensor, new: torch.Tensor, name: str) -> torch.Tensor:
+    """`new`; or, for a parameter, `old` with the contents of `new`."""
+    if new is old or not isinstance(old, torch.nn.Parameter):
+        return new
+    if not become(old, new):
+        raise errors.UnsupportedError(
+            f"The parameter {name!r} cannot move to {new.device} in place, because a view or a "
+            "graph still uses it, and an optimizer would go on training the old one. Move the "
+            "model first with its own `to`, which replaces it, and then make the optimizer."
+        )
+    return old
 
 
 def become(parameter: torch.Tensor, new: torch.Tensor) -> bool:
@@ -79,42 +103,42 @@ def become(parameter: torch.Tensor, new: torch.Tensor) -> bool:
     return True
 
 
-def move_optimizer(
-    optimizer: torch.optim.Optimizer, device: torch.device, dtype: torch.dtype | None
-) -> None:
-    """State must live beside its parameter, so the parameters move too."""
-    holder = torch.nn.Module()
-    parameters = [p for group in optimizer.param_groups for p in group["params"]]
-    private.parameters_and_buffers(holder)[0].update(
-        {str(index): p for index, p in enumerate(parameters)}
-    )
-    if _move_tensors(holder, device, dtype):
-        raise errors.UnsupportedError(
-            f"Some of this optimizer's parameters cannot move to {device} in place, because a view "
-            "or a graph still uses them. Move the model first, and then make the optimizer."
-        )
+def move_optimizer(optimizer: torch.optim.Optimizer, device: torch.device, place: Place) -> None:
+    """State must live beside its parameter, so the parameters move too. All move, or none."""
 
-    def place(value: Any) -> Any:
+    def moved(key: str, value: Any, group: dict[str, Any]) -> Any:
         if isinstance(value, list):  # LBFGS keeps its history in lists.
-            return [place(item) for item in value]
-        return _placed(value, device, dtype) if isinstance(value, torch.Tensor) else value
+            return [moved(key, item, group) for item in value]
+        if not isinstance(value, torch.Tensor):
+            return value
+        if key != "step":
+            return place(value)
+        # Other kernels read the count on the host, and no kernel wants it cast.
+        return value.to(device) if group.get("fused") or group.get("capturable") else value
 
-    for group in optimizer.param_groups:
-        for state in (optimizer.state[p] for p in group["params"] if p in optimizer.state):
-            for key, value in state.items():
-                if key != "step":
-                    state[key] = place(value)
-                elif group.get("fused") or group.get("capturable"):
-                    # Other kernels read the count on the host, and no kernel wants it cast.
-                    state[key] = value.to(device)
+    holder, changes = torch.nn.Module(), []
+    parameters = [(p, group) for group in optimizer.param_groups for p in group["params"]]
+    for index, (parameter, group) in enumerate(parameters):
+        private.parameters_and_buffers(holder)[0][f"params[{index}]"] = parameter
+        state = optimizer.state.get(parameter, {})
+        for key, value in state.items():
+            try:
+                changes.append((state, key, moved(key, value, group)))
+            except Exception as error:
+                errors.name_place(error, f"state[{index}].{key}")
+                raise
+    move_model(holder, device, place)
+    for state, key, value in changes:
+        state[key] = value
 
 
-class _CastFloatsOnly(TorchFunctionMode):
-    """Makes each `Tensor.to` inside an object's own `to` cast floating tensors, and no others."""
+class _FitEachTensor(TorchFunctionMode):
+    """Makes each `Tensor.to` inside an object's own `to` narrow, and cast only what is floating."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, dtype: torch.dtype | None, fit: Place) -> None:
         super().__init__()
         self._dtype = dtype
+        self._fit = fit
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -122,18 +146,20 @@ class _CastFloatsOnly(TorchFunctionMode):
         kwargs = kwargs or {}
         if function is not torch.Tensor.to:
             return function(*args, **kwargs)
-        tensor = args[0]
+        tensor, *args = self._fit(args[0]), *args[1:]
+        if self._dtype is None:
+            return function(tensor, *args, **kwargs)
         if not tensor.is_floating_point():
             args = [tensor.dtype if one is self._dtype else one for one in args]
             kwargs = {key: one for key, one in kwargs.items() if one is not self._dtype}
         elif not any(isinstance(one, torch.dtype) for one in (*args, *kwargs.values())):
-            return function(tensor.to(self._dtype), *args[1:], **kwargs)
-        return function(*args, **kwargs)
+            tensor = tensor.to(self._dtype)
+        return function(tensor, *args, **kwargs)
 
 
-def move_and_cast(value: Any, device: torch.device, dtype: torch.dtype) -> Any:
+def call_own_to(value: Any, device: torch.device, dtype: torch.dtype | None, fit: Place) -> Any:
     """Call an object's own `to`, which may take no dtype, or may give it to integers too."""
-    parameters = inspect.signature(value.to).parameters.values()
+    parameters = inspect.signature(value.to).parameters.values() if dtype else ()
     takes_dtype = any(one.name == "dtype" or one.kind is one.VAR_KEYWORD for one in parameters)
-    with _CastFloatsOnly(dtype):
+    with _FitEachTensor(dtype, fit):
         return value.to(device=device, dtype=dtype) if takes_dtype else value.to(device)

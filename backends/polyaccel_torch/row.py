@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pkgutil
+from collections.abc import Set
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -70,6 +71,18 @@ class TorchDevice(DeviceSpec):
 
     def bind(self, index: int) -> None:
         self._call("set_device", index)
+
+    def current_index(self) -> int:
+        is_started = self.indexed and not self.is_host and self._call("is_initialized")
+        return int(self._call("current_device") or 0) if is_started else 0
+
+    def send_to_host(self, ops: Set[str]) -> None:
+        from polyaccel_torch import host_ops
+
+        if self.is_host:  # They run there already, but a misspelt one is still an error.
+            host_ops.find_overloads(ops)
+        else:
+            host_ops.install(self.kind, ops)
 
     def supports(self, capability: str, index: int) -> bool:
         if not super().supports(capability, index):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import cache
 from operator import attrgetter
 from typing import Any
@@ -14,7 +14,9 @@ from torch.nn.utils.rnn import PackedSequence
 
 from polyaccel.plugin import Array, DType, Node, Placement, Tensors, dtype_by_name, errors
 from polyaccel_torch import private, upload
-from polyaccel_torch.modules import move_and_cast, move_model, move_optimizer
+from polyaccel_torch.host_scope import host_scope
+from polyaccel_torch.modules import call_own_to, move_model, move_optimizer
+from polyaccel_torch.narrowing import narrow, narrow_data, narrowed_dtype
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 _DLPACK_KINDS = ("cuda", "cpu")
@@ -66,6 +68,24 @@ def _can_wrap(array: Array) -> bool:
         and array.flags.aligned
         and all(step >= 0 and step % array.itemsize == 0 for step in array.strides)
     )
+
+
+def _fitted(tensor: torch.Tensor, to: Placement) -> torch.Tensor:
+    """The tensor, where it is, in a dtype that the device has."""
+    if not to.lacks or tensor.device == to.device:
+        return tensor
+    index = to.device.index or 0
+    if to.dtype is not None and tensor.is_floating_point():
+        is_held = narrowed_dtype(tensor.dtype, to.row, index) is tensor.dtype
+        return tensor if is_held else tensor.to(torch_dtype(to.dtype))
+    # A result of run_on_host has had its float64 arithmetic.
+    return (narrow if to.keep_graph else narrow_data)(tensor, to.row, index)
+
+
+def _placed(tensor: torch.Tensor, to: Placement, copy: bool = False) -> torch.Tensor:
+    dtype = torch_dtype(to.dtype) if to.dtype is not None and tensor.is_floating_point() else None
+    options = {"copy": True} if copy else {}  # A quantised parameter's own `to` refuses it.
+    return _fitted(tensor, to).to(to.device, dtype, to.non_blocking, **options)
 
 
 def _wait_for(tensor: torch.Tensor) -> None:
@@ -186,39 +206,41 @@ class TorchTensors(Tensors):
         return attrgetter("is_cpu") if to.row.is_host else lambda tensor: tensor.device == device
 
     def upload(self, tensors: Sequence[Any], to: Placement) -> list[Any]:
+        if to.lacks:  # `move` narrows these.
+            index = to.device.index or 0
+            fitting = [t for t in tensors if narrowed_dtype(t.dtype, to.row, index) is t.dtype]
+            sent = dict(zip(map(id, fitting), upload.upload(fitting, to.device), strict=True))
+            return [sent.get(id(tensor), tensor) for tensor in tensors]
         return upload.upload(tensors, to.device)
 
     def move(self, tensor: Any, to: Placement) -> Any:
-        if to.dtype is None and to.copy is None and type(tensor) is torch.Tensor:
+        if to.dtype is None and to.copy is None and type(tensor) is torch.Tensor and not to.lacks:
             return tensor.to(to.device, None, to.non_blocking)
-        dtype = tensor.dtype
-        if to.dtype is not None and dtype.is_floating_point:
-            dtype = torch_dtype(to.dtype)
+        is_cast = to.dtype is not None and tensor.dtype.is_floating_point
+        dtype = torch_dtype(to.dtype) if is_cast else tensor.dtype
         if tensor.device == to.device and dtype is tensor.dtype and not to.copy:
             return tensor
         to.allow_copy(f"turn {tensor.dtype} on {tensor.device} into {dtype} on {to.device}")
-        non_blocking = to.non_blocking
+        moved = _placed(tensor, to, copy=bool(to.copy))
         if to.keep_graph or not isinstance(tensor, torch.nn.Parameter):
-            return tensor.to(to.device, dtype, non_blocking, copy=bool(to.copy))
-        data = tensor.detach().to(to.device, dtype, non_blocking, copy=True)
-        moved = private.make_subclass(type(tensor), data, tensor.requires_grad)
-        vars(moved).update(vars(tensor))
+            return moved
+        parameter = private.make_subclass(type(tensor), moved.detach(), tensor.requires_grad)
+        vars(parameter).update(vars(tensor))
         if tensor.grad is not None:
-            moved.grad = tensor.grad.to(to.device, dtype, non_blocking, copy=True)
-        return moved
+            parameter.grad = _placed(tensor.grad, to, copy=True)
+        return parameter
 
     def move_module(self, module: Any, to: Placement) -> None:
-        dtype = None if to.dtype is None else torch_dtype(to.dtype)
         move = move_model if isinstance(module, torch.nn.Module) else move_optimizer
-        move(module, to.device, dtype)
+        move(module, to.device, lambda tensor: _placed(tensor, replace(to, non_blocking=False)))
 
-    def default_device(self, device: Any) -> AbstractContextManager[object]:
-        scope: AbstractContextManager[object] = device
-        return scope
+    host_scope = staticmethod(host_scope)
 
     def move_other(self, value: Any, to: Placement) -> Any:
+        if to.dtype is None and not to.lacks:
+            return value.to(to.device)
         dtype = None if to.dtype is None else torch_dtype(to.dtype)
-        return value.to(to.device) if dtype is None else move_and_cast(value, to.device, dtype)
+        return call_own_to(value, to.device, dtype, lambda tensor: _fitted(tensor, to))
 
 
 TENSORS = TorchTensors()

@@ -35,6 +35,8 @@ class RowReport:
     collectives: str | None
     visible_devices: str | None
     lacks: list[str]
+    host_ops: list[str]
+    compiler: str | None
     priority: int | None
     available: bool | None = None
     reason: str | None = None
@@ -147,6 +149,8 @@ def _describe(row: DeviceSpec) -> dict[str, object]:
         "collectives": row.collectives,
         "visible_devices": row.visible_devices,
         "lacks": sorted(row.lacks),
+        "host_ops": sorted(row.host_ops),
+        "compiler": row.compiler,
         "priority": row.priority,
     }
 

@@ -15,6 +15,7 @@ from polyaccel.plugin import Framework
 from polyaccel.registry import table
 
 _FIELDS = ("kind", "aliases", "priority", "requires", "collectives", "visible_devices", "lacks")
+_FIELDS += ("host_ops", "compiler")
 
 
 def _seconds(text: str) -> float:

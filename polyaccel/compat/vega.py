@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 
-from polyaccel.devices import selection
+from polyaccel.devices import request, selection
+from polyaccel.registry import table
 
 __all__ = [
     "get_devices",
@@ -26,16 +27,15 @@ _exported: dict[str, str] = {}
 def set_backend(backend: str | None = None, device_category: str | None = None) -> None:
     """Select, and export the result as BACKEND_TYPE and DEVICE_CATEGORY, as vega does.
 
-    Unlike vega's, the defaults follow those variables, and then what is available.
+    Unlike vega's, the defaults follow those variables, and then what is available. A worker
+    takes the device that DEVICE_ID names.
     """
     # What an earlier call exported is no request: another framework may lack that device.
     earlier = {name: value for name, value in _exported.items() if os.environ.get(name) == value}
     for name in earlier:
         del os.environ[name]
     try:
-        chosen = selection.set_backend(
-            _INITIALS.get(str(backend).lower(), backend), device_category
-        )
+        chosen = _select(_INITIALS.get(str(backend).lower(), backend), device_category)
     except BaseException:
         os.environ.update(earlier)
         raise
@@ -47,6 +47,19 @@ def set_backend(backend: str | None = None, device_category: str | None = None) 
         os.environ[name] = value
 
 
+def _select(framework: str | None, category: str | None) -> selection.Backend:
+    """Select the device of that category that DEVICE_ID names."""
+    index = request.device_id()
+    if index is None or ":" in (category or ""):
+        return selection.set_backend(framework, category)
+    impl, _ = request.choose_framework(framework)
+    asked = request.choose_device(impl, category)
+    if asked.kind == request.AUTO or asked.source == request.DEVICE_VARIABLE:
+        return selection.set_backend(framework, index)
+    is_host = table.get_row(impl, asked.kind).is_host
+    return selection.set_backend(framework, category if is_host else f"{asked.kind}:{index}")
+
+
 def get_devices() -> str:
     """The selected device as text, such as "cuda:0". The index counts visible devices."""
     backend = selection.get_backend()
@@ -54,7 +67,7 @@ def get_devices() -> str:
 
 
 def is_cpu_device() -> bool:
-    return selection.get_backend().kind == "cpu"
+    return selection.get_backend().row.is_host
 
 
 def is_gpu_device() -> bool:
@@ -62,7 +75,8 @@ def is_gpu_device() -> bool:
 
 
 def is_npu_device() -> bool:
-    return selection.get_backend().kind == "npu"
+    """True on every accelerator but CUDA's, since vega's chains of tests have no `else`."""
+    return not (is_cpu_device() or is_gpu_device())
 
 
 def is_torch_backend() -> bool:

@@ -13,6 +13,7 @@ from polyaccel.registry import table
 
 AUTO = "auto"
 ARGUMENT = "the argument"
+CALL = "the call"  # Such as `to_device(x, "cuda")`, which selects nothing.
 NUMBER = "a device number"
 DEVICE_VARIABLE = "POLYACCEL_DEVICE"
 
@@ -101,18 +102,34 @@ def choose_device(framework: Framework, device: object) -> DeviceRequest:
     if asked and asked.kind == AUTO:
         asked = None
     if forced := read_variable(DEVICE_VARIABLE):
-        return _override(framework, asked, parse_device(framework, forced, DEVICE_VARIABLE))
-    if asked:
-        return asked
+        asked = _override(framework, asked, parse_device(framework, forced, DEVICE_VARIABLE))
     if category := read_variable("DEVICE_CATEGORY"):
-        request = parse_device(framework, category, "DEVICE_CATEGORY")
-        if (index := read_variable("DEVICE_ID")) is None:
-            return request
-        if not _is_index(index):
-            raise InvalidValueError(f"DEVICE_ID must be one index from 0 up, not {index!r}.")
-        is_host = request.kind != AUTO and table.get_row(framework, request.kind).is_host
-        return request if is_host else request._replace(index=int(index))
-    return DeviceRequest(AUTO, None, "best available")
+        if asked is None:
+            return _with_device_id(framework, parse_device(framework, category, "DEVICE_CATEGORY"))
+        is_same = _canonical(framework, asked.kind) == _canonical(framework, category.lower())
+        if is_same and asked.index is None:
+            return _with_device_id(framework, asked)
+    return asked or DeviceRequest(AUTO, None, "best available")
+
+
+def device_id() -> int | None:
+    """The index that vega gives each of its workers."""
+    index = read_variable("DEVICE_ID")
+    if index is not None and not _is_index(index):
+        raise InvalidValueError(f"DEVICE_ID must be one index from 0 up, not {index!r}.")
+    return None if index is None else int(index)
+
+
+def _with_device_id(framework: Framework, request: DeviceRequest) -> DeviceRequest:
+    if (index := device_id()) is None:
+        return request
+    is_host = request.kind != AUTO and table.get_row(framework, request.kind).is_host
+    return request if is_host else request._replace(index=index)
+
+
+def listed_host_ops() -> list[str]:
+    """The ops that the operator wants on the host."""
+    return (read_variable("POLYACCEL_HOST_OPS") or "").replace(",", " ").split()
 
 
 def _override(

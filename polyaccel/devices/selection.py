@@ -7,19 +7,23 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
+from polyaccel.base import dtypes
 from polyaccel.base.probing import probe
 from polyaccel.devices import seed_replay
 from polyaccel.devices.assignment import CrowdedError, choose_index
 from polyaccel.devices.request import (
     ARGUMENT,
     AUTO,
+    CALL,
     DEVICE_VARIABLE,
     DeviceRequest,
     by_number,
     choose_device,
     choose_framework,
+    listed_host_ops,
     parse_device,
 )
 from polyaccel.errors import (
@@ -66,6 +70,13 @@ class Backend:
             return False
         return self.row.supports(capability, self.index)
 
+    @cached_property
+    def lacks(self) -> frozenset[str]:
+        """Which of "float64" and "int64" the framework has, but not on this device."""
+        storable = self.impl.tensors.storable
+        wide = (dtypes.by_name(name) for name in ("float64", "int64"))
+        return frozenset(d.name for d in wide if storable(d) == d and not self.supports(d.name))
+
     def __str__(self) -> str:
         return f"{self.framework} on {self.kind}:{self.index}"
 
@@ -107,7 +118,7 @@ def set_backend(framework: str | None = None, device: object = None) -> Backend:
     return backend
 
 
-def _select(framework: str | None, device: object) -> Backend:
+def _select(framework: str | None, device: object, keep_current: bool = False) -> Backend:
     global _current
     with _lock:
         impl, _ = choose_framework(framework, device)
@@ -115,6 +126,9 @@ def _select(framework: str | None, device: object) -> Backend:
         numbered = by_number(_current.kind, device) if _current and is_same else None
         request = numbered or choose_device(impl, device)
         backend = _open(impl, request)
+        # The script, or a library, may have made another device the framework's current one.
+        if keep_current and request.index is None and (index := backend.row.current_index()):
+            backend = _open(impl, DeviceRequest(backend.kind, index, ARGUMENT))
         backend.row.bind(backend.index)
         mark_as_rank()
         if request.index is not None and JOB.group is not None:
@@ -131,7 +145,7 @@ def get_backend() -> Backend:
     if _current is not None:
         return _current
     with _lock:
-        return _current or _select(None, None)
+        return _current or _select(None, None, keep_current=True)
 
 
 def current() -> Backend | None:
@@ -168,7 +182,7 @@ def locate(framework: Framework, device: object) -> Backend:
     """A device that the script named, ready for use. With no index, the selected one if it fits."""
     selected = _current
     kind = selected.kind if selected and selected.impl is framework else AUTO
-    request = by_number(kind, device) or parse_device(framework, device)
+    request = by_number(kind, device) or parse_device(framework, device, CALL)
     if (
         selected
         and selected.impl is framework
@@ -235,6 +249,8 @@ def _open(framework: Framework, request: DeviceRequest, may_wait: bool = True) -
             raise _unavailable(framework, request, reason)
         index = choose_index(framework, row, request, may_wait)
     with _lock:
+        if ops := {*row.host_ops, *listed_host_ops()}:
+            row.send_to_host(ops)
         if (row, index) not in _prepared:
             if row.setup:
                 row.setup(index)
@@ -289,12 +305,16 @@ def _unavailable(
     framework: Framework, request: DeviceRequest, reason: str
 ) -> DeviceUnavailableError:
     kinds = [row.kind for row in _available_rows(framework)]
-    source = "" if request.source == ARGUMENT else f" (set by {request.source})"
-    way_out = (
-        f"Available here: {', '.join(kinds)}. To run without it, set {DEVICE_VARIABLE}={kinds[0]}."
-        if kinds
-        else "Run `polyaccel doctor` to see what is available."
-    )
+    source = "" if request.source in (ARGUMENT, CALL) else f" (set by {request.source})"
+    if not kinds:
+        way_out = "Run `polyaccel doctor` to see what is available."
+    elif request.source == CALL:  # No variable overrides it.
+        way_out = f"Available here: {', '.join(kinds)}. Name no device, to get the selected one."
+    else:
+        way_out = (
+            f"Available here: {', '.join(kinds)}. "
+            f"To run without it, set {DEVICE_VARIABLE}={kinds[0]}."
+        )
     return DeviceUnavailableError(
         f"{framework.name} cannot use {str(request)!r}{source}: {reason.rstrip('.')}. {way_out}"
     )

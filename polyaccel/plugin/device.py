@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from polyaccel.base.arguments import suggest
 from polyaccel.base.probing import probe
-from polyaccel.errors import InvalidTypeError, InvalidValueError
+from polyaccel.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from polyaccel.plugin.version import API_VERSION
 
 CAPABILITIES = frozenset(
@@ -142,6 +142,18 @@ class DeviceSpec:
 
     def bind(self, index: int) -> None:
         """Make the device the framework's current one. Called by `set_backend`."""
+
+    def current_index(self) -> int:
+        """Which device is the framework's current one. It must not start the device to find out."""
+        return 0
+
+    def send_to_host(self, ops: Set[str]) -> None:
+        """Run these ops on the host from now on. Called with `host_ops`, and the operator's."""
+        if not self.is_host:
+            raise UnsupportedError(
+                f"{self.framework} cannot run single ops on the host ({', '.join(sorted(ops))}). "
+                "Unset POLYACCEL_HOST_OPS, and put the code that needs them under run_on_host."
+            )
 
     def supports(self, capability: str, index: int) -> bool:
         """Whether the device has one of `CAPABILITIES`."""

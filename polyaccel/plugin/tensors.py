@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence, Set
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from polyaccel.errors import ConversionError
+from polyaccel.errors import ConversionError, UnsupportedError
 from polyaccel.plugin.device import DeviceSpec
 
 DType = np.dtype[Any]
@@ -42,6 +42,7 @@ class Placement:
             caller gave one. `device` is then one of those.
         named: The caller named the device. If not, a tensor that spans several of the row's
             devices stays on them.
+        lacks: Which of "float64" and "int64" to narrow to 32 bits, since the device lacks them.
     """
 
     row: DeviceSpec
@@ -52,6 +53,7 @@ class Placement:
     keep_graph: bool = False
     sharding: Any = None
     named: bool = False
+    lacks: Set[str] = frozenset()
 
     def allow_copy(self, purpose: str) -> None:
         """Raise if the caller forbade copies. `purpose` completes "a copy is needed to"."""
@@ -63,6 +65,9 @@ class Placement:
 
 class Tensors(ABC):
     """The primitives on a framework's tensors. Dtypes are NumPy's, with ml_dtypes' additions."""
+
+    sharding_types: ClassVar[tuple[type, ...]] = ()
+    """The classes that say how to spread a tensor over devices. `Devices.parse` gives the first."""
 
     @abstractmethod
     def is_tensor(self, cls: type) -> bool:
@@ -95,10 +100,6 @@ class Tensors(ABC):
     @abstractmethod
     def device_of(self, tensor: Any) -> tuple[str, int]:
         """The kind and index of the device that holds the tensor (the first, if several do)."""
-
-    def first_device(self, sharding: object) -> Any | None:
-        """One of this process's devices in a sharding of the framework's; None if it is none."""
-        return None
 
     def is_traced(self, tensor: Any) -> bool:
         """Whether the tensor is a compiler's stand-in, which has no values yet."""
@@ -154,9 +155,23 @@ class Tensors(ABC):
         """Move, in place, an object for which `is_module` holds."""
         raise NotImplementedError
 
-    def default_device(self, device: Any) -> AbstractContextManager[object]:
-        """A context in which the framework runs its ops on `device`, whatever their inputs."""
-        return nullcontext()
+    @contextmanager
+    def host_scope(
+        self, host: Any, copies: Sequence[tuple[Any, Any]], layers: Sequence[Any]
+    ) -> Iterator[None]:
+        """The context of a `run_on_host` call, in which ops run on the native device `host`.
+
+        `copies` pairs each tensor argument with its copy on the host. A write to the copy must
+        reach the argument, or be refused, as it is here. The weights of `layers` must be usable.
+        """
+        before = [np.array(self.to_host(copy)) for _, copy in copies]
+        yield
+        for values, (_, copy) in zip(before, copies, strict=True):
+            if values.tobytes() != self.to_host(copy).tobytes():
+                raise UnsupportedError(
+                    "A function under run_on_host changed a tensor argument in place, which on "
+                    "this framework reaches only its copy on the host. Return the new values."
+                )
 
     def move_other(self, value: Any, to: Placement) -> Any:
         """Place an object that is no tensor or container, but has its own `to` method.

@@ -44,14 +44,26 @@ def _parse_native(dtype: object) -> DType | None:
     return next((found for found in parsed if found is not None), None)
 
 
+def _default_float(target: Framework, to: Placement) -> DType:
+    dtype = target.tensors.default_float()
+    if dtype == np.float64 and "float64" in to.lacks:
+        raise UnsupportedError(
+            f"{target.name} is set to compute in float64, which {to.row.kind} does not have. Pass "
+            "dtype='float32' to accept less, or keep that arithmetic on the CPU with run_on_host."
+        )
+    return dtype
+
+
 def _target_dtype(dtype: DType, target: Framework, to: Placement) -> DType:
     wanted = dtype.newbyteorder("=") if not dtype.isnative else dtype
     if to.dtype is not None and dtypes.is_floating(dtype):
         return to.dtype
     if wanted == np.float64:
-        return target.tensors.default_float()
+        return _default_float(target, to)
     if wanted == np.complex128 and to.dtype != np.float64:
-        wanted = np.result_type(np.complex64, target.tensors.default_float())
+        wanted = np.result_type(np.complex64, _default_float(target, to))
+    if "int64" in to.lacks and wanted.kind in "iu" and wanted.itemsize == 8:
+        wanted = np.dtype(f"{wanted.kind}4")
     stored = target.tensors.storable(wanted)
     if stored is None:
         raise ConversionError(
@@ -67,8 +79,9 @@ def _check_fits(values: Any, old: DType, new: DType, target: Framework) -> None:
         for value in (int(values.min()), int(values.max())):
             if not limits.min <= value <= limits.max:
                 raise ConversionError(
-                    f"{target.name} holds {old.name} values as {new.name}, and {value} does not "
-                    "fit. Turn on the framework's 64-bit types, or keep the array in NumPy."
+                    f"{target.name} holds {old.name} values as {new.name} here, and {value} does "
+                    "not fit. Keep the array in NumPy, or turn on the framework's 64-bit types if "
+                    "the device has them."
                 )
 
 

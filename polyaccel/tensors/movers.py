@@ -19,6 +19,7 @@ from polyaccel.tensors import conversion
 from polyaccel.tree import map_once, records
 from polyaccel.tree.records import Role
 
+FAILED_LEAF = "failed_leaf"  # The attribute of an error that holds the leaf at fault.
 _PLAIN = (type(None), bool, int, float, str)
 _MAX_NESTED_RECORDS = 30
 _nesting = threading.local()
@@ -120,8 +121,16 @@ class ToDevice(Mover):
 
     def __call__(self, leaf: Any) -> Any:
         framework, to = self.backend.impl, self.to
-        if type(leaf) in self.native_types:
-            return framework.tensors.move(leaf, to)
+        try:
+            if type(leaf) in self.native_types:
+                return framework.tensors.move(leaf, to)
+            return self._move_any(leaf)
+        except Exception as error:
+            vars(error)[FAILED_LEAF] = leaf
+            raise
+
+    def _move_any(self, leaf: Any) -> Any:
+        framework, to = self.backend.impl, self.to
         source = dispatch.framework_of(leaf)
         if source is framework:
             self.add_native_type(type(leaf))

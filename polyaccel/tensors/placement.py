@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
+from contextlib import suppress
 from types import GeneratorType
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 from polyaccel import tree as trees
 from polyaccel.base.tracing import untraced
 from polyaccel.devices import selection
-from polyaccel.errors import InvalidTypeError
-from polyaccel.plugin import Framework, Placement
+from polyaccel.errors import InvalidTypeError, InvalidValueError, name_place
+from polyaccel.plugin import Placement
 from polyaccel.registry import dispatch
 from polyaccel.tensors import conversion
-from polyaccel.tensors.movers import ToDevice, ToNumpy, host_of
+from polyaccel.tensors.movers import FAILED_LEAF, ToDevice, ToNumpy
+from polyaccel.tensors.on_host import run_on_host as run_on_host
 from polyaccel.tree import map_once
-
-P = ParamSpec("P")
-R = TypeVar("R")
+from polyaccel.tree.traverse import split_to_move
 
 _LAZY = frozenset({GeneratorType, map, zip, filter})
 
@@ -48,7 +46,8 @@ def to_device(
     """Put every array of a tree on a device, as the selected framework's tensors.
 
     Containers are rebuilt with their types and attributes. Models and optimizers move in place.
-    Strings, Python scalars and non-numeric arrays pass through.
+    Strings, Python scalars and non-numeric arrays pass through. Data in a dtype that the device
+    lacks, float64 or int64, is narrowed to 32 bits. A torch model that fails to move is unchanged.
 
     Args:
         tree: A tensor, a model, an optimizer, or any nesting of containers of them.
@@ -71,17 +70,31 @@ def to_device(
         if is_default:
             _default_movers[non_blocking] = mover
 
-    uploaded = None
-    if mover.uploads:
-        if dtype is None and (sent := _upload_flat(tree, mover)) is not None:
-            return sent
-        uploaded = _upload(tree, mover)
-    modules_moved = mover.modules_moved
-    result = map_once(mover, tree, mover.keep, uploaded)
-    if mover.modules_moved != modules_moved and result is not tree:
-        # A parameter met before its model was copied. Now it is in place, and stays tied.
-        result = map_once(mover, tree, mover.keep)
+    try:
+        uploaded = None
+        if mover.uploads:
+            if dtype is None and (sent := _upload_flat(tree, mover)) is not None:
+                return sent
+            uploaded = _upload(tree, mover)
+        modules_moved = mover.modules_moved
+        result = map_once(mover, tree, mover.keep, uploaded)
+        if mover.modules_moved != modules_moved and result is not tree:
+            # A parameter met before its model was copied. Now it is in place, and stays tied.
+            result = map_once(mover, tree, mover.keep)
+    except Exception as error:
+        _name_failed_leaf(error, tree)
+        raise
     return result
+
+
+def _name_failed_leaf(error: Exception, tree: Any) -> None:
+    failed = vars(error).pop(FAILED_LEAF, tree)
+    if failed is not tree:
+        with suppress(InvalidValueError):  # The tree may have a cycle further on.
+            flat = trees.flatten(tree, lambda value: split_to_move(value) is None)
+            for leaf, path in zip(flat.leaves, flat.paths(), strict=True):
+                if leaf is failed:
+                    return name_place(error, trees.format_path(path))
 
 
 def _mover_for(
@@ -89,8 +102,8 @@ def _mover_for(
 ) -> ToDevice:
     named, sharding = device is not None, None
     if named:
-        if (first := backend.impl.tensors.first_device(device)) is not None:
-            sharding, device = device, first
+        if isinstance(device, backend.impl.tensors.sharding_types):
+            sharding = device
         backend = selection.locate(backend.impl, device)
     if non_blocking and backend.row.is_host:  # An unfinished copy would be read as garbage.
         non_blocking = False
@@ -98,9 +111,8 @@ def _mover_for(
     mover = _named_movers.get(non_blocking) if is_kept else None
     if mover is None or mover.backend is not backend:
         cast = None if dtype is None else conversion.parse_float_dtype(dtype, backend)
-        to = Placement(
-            backend.row, backend.device, cast, copy, non_blocking, sharding=sharding, named=named
-        )
+        options: dict[str, Any] = {"sharding": sharding, "named": named, "lacks": backend.lacks}
+        to = Placement(backend.row, backend.device, cast, copy, non_blocking, **options)
         mover = ToDevice(backend, to)
         if is_kept:
             _named_movers[non_blocking] = mover
@@ -157,49 +169,3 @@ def to_numpy(tree: Any) -> Any:
     if type(tree) in _LAZY:
         raise _lazy_error(tree)
     return map_once(_to_numpy, tree, _to_numpy.keep)
-
-
-def _transfer(tree: Any, backend: selection.Backend) -> Any:
-    to = Placement(backend.row, backend.device, keep_graph=True, named=True)
-
-    def move(leaf: Any) -> Any:
-        is_native = dispatch.framework_of(leaf) is backend.impl
-        return backend.impl.tensors.move(leaf, to) if is_native else leaf
-
-    return map_once(move, tree)
-
-
-def _first_tensor(tree: Any, framework: Framework) -> Any:
-    leaves = trees.flatten(tree).leaves
-    return next((leaf for leaf in leaves if dispatch.framework_of(leaf) is framework), None)
-
-
-def run_on_host(function: Callable[P, R]) -> Callable[P, R]:
-    """Decorate a function whose ops the device lacks, so that it runs on the CPU.
-
-    Its tensor arguments are copied to the host, and the tensors that it returns go to the device
-    of the first of them (with none, to the selected device). Gradients flow through both copies.
-    Models among the arguments stay where they are.
-    """
-
-    @functools.wraps(function)
-    def on_host(*args: P.args, **kwargs: P.kwargs) -> R:
-        home = selection.get_backend()
-        framework = home.impl
-        arguments = [*args, *kwargs.values()]
-        first = _first_tensor(arguments, framework)
-        if first is not None and not framework.tensors.is_traced(first):
-            kind, index = framework.tensors.device_of(first)
-            home = selection.locate(framework, f"{kind}:{index}")
-        host = host_of(framework)
-        # An argument with no tensor in it stays the caller's own, which the function may change.
-        pairs = zip(arguments, _transfer(arguments, host), strict=True)
-        moved = [old if _first_tensor(old, framework) is None else new for old, new in pairs]
-        host_args: Any = moved[: len(args)]
-        host_kwargs: Any = dict(zip(kwargs, moved[len(args) :], strict=True))
-        with framework.tensors.default_device(host.device):
-            result = function(*host_args, **host_kwargs)
-        placed: R = _transfer(result, home)
-        return placed
-
-    return on_host

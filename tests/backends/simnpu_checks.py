@@ -247,13 +247,13 @@ def test_module_to_keeps_parameters_and_their_ties():
     assert model.cpu()[1].weight is weight
 
 
-def test_a_parameter_that_a_view_uses_is_replaced_aloud(caplog, monkeypatch):
+def test_a_parameter_that_would_be_replaced_is_refused(monkeypatch):
     monkeypatch.setattr(torch, "_has_compatible_shallow_copy_type", lambda *tensors: False)
-    model = nn.Linear(2, 2)
-    optimizer, views = torch.optim.SGD(model.parameters()), [model.weight.T, model.weight[0]]
-    pa.to_device(model, DEVICE)
-    assert str(model.weight.device) == DEVICE
-    assert "'weight'" in caplog.text
-    with pytest.raises(pa.errors.UnsupportedError, match="Move the model first"):
-        pa.to_device(optimizer, DEVICE)
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    parameters, view = list(model.parameters()), model[1].weight.T
+    views = [view, model[1].weight[0]]
+    for holder in (model, torch.optim.SGD(parameters)):
+        with pytest.raises(pa.errors.UnsupportedError, match="Move the model first"):
+            pa.to_device(holder, DEVICE)
+        assert all(a is b and a.is_cpu for a, b in zip(model.parameters(), parameters, strict=True))
     assert views[0].is_cpu

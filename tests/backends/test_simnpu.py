@@ -4,12 +4,16 @@ import re
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.backends.installing import install
 from tests.processes import ROOT, python, run
 
 
-def test_the_device_behaves_as_an_accelerator():
-    checks = sorted(Path(__file__).parent.glob("simnpu_*checks.py"))
+@pytest.mark.parametrize("files", ["simnpu_*checks.py", "gaps_checks.py"])
+def test_the_device_behaves_as_an_accelerator(files):
+    checks = sorted(Path(__file__).parent.glob(files))
+    assert checks
     command = [sys.executable, "-m", "pytest", *checks, "--tb=short", "-p", "pytest_timeout"]
     assert " passed" in run(command, {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1}, cwd=ROOT).stdout
 

@@ -158,14 +158,19 @@ def test_torch_weights_stay_tied_and_the_optimizer_keeps_training(order):
     assert not torch.equal(weight, before)
 
 
-def test_parameters_keep_their_identity_where_torch_would_replace_them():
+def move_to_meta(model, dtype):
     import torch
 
-    from polyaccel_torch.modules import move_model
+    from polyaccel.plugin import Placement
 
+    backend = polyaccel.set_backend("torch", "cpu")
+    backend.impl.tensors.move_module(model, Placement(backend.row, torch.device("meta"), dtype))
+
+
+def test_parameters_keep_their_identity_where_torch_would_replace_them():
     model = tied_model()
     weight = model[0].weight
-    move_model(model, torch.device("meta"), None)
+    move_to_meta(model, None)
     assert model[0].weight is model[1].weight is weight
     assert (weight.is_meta, weight.tag, weight.requires_grad) == (True, "kept", True)
 
@@ -237,8 +242,6 @@ def test_a_recurrent_model_trains_where_torch_would_replace_its_parameters():
 def test_a_model_reaches_the_device_in_its_new_dtype_only():
     import torch
 
-    from polyaccel_torch.modules import move_model
-
     class WithoutFloat64(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):
             result = func(*args, **(kwargs or {}))
@@ -248,7 +251,7 @@ def test_a_model_reaches_the_device_in_its_new_dtype_only():
 
     model = torch.nn.Linear(2, 2).double()
     with WithoutFloat64():
-        move_model(model, torch.device("meta"), torch.float32)
+        move_to_meta(model, np.dtype("float32"))
     assert model.weight.is_meta and model.weight.dtype == torch.float32
 
 
