@@ -1,5 +1,6 @@
 """torch's own synced batch norm and differentiable gather, on two simulated devices."""
 
+import pytest
 import torch
 from torch import nn
 from torch.distributed.nn.functional import all_gather
@@ -26,4 +27,11 @@ torch.testing.assert_close(
 x = torch.ones(2, device=device, requires_grad=True)
 (torch.cat(all_gather(x)) * torch.arange(4, device=device)).sum().backward()
 assert x.grad.tolist() == [[0, 2], [4, 6]][rank]
+
+count = torch.ones(1)
+with pytest.raises(RuntimeError, match="device type cpu"):
+    torch.distributed.all_reduce(count)
+both = torch.distributed.new_group(backend="cpu:gloo,simnpu:simccl")
+torch.distributed.all_reduce(count, group=both)
+assert count.item() == 2
 print("checked")

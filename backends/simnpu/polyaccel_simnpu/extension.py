@@ -58,7 +58,7 @@ def _serve_storages(memory: Memory) -> None:
         placed = kwargs if device is None else {**kwargs, "device": device}
         return torch._C.StorageBase.__new__(cls, *args, **placed)
 
-    torch.UntypedStorage.__new__ = staticmethod(new)  # type: ignore[assignment]
+    torch.UntypedStorage.__new__ = staticmethod(new)  # type: ignore[method-assign]
 
 
 def _serve_accelerator_calls(module: DeviceModule) -> None:

@@ -171,7 +171,7 @@ def _ops_with_kernels(key: str, *others: str) -> list[Any]:
 
 def overloads_of(names: frozenset[str]) -> set[Any]:
     """Every overload of the named ops, and of their in-place forms."""
-    ops = set()
+    ops: set[Any] = set()
     for name in names:
         found = {
             full

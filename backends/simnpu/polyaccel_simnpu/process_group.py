@@ -42,12 +42,15 @@ def _finished(result: object) -> Any:
 def register_collectives(name: str, memory: Memory) -> None:
     """Make `name` a backend of `torch.distributed`."""
 
-    def on_host(value: Any) -> Any:
+    def on_host(group: Any, value: Any) -> Any:
         if isinstance(value, list | tuple):
-            return [on_host(item) for item in value]
+            return [on_host(group, item) for item in value]
         if not isinstance(value, torch.Tensor):
             return value
         if not memory.holds(value):
+            # A group written in Python also stands in for the gloo of "cpu:gloo,simnpu:simccl".
+            if "cpu:gloo" in dist.get_backend_config(group):
+                return value
             raise RuntimeError(f"No backend type associated with device type {value.device.type}")
         if not value.is_contiguous():
             raise ValueError("Tensors must be contiguous")
@@ -77,7 +80,7 @@ def register_collectives(name: str, memory: Memory) -> None:
 
         def alltoall(self, outputs: Any, inputs: Any, *options: Any) -> Any:
             """gloo exchanges one buffer, so the tensors are joined."""
-            targets, sources = on_host(outputs), on_host(inputs)
+            targets, sources = on_host(self, outputs), on_host(self, inputs)
             sizes = [[tensor.numel() for tensor in side] for side in (targets, sources)]
             sent = torch.cat([tensor.view(-1) for tensor in sources])
             received = sent.new_empty(sum(sizes[0]))
@@ -92,7 +95,7 @@ def register_collectives(name: str, memory: Memory) -> None:
 
     def collective(in_gloo: str) -> Callable[..., Any]:
         def run(self: Group, *args: Any, **kwargs: Any) -> Any:
-            operands = on_host(args)
+            operands = on_host(self, args)
             if in_gloo in _COALESCED.values():  # Unlike NCCL, gloo minds these buffers' shapes.
                 operands[:2] = [tensor.view(-1) for tensor in operands[:2]]
             getattr(self.gloo, in_gloo)(*operands, **kwargs).wait()
@@ -103,7 +106,7 @@ def register_collectives(name: str, memory: Memory) -> None:
     def coalesced(in_gloo: str) -> Callable[..., Any]:
         def run(self: Group, outputs: Any, inputs: Any, *options: Any) -> Any:
             for pair in zip(outputs, inputs, strict=True):
-                getattr(self.gloo, in_gloo)(*on_host(pair), *options).wait()
+                getattr(self.gloo, in_gloo)(*on_host(self, pair), *options).wait()
             return _finished(outputs)
 
         return run

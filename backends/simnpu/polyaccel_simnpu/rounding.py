@@ -35,7 +35,7 @@ _STATISTICS = ("running_mean", "running_var")
 def _named(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
     arguments = op._schema.arguments
     defaults = {argument.name: argument.default_value for argument in arguments}
-    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+    return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
 
 
 def _reversed_sums(op: Any, dims: int | None, /, *args: Any, **kwargs: Any) -> Any:
@@ -101,6 +101,8 @@ def _other_kernel(op: Any) -> Callable[..., Any]:
 def with_own_rounding(op: Any, settings: Settings) -> Callable[..., Any]:
     """`op`, computed in the other way whenever the settings ask for that."""
     other = _other_kernel(op)
-    if other is op:
-        return other
-    return lambda *args, **kwargs: (other if settings.own_rounding else op)(*args, **kwargs)
+
+    def either(*args: Any, **kwargs: Any) -> Any:
+        return (other if settings.own_rounding else op)(*args, **kwargs)
+
+    return either
