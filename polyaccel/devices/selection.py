@@ -12,6 +12,7 @@ from typing import Any
 
 from polyaccel.base import dtypes
 from polyaccel.base.probing import probe
+from polyaccel.base.variables import check_variables
 from polyaccel.devices import seed_replay
 from polyaccel.devices.assignment import CrowdedError, choose_index
 from polyaccel.devices.request import (
@@ -120,6 +121,7 @@ def set_backend(framework: str | None = None, device: object = None) -> Backend:
 
 def _select(framework: str | None, device: object, keep_current: bool = False) -> Backend:
     global _current
+    check_variables()
     with _lock:
         impl, _ = choose_framework(framework, device)
         is_same = _current is not None and _current.impl is impl
@@ -217,6 +219,7 @@ def _is_alias(selected: Backend, other: Backend) -> bool:
 
 def explain() -> tuple[Backend, str, str]:
     """What `set_backend()` would select, and the settings that chose framework and device."""
+    check_variables()
     impl, source = choose_framework()
     request = choose_device(impl, None)
     return _open(impl, request, may_wait=False), source, request.source

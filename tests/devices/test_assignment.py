@@ -1,12 +1,14 @@
 """Which device each rank takes, and what happens when there are too few."""
 
 import json
+import os
 import sys
 
 import pytest
 
 import polyaccel
 from polyaccel import errors
+from polyaccel.compat import vega
 from polyaccel.devices import selection
 from polyaccel.job import sharing
 from polyaccel.job.state import JOB
@@ -112,3 +114,23 @@ def test_torch_xla_does_not_let_each_rank_open_every_chip(monkeypatch):
     assert "would open all" in xla.XLA.why_unavailable()
     monkeypatch.setenv("TPU_VISIBLE_CHIPS", "2")
     assert "would open all" not in xla.XLA.why_unavailable()
+
+
+@pytest.mark.parametrize("device", ["gpu", None])
+def test_a_vega_worker_takes_the_device_that_it_was_given(select, monkeypatch, device):
+    monkeypatch.setattr(os, "environ", {**os.environ, "DEVICE_ID": "3"})
+    monkeypatch.setattr(vega, "_exported", {})
+    register_device(card := Card(kind="card", aliases=("gpu",)))
+    vega.set_backend("numpy", device)
+    assert [event for event in card.events if event[0] == "bind"] == [("bind", 3)]
+    assert (vega.is_cpu_device(), vega.is_gpu_device(), vega.is_npu_device()) == (0, 0, 1)
+    vega.set_backend("numpy", "CPU")
+    assert vega.get_devices() == "cpu:0"
+
+
+def test_the_first_use_keeps_a_device_that_the_script_made_current(select, monkeypatch):
+    monkeypatch.setenv("POLYACCEL_BACKEND", "numpy")
+    monkeypatch.setattr(selection, "_current", None)
+    monkeypatch.setattr(Card, "current_index", lambda row: 2)
+    register_device(Card(kind="card"))
+    assert polyaccel.get_device() == "card number 2"

@@ -152,7 +152,7 @@ def test_an_override_is_logged_once(setenv, caplog):
         (["numpy"], {"POLYACCEL_DEVICE": "tpu"}, RuntimeError, "Set by POLYACCEL_DEVICE"),
         (["numpy", "cuda:-1"], {}, ValueError, "Cannot read the device 'cuda:-1'"),
         (["numpy", "cuda:0,1"], {}, ValueError, "at most one index"),
-        (["numpy", 0], {}, TypeError, "0.5 is not a device of numpy"),
+        (["numpy", 0.5], {}, TypeError, "0.5 is not a device of numpy"),
         (["numpy", "cuda:4"], {}, RuntimeError, "sees 4 cuda devices. Use an index below 4"),
         (["numpy", "cuda:5"], {"CARDS": "4,5,6,7"}, RuntimeError, "CARDS='4,5,6,7', numbered"),
         (["numpy"], {"DEVICE_CATEGORY": "GPU", "DEVICE_ID": "x"}, ValueError, "DEVICE_ID must"),
