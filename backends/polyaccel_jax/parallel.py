@@ -54,7 +54,8 @@ class JaxGlobalArrays(GlobalArrays):
             return LocalValues(np.asarray(tensor))
         shards = tensor.addressable_shards
         if tensor.is_fully_replicated:
-            return LocalValues(np.asarray(shards[0].data), all(s.replica_id for s in shards))
+            is_replica = all(shard.replica_id for shard in shards)
+            return LocalValues(np.asarray(shards[0].data), is_replica, is_whole=True)
         # Ranks that share a batch each hold its rows. Of any other copies, only the first counts.
         mesh = getattr(tensor.sharding, "mesh", None)
         spec = getattr(tensor.sharding, "spec", ())

@@ -19,6 +19,8 @@ _DETERMINISTIC = "--xla_gpu_deterministic_ops=true"
 
 
 class JaxSeeding(Seeding):
+    differs_by_rank = False
+
     def __init__(self) -> None:
         self._key: Any = None
         self._lock = threading.Lock()

@@ -1,7 +1,7 @@
 """TensorFlow's three sources of randomness: the op-level seed, its global Generator, and Keras.
 
 The op-level stream (`tf.random.normal` and its kin) keeps its position inside each kernel, where
-it cannot be read: it is seeded, but not resumed.
+it cannot be read. So a restored state starts a new stream, which does not repeat the old one.
 """
 
 from __future__ import annotations
@@ -39,6 +39,7 @@ class TensorFlowSeeding(Seeding):
         return {
             "generator": tf.random.get_global_generator().state.numpy(),
             "keras": None if made is None else made.state.numpy(),
+            "ops": private.global_seed(),
         }
 
     def set_state(self, state: Any) -> None:
@@ -47,6 +48,8 @@ class TensorFlowSeeding(Seeding):
             set_global(_KERAS_GENERATOR, None)
         else:
             global_seed_generator().state.assign(np.array(state["keras"]))
+        if (seed := state.get("ops", private.global_seed())) is not None:
+            private.reseed_new_ops(random.Random(seed).getrandbits(31))
 
     def set_deterministic(self, enabled: bool) -> None:
         if enabled:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -70,15 +71,30 @@ def _draw_base_seed(generator: torch.Generator) -> None:
     torch.empty((), dtype=torch.int64, device=generator.device).random_(generator=generator)
 
 
-def whole_sampler(sampler: Any) -> tuple[Iterable[Any], int] | None:
+def open_loader(settings: LoaderSettings) -> LoaderSettings:
+    if _iterates_like(settings.data, DataLoader):
+        settings = _unpacked(settings.data, settings)
+    if settings.shard:
+        settings = _undistributed(settings)
+    return replace(settings, is_stream=isinstance(settings.data, IterableDataset))
+
+
+def _undistributed(settings: LoaderSettings) -> LoaderSettings:
+    """With one sampler over all ranks' samples, in the place of a `DistributedSampler`."""
+    batches: Any = settings.batch_sampler
+    sampler: Any = batches.sampler if _iterates_like(batches, BatchSampler) else settings.sampler
     if not _iterates_like(sampler, DistributedSampler):
-        return None
-    return _Undistributed(sampler), sampler.num_replicas
+        return settings
+    if batches is not None and settings.batch_size is None:
+        size, drop_last = batches.batch_size, batches.drop_last
+        settings = replace(settings, batch_sampler=None, batch_size=size, drop_last=drop_last)
+    if settings.batch_size is None:
+        return settings
+    size = settings.batch_size * sampler.num_replicas
+    return replace(settings, sampler=_Undistributed(sampler), batch_size=size, interleaved=True)
 
 
-def open_loader(loader: Any) -> LoaderSettings | None:
-    if not _iterates_like(loader, DataLoader):
-        return None
+def _unpacked(loader: Any, given: LoaderSettings) -> LoaderSettings:
     if getattr(loader, "next_iter_state", None):
         raise errors.InvalidValueError(
             "This StatefulDataLoader has loaded a position, which Loader cannot go on from. Save "
@@ -103,7 +119,9 @@ def open_loader(loader: Any) -> LoaderSettings | None:
         sampler=sampler,
         batch_sampler=batch_sampler,
         collate_fn=collate if loader.collate_fn is default_collate else loader.collate_fn,
-        workers=loader.num_workers,
+        workers=given.workers or loader.num_workers,
+        persistent_workers=given.persistent_workers or loader.persistent_workers,
+        shard=given.shard,
         on_epoch=None if generator is None else partial(_draw_base_seed, generator),
         worker_init=loader.worker_init_fn,
         worker_context=loader.multiprocessing_context,

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.parallel import DataParallel, DistributedDataParallel
-from torch.utils.data import IterableDataset
 
 from polyaccel.plugin import Array, DeviceSpec, errors
-from polyaccel.plugin.parallel import Indexer, LoaderSettings, Parallel, SideStream
+from polyaccel.plugin.parallel import Backward, Indexer, LoaderSettings, Parallel, SideStream
 from polyaccel.plugin.seeding import Seeding
 from polyaccel_torch import loaders, private, upload
 from polyaccel_torch.attachments import find_sync
@@ -26,7 +26,8 @@ _VIEWABLE = frozenset(
 )
 # Each step that the host is ahead of the device keeps a batch in the device's memory.
 _MAX_STEPS_AHEAD = 3
-_streams: dict[tuple[int, torch.device], tuple[Any, Any]] = {}
+_HOLDS_NO_TENSOR = (type(None), int, float, complex, str, bytes, np.ndarray, np.generic, PurePath)
+_streams: dict[tuple[int, torch.device], SideStream] = {}
 
 
 def _view_on(array: Any, device: torch.device) -> torch.Tensor | None:
@@ -52,37 +53,38 @@ def _take_pinned(source: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     return torch.index_select(source, 0, rows, out=pinned)
 
 
-def _stream_of(module: Any, device: torch.device) -> Any:
-    """One for each device, since the allocator caches memory separately for every stream."""
-    key = id(module), device
-    if key not in _streams:
-        _streams[key] = module, module.Stream(device)
-    return _streams[key][1]
+def _pinned_indexer(arrays: Sequence[Any]) -> Indexer | None:
+    host = torch.device("cpu")
+    sources = [tensor for array in arrays if (tensor := _view_on(array, host)) is not None]
+    if len(sources) < len(arrays) or any(t.requires_grad or t.is_quantized for t in sources):
+        return None
+    return lambda indices: [_take_pinned(t, torch.from_numpy(indices)) for t in sources]
 
 
 class TorchSideStream(SideStream):
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._module = torch.get_device_module(device.type)
-        self._stream = _stream_of(self._module, device)
+    """One for each device, like the allocator's cache of this stream's memory."""
+
+    def __init__(self, module: Any, device: torch.device) -> None:
+        self._module, self._device = module, device
+        self._stream = module.Stream(device)
         self._has_opaque_leaves = False
         self._copied: Any = None
         self._steps: deque[Any] = deque()
 
     def send(self, place: Callable[[], list[Any]]) -> Callable[[], None]:
         if self._has_opaque_leaves:
-            # record_stream cannot reach the tensors inside an object with its own `to`, so
-            # their memory may be reused only after the steps queued so far.
+            # record_stream cannot reach the tensors inside an object, so their memory may be
+            # reused, by any later loop, only after the steps queued so far.
             self._stream.wait_stream(self._module.current_stream(self._device))
         with self._module.stream(self._stream):
             leaves = place()
         copied = self._copied = self._stream.record_event()
         tensors = []
         for leaf in leaves:
-            if isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided:
+            if type(leaf) is torch.Tensor and leaf.layout is torch.strided and not leaf.is_nested:
                 if leaf.device == self._device:
                     tensors.append(leaf)
-            elif hasattr(leaf, "to"):
+            elif not isinstance(leaf, _HOLDS_NO_TENSOR):
                 self._has_opaque_leaves = True
 
         def receive() -> None:
@@ -126,13 +128,42 @@ def _fsdp_no_sync(model: Any) -> Iterator[None]:
         model.set_requires_gradient_sync(True)
 
 
+class _Collective(torch.autograd.Function):
+    """Gives results that are computed already a place in the graph."""
+
+    @staticmethod
+    def forward(ctx: Any, results: Any, needed: list[bool], backward: Any, *inputs: Any) -> Any:
+        ctx.find_gradients, ctx.needed = backward, needed
+        ctx.layouts = [(tensor.shape, tensor.dtype, tensor.device) for tensor in inputs]
+        outputs = tuple(result.clone() for result in results)  # A view could not be written to.
+        ctx.mark_non_differentiable(
+            *(o for o, is_n in zip(outputs, needed, strict=True) if not is_n)
+        )
+        return outputs
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *grads: Any) -> Any:
+        wanted = [grad if needed else None for grad, needed in zip(grads, ctx.needed, strict=True)]
+        found = ctx.find_gradients(wanted, True)
+        own = [
+            torch.zeros(shape, dtype=dtype, device=device) if grad is None else grad
+            for grad, (shape, dtype, device) in zip(found, ctx.layouts, strict=True)
+        ]
+        return None, None, None, *own
+
+
 class TorchParallel(Parallel):
     collate = staticmethod(loaders.collate)
 
     def take(self, tensor: Any, indices: Array) -> Any:
         return tensor.index_select(0, torch.from_numpy(indices).to(tensor.device))
 
-    def indexer(self, arrays: Sequence[Any], row: DeviceSpec, device: Any) -> Indexer | None:
+    def indexer(
+        self, arrays: Sequence[Any], row: DeviceSpec, device: Any, *, pinned: bool = False
+    ) -> Indexer | None:
+        if pinned:
+            return _pinned_indexer(arrays)
         sources = [tensor for array in arrays if (tensor := _view_on(array, device)) is not None]
         if len(sources) < len(arrays):
             return None
@@ -148,21 +179,8 @@ class TorchParallel(Parallel):
 
         return index
 
-    def pinned_indexer(self, arrays: Sequence[Any]) -> Indexer | None:
-        host = torch.device("cpu")
-        sources = [tensor for array in arrays if (tensor := _view_on(array, host)) is not None]
-        if len(sources) < len(arrays) or any(t.requires_grad or t.is_quantized for t in sources):
-            return None
-        return lambda indices: [_take_pinned(t, torch.from_numpy(indices)) for t in sources]
-
-    def open_loader(self, data: Any) -> LoaderSettings | None:
-        return loaders.open_loader(data)
-
-    def whole_sampler(self, sampler: Any) -> tuple[Iterable[Any], int] | None:
-        return loaders.whole_sampler(sampler)
-
-    def is_stream(self, data: Any) -> bool:
-        return isinstance(data, IterableDataset)
+    def open_loader(self, settings: LoaderSettings) -> LoaderSettings:
+        return loaders.open_loader(settings)
 
     def host_generator(self, value: Any = None) -> Seeding | None:
         value = torch.default_generator if value is None else value
@@ -175,7 +193,20 @@ class TorchParallel(Parallel):
         return loaders.reduce_tensor(tensor)
 
     def side_stream(self, device: Any) -> SideStream | None:
-        return TorchSideStream(device)
+        module = torch.get_device_module(device.type)
+        key = id(module), device
+        if key not in _streams:
+            _streams[key] = TorchSideStream(module, device)
+        return _streams[key]
+
+    def attach_gradient(
+        self, inputs: Sequence[Any], results: Sequence[Any], backward: Backward
+    ) -> Sequence[Any]:
+        needed = [tensor.requires_grad for tensor in inputs]
+        if not (torch.is_grad_enabled() and any(needed)):
+            return results
+        attached: Sequence[Any] = _Collective.apply(results, needed, backward, *inputs)
+        return attached
 
     def number(self, tensor: Any) -> float | None:
         is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.is_floating_point()

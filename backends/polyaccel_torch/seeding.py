@@ -33,9 +33,5 @@ class TorchSeeding(Seeding):
             torch.backends.cudnn.benchmark = False  # It picks kernels by timing them.
         torch.use_deterministic_algorithms(enabled)
 
-    def worker_seed(self) -> int | None:
-        worker = torch.utils.data.get_worker_info()
-        return None if worker is None else worker.seed
-
 
 SEEDING = TorchSeeding()

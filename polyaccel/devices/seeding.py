@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import random
 import secrets
+import threading
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +17,7 @@ from polyaccel.devices.request import choose_framework
 from polyaccel.errors import InvalidValueError, UnsupportedError
 from polyaccel.job import group
 from polyaccel.registry import table
+from polyaccel.tree import flatten
 
 # Keeps the streams of different purposes apart, whatever their other numbers.
 _WIDE, _RANK, _WORKER = range(3)
@@ -29,13 +32,16 @@ def _mix(seed: int, *stream: int) -> int:
 def set_seed(seed: int, *, per_rank: bool = False, deterministic: bool | None = None) -> None:
     """Seed Python, NumPy, the framework and its devices, and any that are selected later.
 
+    `Loader`s take their orders from it. The ranks draw alike until a parallel model starts to
+    train, and from then on each data rank draws its own noise.
+
     Args:
         seed: An integer in [0, 2**64).
-        per_rank: Give each rank its own stream, for dropout and augmentation.
+        per_rank: Give each data rank its own stream at once.
         deterministic: True asks the framework for kernels that repeat bit for bit, False stops
             asking, and None leaves that as it is.
     """
-    value = check_integer("The seed", seed, bits=64)
+    value = given = check_integer("The seed", seed, bits=64)
     if per_rank:
         value = _mix(value, _RANK, group.get_topology().data_rank)
     elif value >= 2**32:
@@ -49,7 +55,7 @@ def set_seed(seed: int, *, per_rank: bool = False, deterministic: bool | None = 
     # Any other is left unselected, so that no device is bound before the script names one.
     if backend is None and framework.joins_first:
         selection.get_backend()
-    seed_replay.remember(value, deterministic)
+    seed_replay.remember(value, given, deterministic, per_rank=per_rank)
     seed_replay.catch_up(framework)
     for row in selection.rows_in_use(framework):
         seed_replay.catch_up(framework, row)
@@ -58,16 +64,49 @@ def set_seed(seed: int, *, per_rank: bool = False, deterministic: bool | None = 
 
 
 def split_noise_by_rank() -> None:
-    """Give each data rank a random stream of its own, for dropout and other noise."""
-    topology = group.get_topology()
-    if topology.data_size == 1:
+    """Note that a model is parallel, so that `start_noise` has work to do.
+
+    The ranks go on drawing alike until then, and so agree on whatever else the script builds.
+    """
+    seed_replay.current().is_parallel = True
+
+
+def start_noise() -> None:
+    """Give each data rank its own streams, as training starts: at a first batch or forward pass.
+
+    Data rank 0 keeps the streams of one process. Every other derives each of its own from the one
+    that it replaces, so ranks that share a batch, and were in step, still are.
+    """
+    record = seed_replay.current()
+    if record.is_split or not (record.is_parallel and owns_generators()):
         return
     backend = selection.get_backend()
-    value = _mix(random.getrandbits(64), _RANK, topology.data_rank)
-    backend.impl.seeding.seed(value)
-    backend.row.seed(value)
-    random.seed(value)
-    np.random.seed(value)
+    state, rank = get_rng_state(), group.get_topology().data_rank
+    python, numpy, host = (checksum(state[name]) for name in ("python", "numpy", "host"))
+    record.is_split = True
+    record.before_split = {"python": python, "numpy": numpy, backend.framework: host}
+    if rank == 0:
+        return
+    if backend.impl.seeding.differs_by_rank:
+        backend.impl.seeding.seed(_mix(host, _RANK, rank))
+        device = host if state["device"] is None else checksum(state["device"])
+        backend.row.seed(_mix(device, _RANK, rank))
+    random.seed(_mix(python, _RANK, rank))
+    np.random.seed(_mix(numpy, _RANK, rank))
+
+
+def owns_generators() -> bool:
+    """Whether this is the thread that called `set_seed`, or else the main one."""
+    return threading.current_thread() is seed_replay.current().thread
+
+
+def checksum(state: Any) -> int:
+    """32 bits that are equal for equal states of a generator."""
+    total = 0
+    for leaf in flatten(state).leaves:
+        data = leaf.tobytes() if isinstance(leaf, np.ndarray) else repr(leaf).encode()
+        total = zlib.crc32(data, total)
+    return total
 
 
 def next_key() -> Any:
@@ -86,20 +125,18 @@ def seed_worker(worker_id: int) -> None:
     """A `worker_init_fn` that gives each rank, worker and epoch its own random stream."""
     worker = check_integer("The worker id", worker_id, bits=64)
     # No selection here: a forked worker must not touch the device.
-    drawn = {
-        framework: seed
-        for framework in table.imported_frameworks()
-        if (seed := framework.seeding.worker_seed()) is not None
-    }
-    base = next(iter(drawn.values()), seed_replay.last())
+    found = (framework.parallel.host_generator() for framework in table.imported_frameworks())
+    generators = list(filter(None, found))
+    # A DataLoader has just seeded its framework's generator for this worker and epoch.
+    base = checksum(generators[0].get_state()) if generators else seed_replay.last()
     value = _mix(
         secrets.randbits(64) if base is None else base,
         _WORKER,
         group.get_topology().data_rank,
         worker,
     )
-    for framework in drawn:
-        framework.seeding.seed(value)
+    for generator in generators:
+        generator.seed(value)
     random.seed(value)
     np.random.seed(value)
 
@@ -107,6 +144,7 @@ def seed_worker(worker_id: int) -> None:
 def get_rng_state() -> dict[str, Any]:
     """The state of every generator that `set_seed` seeds, as NumPy arrays and plain values."""
     backend = selection.get_backend()
+    record = seed_replay.current()
     version, words, gauss = random.getstate()
     return {
         "framework": backend.framework,
@@ -115,6 +153,11 @@ def get_rng_state() -> dict[str, Any]:
         "numpy": np.random.get_state(legacy=False),
         "host": backend.impl.seeding.get_state(),
         "device": backend.row.get_rng_state(backend.index),
+        "derived": {
+            "loaders": list(record.loaders),
+            "is_split": record.is_split,
+            "before_split": dict(record.before_split),
+        },
     }
 
 
@@ -135,3 +178,16 @@ def set_rng_state(state: Mapping[str, Any]) -> None:
     words = tuple(np.asarray(python["words"], np.int64).tolist())
     random.setstate((python["version"], words, python["gauss"]))
     np.random.set_state(state["numpy"])
+    if derived := state.get("derived"):
+        record = seed_replay.current()
+        record.loaders, record.is_split = list(derived["loaders"]), derived["is_split"]
+        record.before_split = dict(derived["before_split"])
+
+
+def resume_rng_state(state: Mapping[str, Any], *, same_ranks: bool) -> None:
+    """Go on from a checkpoint's state: this rank's own if `same_ranks`, and else rank 0's."""
+    set_rng_state(state)
+    if not same_ranks:
+        record = seed_replay.current()
+        record.is_parallel |= record.is_split
+        record.is_split = False

@@ -11,10 +11,14 @@ from typing import Any, NamedTuple
 
 # Ranks may have computed the same data on different processors, or in half precision.
 _TOLERANCE = 0.01
-_ADVICE = (
-    "Every rank must run each loop, even next(iter(loader)), with the same data and arguments. "
-    "For data that is split by rank already, pass presharded=True. For a loop on one rank alone, "
-    "pass shard=False."
+LOOP_ADVICE = (
+    "Every rank must run each loop, with the same data and arguments. For data that is split by "
+    "rank already, pass presharded=True. For a loop on one rank alone, pass shard=False."
+)
+ORDER_ADVICE = (
+    "Sort what comes from a set or a folder. Give a random split or shuffle a seed of its own, or "
+    "make it before training starts, since each rank draws its own numbers from then on. "
+    + LOOP_ADVICE
 )
 
 
@@ -43,7 +47,7 @@ class Matcher:
             gone, alone = (low, high) if ours is None else (high, low)
             return (
                 f"Rank {alone} read only its part of a Loader's data, and rank {gone} has exited, "
-                f"or called shutdown(), without reading its own. {_ADVICE}"
+                f"or called shutdown(), without reading its own. {LOOP_ADVICE}"
             )
         differences = [
             f"{name} is {value} on rank {low}, but {theirs.settings.get(name)} on rank {high}"
@@ -51,12 +55,12 @@ class Matcher:
             if value != theirs.settings.get(name)
         ]
         if differences:
-            return f"The ranks' Loaders disagree: {'; '.join(differences)}. {_ADVICE}"
+            return f"The ranks' Loaders disagree: {'; '.join(differences)}. {LOOP_ADVICE}"
         mine, other = ours.fingerprint, theirs.fingerprint
         slack = _TOLERANCE * max(mine + other, default=0)
         if any(abs(a - b) > slack for a, b in zip(mine, other, strict=True)):
             return (
                 f"The Loaders of ranks {low} and {high} hold different samples, or hold them in "
-                f"different orders. Seed a random split or shuffle alike on all ranks. {_ADVICE}"
+                f"different orders. {ORDER_ADVICE}"
             )
         return None

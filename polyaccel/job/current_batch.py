@@ -1,10 +1,24 @@
-"""The batch that the script is working on, for all that must weigh or mask it."""
+"""The batch that the script is working on, for all that must weigh or mask it.
+
+It is the batch that a running loop over a `Loader` last yielded. Where the script may as well be
+working on another, and the ranks' shares of the two differ, a reader gets an error.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import Any
+
+from polyaccel.errors import InvalidValueError
+
+_SIDE_BY_SIDE = "several Loaders have yielded one, as under zip"
+_READ_AHEAD = "the Loader is read ahead of the step, by a wrapper or a thread"
+KEPT = "the script has kept batches of a loop that is over, as list() and cycle() do"
 
 
 @dataclass(eq=False, slots=True)
@@ -17,6 +31,9 @@ class CurrentBatch:
         total: The real samples in all parts together.
         ranks: The number of parts.
         weight_was_read: The script has read `loader.weight`, and so applies it itself.
+        awaits_step: It is a micro-batch whose gradient waits for the optimizer's step.
+        find_total: Set where a `collate_fn` may have left out samples on another rank. It asks
+            the ranks for the true `total`, so all of them must read such a batch, or none.
     """
 
     count: int
@@ -24,32 +41,200 @@ class CurrentBatch:
     total: int
     ranks: int
     weight_was_read: bool = False
+    awaits_step: bool = False
+    find_total: Callable[[int], int] | None = None
 
     @property
     def weight(self) -> float:
         """This part's size over the average part's."""
-        return self.count * self.ranks / self.total
+        return self.count * self.ranks / self.total if self.total else 0.0
+
+    def settle(self) -> None:
+        """Make `total` exact."""
+        if self.find_total is not None:
+            self.total, self.find_total = self.find_total(self.count), None
+
+    @property
+    def split(self) -> tuple[int, int, int, int] | None:
+        """What tells this share from another; None for equal parts with only real rows."""
+        if self.count == self.rows and self.count * self.ranks == self.total:
+            return None
+        return self.count, self.rows, self.total, self.ranks
 
 
-_current: CurrentBatch | None = None
+class BatchLoop:
+    """One loop over a `Loader`, from `iter()` on. Times are ticks of a common counter.
+
+    Attributes:
+        batch: The batch that it last yielded.
+        taken: How many it has yielded.
+        is_used: A backward pass or a metric has used `batch`.
+        is_read_ahead: It had yielded several batches before one was read, or runs in the
+            background. None until one is read.
+        by_split: The last of its batches with each `split`.
+    """
+
+    def __init__(self) -> None:
+        self.batch: CurrentBatch | None = None
+        self.taken = 0
+        self.is_running, self.is_used = True, False
+        self.is_read_ahead: bool | None = None
+        self.began = self.yielded = self.yielded_before = next(_clock)
+        self.by_split: dict[object, CurrentBatch] = {}
+        self._thread: threading.Thread | None = None
+        self._first_arrays: list[weakref.ref[Any]] = []
+
+    def publish(self, batch: CurrentBatch) -> None:
+        """Make `batch` the current one."""
+        global _last_yield, _running
+        self.batch = self.by_split[batch.split] = batch
+        self.taken += 1
+        self.is_used, self._thread = False, threading.current_thread()
+        self.yielded_before = self.yielded
+        self.yielded = _last_yield = next(_clock)
+        if not _running or _running[-1] is not self:
+            with _lock:
+                _running = [*(loop for loop in _running if loop is not self), self]
+
+    def watch(self, arrays: Iterable[Any]) -> None:
+        """Note the first batch's arrays: a script that still has them later has kept batches."""
+        for array in arrays:
+            with suppress(TypeError):
+                self._first_arrays.append(weakref.ref(array))
+
+    def end(self, *, ran_out: bool) -> None:
+        """The loop yields no more."""
+        global _last_to_run_out, _running, _ended
+        self.is_running = False
+        with _lock:
+            _running = [loop for loop in _running if loop is not self]
+            ended = (*_ended, self)
+            _ended = [loop for loop in ended if loop.is_draining() or loop.may_be_in_use()]
+        if ran_out:
+            _last_to_run_out = self.began, next(_clock)
+
+    def partner_ran_out(self) -> bool:
+        """Whether a loop beside this one has just run out, which is how `zip` leaves the others."""
+        began, ended = _last_to_run_out
+        return began < self.yielded < ended and _last_yield < ended
+
+    def is_draining(self) -> bool:
+        """For a loop that has ended: whether batches that were read ahead may be still to come."""
+        return bool(self.is_read_ahead) and self.yielded == _last_yield
+
+    def may_be_in_use(self) -> bool:
+        """For a loop that has ended: whether the script may still work on an uneven batch of it."""
+        if not any(self.by_split):
+            return False
+        is_held = [array() is not None for array in self._first_arrays]
+        if self.is_read_ahead is None:
+            return any(is_held)
+        return self.taken > 1 and bool(is_held) and all(is_held)
+
+    def note_reader(self) -> None:
+        """Something asks for this loop's batch."""
+        main = threading.main_thread()
+        if self._thread is not main and threading.current_thread() is main:
+            self.is_read_ahead = True
+        elif self.is_read_ahead is None:
+            self.is_read_ahead = self.taken > 1
+
+
+_clock = itertools.count(1)
+_lock = threading.RLock()  # The collector may end a loop while another is being ended.
+_running: list[BatchLoop] = []  # In the order of their last yields.
+_ended: list[BatchLoop] = []
+_last_yield = 0
+_last_to_run_out = (0, 0)
 _share_is_applied = False
 
 
+def _loops_in_use(in_backward: bool) -> tuple[list[BatchLoop], str]:
+    """The loops whose batches the script may be working on, and why there may be several."""
+    running, ended = _running, _ended
+    if ended and ended[-1].is_draining():
+        return [*running[-1:], ended[-1]], _READ_AHEAD
+    if not running:
+        return [loop for loop in ended if loop.may_be_in_use()], KEPT
+    last = running[-1]
+    last.note_reader()
+    # A loop inside another hides that one's batch from a metric, but a loss may hold both.
+    since = 0 if in_backward else last.yielded_before
+    loops = [loop for loop in running[:-1] if not loop.is_used and loop.yielded > since]
+    if last.is_read_ahead:
+        return [*loops, last], _READ_AHEAD
+    return [*loops, last], _SIDE_BY_SIDE if loops else ""
+
+
+def possible(*, uses: bool = False, in_backward: bool = False) -> tuple[list[CurrentBatch], str]:
+    """The batches that may be the current one, and, unless that is the only one, why it is unknown.
+
+    It never raises and never communicates. With `uses`, the caller is done with the batch.
+    """
+    loops, reason = _loops_in_use(in_backward)
+    if not loops:
+        return [], ""
+    batch = loops[-1].batch
+    assert batch is not None
+    if uses:
+        for loop in loops:
+            loop.is_used = True
+    if not reason:
+        return [batch], ""
+    batches = {loop.batch.split: loop.batch for loop in loops if loop.batch}
+    if reason != _SIDE_BY_SIDE:
+        for loop in loops:
+            batches = loop.by_split.copy() | batches
+    if any(one.weight_was_read for loop in loops for one in [*loop.by_split.values()]):
+        batch.weight_was_read = True
+    if len(batches) > 1 or reason == KEPT:
+        return [*(one for one in batches.values() if one is not batch), batch], reason
+    # Read ahead, the size of an evenly split batch is unknown, and does not matter.
+    return [] if reason == _READ_AHEAD and batch.split is None else [batch], ""
+
+
+def unknown_share(reason: str, way_out: str) -> InvalidValueError:
+    """The error for a reader that needs a share which `possible` could not tell."""
+    return InvalidValueError(
+        f"polyaccel cannot tell which batch is in use, since {reason}. That matters, because a "
+        "batch has a filler or padding, or does not divide evenly between the ranks. Loop over "
+        "one Loader directly; or pass drop_last=True and a batch size that the ranks divide; or "
+        f"{way_out}."
+    )
+
+
+def _resolve(*, in_backward: bool) -> CurrentBatch | None:
+    batches, reason = possible(uses=in_backward, in_backward=in_backward)
+    if not batches:
+        return None
+    batch = batches[-1]
+    if not reason:
+        batch.settle()
+        return batch
+    # A kept batch may go through the model just to show its shapes.
+    matters = any(one.ranks > 1 for one in batches) if in_backward else reason != KEPT
+    if matters and not batch.weight_was_read:
+        raise unknown_share(
+            reason, "read loader.weight as each batch is drawn, and multiply its loss by that"
+        )
+    return None
+
+
 def get() -> CurrentBatch | None:
-    """The current batch; None outside a `Loader`'s loop."""
-    return _current
+    """The current batch; None outside a `Loader`'s loop.
 
-
-def publish(batch: CurrentBatch | None) -> None:
-    """Make `batch` the current one."""
-    global _current
-    _current = batch
+    Raises:
+        InvalidValueError: It is one of several whose shares differ.
+    """
+    return _resolve(in_backward=False)
 
 
 @contextmanager
 def share_applied() -> Iterator[None]:
     """A region for a backward pass whose loss has been given its share already."""
     global _share_is_applied
+    if _running or _ended:
+        _resolve(in_backward=True)
     before, _share_is_applied = _share_is_applied, True
     try:
         yield
@@ -59,6 +244,5 @@ def share_applied() -> Iterator[None]:
 
 def share_to_apply() -> float:
     """What the gradients of the running backward pass still have to be multiplied by."""
-    if _share_is_applied or _current is None or _current.weight_was_read:
-        return 1.0
-    return _current.weight
+    batch = None if _share_is_applied else _resolve(in_backward=True)
+    return 1.0 if batch is None or batch.weight_was_read else batch.weight

@@ -7,7 +7,7 @@ indexed with a NumPy array and whose users average gradients with `all_reduce`.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -19,13 +19,7 @@ from polyaccel.plugin.tensors import Array
 
 Collate = Callable[[list[Any]], Any]
 Indexer = Callable[[Array], list[Any]]
-
-
-class Job(NamedTuple):
-    """One batch for a worker process: it seeds its generators, and then reads `indices`."""
-
-    indices: Array
-    seed: int
+Backward = Callable[[Sequence[Any], bool], Sequence[Any]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +27,9 @@ class LoaderSettings:
     """What a `Loader` reads, and how. The fields that are not described are `Loader`'s arguments.
 
     Attributes:
+        is_stream: `data` is read by iterating, even if it seems to have an index.
+        pipeline: Set if `data` is a framework's pipeline, which reads ahead by its own means.
+            It holds the pipeline's random state.
         interleaved: Rank r gets rows r, r + ranks, ... of each batch, rather than a run of rows.
         on_epoch: Called in each epoch, between `iter(sampler)` and the first index.
         worker_init: Called once in each worker, with its number.
@@ -49,6 +46,10 @@ class LoaderSettings:
     batch_sampler: Iterable[Iterable[Any]] | None = None
     collate_fn: Collate | None = None
     workers: int = 0
+    persistent_workers: bool = False
+    shard: bool = True
+    is_stream: bool = False
+    pipeline: Seeding | None = None
     interleaved: bool = False
     on_epoch: Callable[[], object] | None = None
     worker_init: Callable[[int], object] | None = None
@@ -63,10 +64,12 @@ class LocalValues(NamedTuple):
     Attributes:
         values: On the host.
         is_replica: Another rank holds the same values of the same array, and counts them.
+        is_whole: They are the whole of an array that spans the ranks.
     """
 
     values: Array
     is_replica: bool = False
+    is_whole: bool = False
 
 
 class SideStream(ABC):
@@ -126,25 +129,18 @@ class Parallel:
         """The rows of one of the framework's tensors at the int64 `indices`."""
         return tensor[indices]
 
-    def indexer(self, arrays: Sequence[Any], row: DeviceSpec, device: Any) -> Indexer | None:
-        """A faster way to what `take` and `to_device` give for each of `arrays`, or None."""
+    def indexer(
+        self, arrays: Sequence[Any], row: DeviceSpec, device: Any, *, pinned: bool = False
+    ) -> Indexer | None:
+        """A faster way to what `take` and `to_device` give for each of `arrays`, or None.
+
+        With `pinned`, the rows of host arrays are to go into pinned memory, and not to the device.
+        """
         return None
 
-    def pinned_indexer(self, arrays: Sequence[Any]) -> Indexer | None:
-        """A way to `take` from each of these host arrays straight into pinned memory, or None."""
-        return None
-
-    def open_loader(self, data: Any) -> LoaderSettings | None:
-        """The parts of `data`, if it is the framework's own loader and can be taken apart."""
-        return None
-
-    def whole_sampler(self, sampler: Any) -> tuple[Iterable[Any], int] | None:
-        """For a sampler that deals an order out to the ranks in turn: that order, and how many."""
-        return None
-
-    def is_stream(self, data: Any) -> bool:
-        """Whether a dataset is read by iterating, even if it seems to have an index."""
-        return False
+    def open_loader(self, settings: LoaderSettings) -> LoaderSettings:
+        """`settings`, with the framework's own loader, dataset or sampler in them taken apart."""
+        return settings
 
     def host_generator(self, value: Any = None) -> Seeding | None:
         """The default generator; or, given a `value`, that value if it is a generator.
@@ -165,15 +161,15 @@ class Parallel:
         """A `__reduce__` result that holds NumPy arrays, which leave a worker without pickling."""
         return None
 
-    def run_workers(
-        self, read: Callable[[Array], Any], jobs: Sequence[Job], *, workers: int, pin: bool
-    ) -> Iterator[Any]:
-        """`read` of each job's indices, in order, computed ahead in other processes.
+    def attach_gradient(
+        self, inputs: Sequence[Any], results: Sequence[Any], backward: Backward
+    ) -> Sequence[Any]:
+        """`results` of a collective on floating `inputs`, joined to them in the autodiff graph.
 
-        Override it only to replace polyaccel's own workers. It must draw nothing from this
-        process's generators. `pin` asks for page-locked memory.
+        `backward` takes the results' gradients, and whether a parallel model will still apply the
+        batch's share. It is a collective, and gives each input's gradient, or None for zeros.
         """
-        raise UnsupportedError("This framework has no workers of its own: Loader uses polyaccel's.")
+        return results
 
     def side_stream(self, device: Any) -> SideStream | None:
         """A new stream on a device whose row supports "streams"; None if there is no such API."""

@@ -7,7 +7,14 @@ from typing import Any
 
 
 class Seeding(ABC):
-    """Seeds, saves and restores the framework's generators on the host."""
+    """Seeds, saves and restores the framework's generators on the host.
+
+    Attributes:
+        differs_by_rank: Data ranks draw their own noise from them. False where one program runs
+            over all ranks' rows, and must be given the same keys on each.
+    """
+
+    differs_by_rank = True
 
     @abstractmethod
     def seed(self, seed: int) -> None:
@@ -30,8 +37,4 @@ class Seeding(ABC):
 
     def next_key(self) -> Any | None:
         """The next key of the seeded stream; None if the framework does not use keys."""
-        return None
-
-    def worker_seed(self) -> int | None:
-        """In a data-loading worker, the seed that the framework drew for it this epoch."""
         return None

@@ -1,8 +1,9 @@
-"""Making a batch of samples, and a batch of none."""
+"""Making a batch of samples, counting those that are in it, and making a batch of none."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,67 @@ from polyaccel.errors import InvalidValueError
 from polyaccel.plugin.parallel import Collate
 from polyaccel.registry.dispatch import framework_of
 from polyaccel.tensors.placement import to_numpy
-from polyaccel.training.data.rows import is_row_list
+from polyaccel.training.data.generators import GlobalGenerators
+from polyaccel.training.data.rows import is_row_list, length
 from polyaccel.tree import flatten, split
+
+
+class Collation:
+    """Collates a rank's samples, and counts those that the `collate_fn` has kept.
+
+    A batch with fewer rows than samples may as well be packed, or have time as its first axis. So
+    a sample counts as left out only if it is None, or if it makes no batch by itself either.
+
+    Args:
+        may_drop: The `collate_fn` is the script's own.
+    """
+
+    def __init__(self, collate: Collate, may_drop: bool) -> None:
+        self.collate, self._may_drop = collate, may_drop
+        self._has_row_per_sample: bool | None = None  # Known once a batch has had fewer rows.
+
+    def __call__(
+        self, samples: list[Any], count: int, spares: Iterable[Any] = ()
+    ) -> tuple[Any, int, int]:
+        """The batch, its real samples and its rows. The first `count` of `samples` are real.
+
+        If all of them are None, the first of `spares` that is not becomes a filler.
+        """
+        if not self._may_drop:
+            return self.collate(samples), count, len(samples)
+        kept = [sample is not None for sample in samples]
+        if not any(kept):
+            for spare in spares:
+                if spare is not None:
+                    return self.collate([spare] * len(samples)), 0, len(samples)
+        batch = self.collate(list(samples))
+        rows = _first_length(batch)
+        if rows == len(samples):
+            return batch, count, rows
+        if rows is not None and rows < sum(kept) and self._has_row_per_sample is not False:
+            with GlobalGenerators().borrowed():
+                alone = list(map(self._makes_a_batch, samples))
+            if sum(alone) == rows:
+                kept, self._has_row_per_sample = alone, True
+            elif self._has_row_per_sample is None:
+                self._has_row_per_sample = False
+        return batch, sum(kept[:count]), sum(kept)
+
+    def _makes_a_batch(self, sample: Any) -> bool:
+        with suppress(Exception):  # Most fail once they have nothing left to stack.
+            return bool(_first_length(self.collate([sample])))
+        return False
+
+
+def _first_length(batch: Any) -> int | None:
+    """The rows of the first array or list in a batch; 0 for None, and None if there is none."""
+    if batch is None:
+        return 0
+    if (rows := length(batch)) is not None and (framework_of(batch) or is_row_list(batch)):
+        return rows
+    node = split(batch)
+    found = (_first_length(child) for child in (node.children if node else ()) if child is not None)
+    return next((rows for rows in found if rows is not None), None)
 
 
 def stack(samples: list[Any]) -> Any:
@@ -97,5 +157,5 @@ def _emptied(one: Any, two: Any) -> Any:
 def _no_empty_batch(reason: str) -> InvalidValueError:
     return InvalidValueError(
         "This batch has fewer samples than there are ranks, and Loader cannot make an empty part "
-        f"of it: {reason}. Pass fill=True, pad=True or drop_last=True."
+        f"of it: {reason}. Leave fill=True, or pass pad=True or drop_last=True."
     )

@@ -1,4 +1,4 @@
-"""Cheap summaries that tell whether data differs between ranks, between runs, or over time."""
+"""Cheap summaries that tell whether data differs between ranks, or between runs."""
 
 from __future__ import annotations
 
@@ -18,9 +18,6 @@ from polyaccel.tree import flatten
 LENGTH = 8
 _VALUES = 4096
 _WAVES = np.cos(np.outer(np.arange(1, LENGTH + 1), np.arange(_VALUES) ** 2 * 0.618))
-_PLAIN = (type(None), bool, int, float, str, bytes)
-_MAX_DEPTH = 4
-_MAX_ITEMS = 100_000
 
 
 def _leaves(sample: Any) -> Iterator[Array | str | bytes]:
@@ -75,32 +72,29 @@ def floats_agree(one: Sequence[Any], other: Sequence[Any]) -> bool:
     return all(abs(a - b) <= slack for a, b in zip(one[1:], other[1:], strict=True))
 
 
-def _spread(array: Array, most: int = _VALUES) -> Array:
-    """At most `most` values, from all over an array."""
+def has_labels(samples: Sequence[Any]) -> bool:
+    """Whether integers or text tell these samples apart, or the rows of this one batch."""
+    if len(samples) > 1:
+        return len({summarize([sample])[0] for sample in samples}) > 1
+    leaves = list(_leaves(samples[0]))
+    arrays = [leaf for leaf in leaves if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biu"]
+    texts = {leaf for leaf in leaves if isinstance(leaf, str | bytes)}
+    return len(texts) > 1 or any(array.ndim and (array != array[:1]).any() for array in arrays)
+
+
+def fields(sample: Any) -> list[list[Any]]:
+    """A summary of each of a sample's first fields. A path counts by its last part alone."""
+    leaves = islice(_leaves(sample), LENGTH)
+    return [summarize([x.rpartition("/")[2] if isinstance(x, str) else x]) for x in leaves]
+
+
+def agree(one: Sequence[Any], other: Sequence[Any]) -> bool:
+    """Whether two summaries are of the same samples."""
+    return bool(one[0] == other[0]) and floats_agree(one, other)
+
+
+def _spread(array: Array) -> Array:
+    """A limited number of values, from all over an array."""
     array = np.asarray(array)
-    values: Array = array.flat[:: array.size // most + 1]
+    values: Array = array.flat[:: array.size // _VALUES + 1]
     return values
-
-
-def attributes(value: Any, depth: int = 0) -> Any:
-    """A value that changes when an object's attributes do. Large containers are only sampled."""
-    if isinstance(value, _PLAIN):
-        return type(value), hash(value) if value == value else None
-    if framework := framework_of(value):
-        array = None
-        with suppress(PolyaccelError):
-            array = framework.tensors.view(value)
-        # Each value that is read from a memory map may cost a read from the disk.
-        most = _MAX_ITEMS if array is not None and array.size <= _MAX_ITEMS else 64
-        return id(value), None if array is None else zlib.crc32(_spread(array, most).tobytes())
-    if depth == _MAX_DEPTH:
-        return id(value)
-    if isinstance(value, dict):
-        return len(value), [attributes(item, depth + 1) for item in islice(value.values(), 64)]
-    if isinstance(value, list | tuple):
-        ids = hash(tuple(map(id, value[:: len(value) // _MAX_ITEMS + 1])))
-        return ids, [attributes(item, depth + 1) for item in value[:: len(value) // LENGTH + 1]]
-    fields = getattr(value, "__dict__", None)
-    if type(fields) is not dict or isinstance(value, type | type(zlib)):
-        return id(value)
-    return id(value), [attributes(field, depth + 1) for field in list(fields.values())]

@@ -7,13 +7,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from polyaccel.distributed.collectives import all_gather, all_gather_object
-from polyaccel.errors import DistributedError, InvalidValueError, PolyaccelError
+from polyaccel.distributed.collectives import all_gather_object, all_reduce, gather_values
+from polyaccel.distributed.gather_gradient import floating_only, with_gradients
+from polyaccel.errors import DistributedError, InvalidValueError, PolyaccelError, UnsupportedError
+from polyaccel.job.calls import named
 from polyaccel.job.group import get_topology, get_world
 from polyaccel.registry.dispatch import framework_of, row_of
 from polyaccel.tensors.placement import to_device
 from polyaccel.training.data import rows as batch_rows
 from polyaccel.tree import flatten, format_path
+
+_COUNT_ADVICE = (
+    "A collate_fn may leave out samples, so the ranks count a batch when it is first weighed. "
+    "Read loader.weight, or take a step, on every rank or on none."
+)
 
 
 class Part(NamedTuple):
@@ -65,6 +72,13 @@ class _Shape(NamedTuple):
     shape: tuple[int, ...]
 
 
+def total_count(count: int) -> int:
+    """The sum of the parts' counts. All ranks call."""
+    with named("Loader", _COUNT_ADVICE):
+        data_ranks, counts = gather_values(np.array([[get_topology().data_rank, count]])).T.tolist()
+    return sum(counts[rank] for rank in one_per_part(data_ranks))
+
+
 def _is_numeric(leaf: Any) -> bool:
     framework = framework_of(leaf)
     return framework is not None and framework.tensors.dtype_of(leaf) is not None
@@ -86,6 +100,11 @@ def _real_rows(name: str, leaf: Any, part: Part) -> Any:
             "For a batch's mean, use Mean."
         )
     framework = framework_of(leaf)
+    if framework and part.is_shared and framework.tensors.is_traced(leaf):
+        raise UnsupportedError(
+            "Loader.gather cannot be traced, or differentiated by tracing. Call it outside; or, "
+            "in JAX, compute over global_batch(batch), which holds the rows of all ranks."
+        )
     arrays = framework and framework.parallel.global_arrays
     topology = get_topology()
     if arrays and part.is_shared and length == part.rows * topology.data_size != part.rows:
@@ -132,7 +151,15 @@ def _join(
                 joined[name] = np.concatenate(parts)
             else:
                 joined[name] = type(leaf)(item for items in parts for item in items)
-    joined |= all_gather(arrays, pad_value=pad_value) if arrays else {}
+    joined |= gather_values(arrays, pad_value) if arrays else {}
+    place = [data_ranks[rank] for rank in holders].index(get_topology().data_rank)
+    starts = {name: sum(counts[:place]) for name, counts in lengths.items()}
+    copies = len(data_ranks) // len(holders)  # Ranks that share a batch each have its loss.
+
+    def add_up(grads: list[Any]) -> list[Any]:
+        return [g if g is None or copies == 1 else g / copies for g in all_reduce(grads)]
+
+    joined = with_gradients(floating_only(leaves), joined, lambda: starts, add_up)
     if part.interleaved:
         for name, counts in lengths.items():
             places = np.concatenate([np.arange(count) for count in counts])

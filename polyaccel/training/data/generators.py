@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import random
-import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
+from polyaccel.devices import seed_replay
+from polyaccel.devices.seeding import checksum, owns_generators
+from polyaccel.distributed.collectives import broadcast_object
+from polyaccel.job.batch_check import LOOP_ADVICE
+from polyaccel.job.calls import named
 from polyaccel.plugin.seeding import Seeding
 from polyaccel.registry.table import imported_frameworks
 from polyaccel.tree import map_leaves
@@ -20,6 +24,46 @@ _np_random: Any = np.random  # Its stubs lack the functions that swap the bit ge
 def mix(seed: int, *stream: int) -> int:
     """A 64-bit seed for one purpose, unrelated to that of any other."""
     return int(np.random.SeedSequence(seed, spawn_key=stream).generate_state(1, np.uint64)[0])
+
+
+class LoaderSeed:
+    """A `Loader`'s seed: the one that it was given, or else a new one that follows `set_seed`.
+
+    Without either it is 0, and so is that of the first `Loader` after `set_seed(0)`.
+
+    Args:
+        is_shared: All ranks make this `Loader`. One that a rank makes alone is counted apart.
+    """
+
+    def __init__(self, given: int | None, is_shared: bool) -> None:
+        self._value, self._is_shared = given, is_shared
+        self._record = record = seed_replay.current()
+        self._number = record.loaders[is_shared]
+        record.loaders[is_shared] += given is None
+
+    def set(self, value: int) -> None:
+        self._value = value
+
+    def provisional(self) -> int:
+        """The seed, as far as this rank can tell alone."""
+        if self._value is not None:
+            return self._value
+        record = seed_replay.current()
+        if record.value is None:
+            return 0
+        # The numbers start again at each set_seed, so those of older Loaders are kept apart.
+        stream = (self._number, not self._is_shared, record is not self._record)
+        return mix(record.given, *stream) >> 1 if record.given or any(stream) else 0
+
+    def settle(self) -> int:
+        """The seed from now on. If the `Loader` is shared, all ranks call."""
+        if self._value is None:
+            value = self.provisional()
+            if self._is_shared and seed_replay.last() is not None:
+                with named("Loader", LOOP_ADVICE):  # A script may call set_seed(seed + rank).
+                    value = broadcast_object(value)
+            self._value = value
+        return self._value
 
 
 class _Python(Seeding):
@@ -73,12 +117,16 @@ def as_generator(value: Any) -> Seeding | None:
 class GlobalGenerators:
     """The default generators of Python, NumPy and the imported frameworks.
 
+    They belong to the script's thread. In any other, `seed` and `borrowed` do nothing, since they
+    would change what the script draws meanwhile.
+
     Args:
         offsets: What is added to each generator's seeds, by its name.
+        in_worker: This is a worker process, which has them to itself.
     """
 
-    def __init__(self, offsets: Mapping[str, int] | None = None) -> None:
-        self._offsets = offsets or {}
+    def __init__(self, offsets: Mapping[str, int] | None = None, in_worker: bool = False) -> None:
+        self._offsets, self._in_worker = offsets or {}, in_worker
         self._numpy = _NumPy(np.random)
         self._others: dict[str, Seeding] = {"python": _Python(random)}
         for framework in imported_frameworks():
@@ -87,12 +135,15 @@ class GlobalGenerators:
         self._spare, self._small = np.random.MT19937(0), np.random.PCG64(0)
 
     def offsets(self) -> dict[str, int]:
-        """Offsets that are equal on two ranks for just those generators that are in step."""
-        named = {"numpy": self._numpy, **self._others}
-        return {name: zlib.crc32(repr(one.get_state()).encode()) for name, one in named.items()}
+        """Offsets that are equal on two ranks for the generators that the script keeps in step."""
+        generators = {"numpy": self._numpy, **self._others}
+        now = {name: checksum(generator.get_state()) for name, generator in generators.items()}
+        return now | seed_replay.current().before_split
 
     def seed(self, seed: int, *, is_wide: bool = False) -> None:
         """Seed them all. NumPy is much slower to take all 64 bits, as it does if `is_wide`."""
+        if not (self._in_worker or owns_generators()):
+            return
         own = (seed + self._offsets.get("numpy", 0)) % 2**64
         if is_wide:
             self._numpy.seed(own)
@@ -114,6 +165,9 @@ class GlobalGenerators:
     @contextmanager
     def borrowed(self) -> Iterator[None]:
         """A region whose draws and seeds leave the script's random numbers as they were."""
+        if not (self._in_worker or owns_generators()):
+            yield
+            return
         states = [generator.get_state() for generator in self._others.values()]
         bits = _np_random.get_bit_generator()
         whole = np.random.get_state(legacy=False) if self._holds_normal(bits) else None

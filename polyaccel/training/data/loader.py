@@ -8,20 +8,25 @@ from typing import Any, NotRequired, TypedDict, cast
 import numpy as np
 
 from polyaccel.base.arguments import check_integer
+from polyaccel.devices.seeding import owns_generators, start_noise
 from polyaccel.devices.selection import get_backend
 from polyaccel.errors import CheckpointMismatchError, InvalidTypeError, InvalidValueError
-from polyaccel.job import current_batch
+from polyaccel.job.calls import is_made_by_every_rank, public_call
+from polyaccel.job.current_batch import BatchLoop, CurrentBatch
 from polyaccel.job.group import announce, get_topology, get_world
 from polyaccel.plugin.parallel import Collate, LoaderSettings
+from polyaccel.registry.dispatch import framework_of
 from polyaccel.tensors.placement import to_device
 from polyaccel.training.data import gathering
 from polyaccel.training.data import presharded as lockstep
-from polyaccel.training.data.generators import GlobalGenerators
-from polyaccel.training.data.prefetch import placed
+from polyaccel.training.data.generators import GlobalGenerators, LoaderSeed
+from polyaccel.training.data.prefetch import Placed, placed
+from polyaccel.training.data.progress import Progress
 from polyaccel.training.data.schedule import Share
 from polyaccel.training.data.sources import open_source
-from polyaccel.training.data.sources.base import Loop
+from polyaccel.training.data.sources.base import Loop, Step
 from polyaccel.training.precision.regions import warn_if_precision_unused
+from polyaccel.tree import flatten
 
 _STATE_KEYS = frozenset({"epoch", "position", "step", "size", "shuffle", "seed"})
 
@@ -35,6 +40,8 @@ class LoaderState(TypedDict):
         shuffle: False, True, or "computed" for the order that needs no table.
         source: What a sampler, a stream or presharded data needs besides.
         dataset: The own states of a dataset that has an index, by rank and worker.
+        left_early: The loops that were left early and not counted as epochs, and whether the last
+            loop was left early.
     """
 
     epoch: int
@@ -45,6 +52,7 @@ class LoaderState(TypedDict):
     seed: int
     source: NotRequired[dict[str, Any]]
     dataset: NotRequired[list[list[Any]]]
+    left_early: NotRequired[tuple[int, bool]]
 
 
 class Loader:
@@ -52,9 +60,9 @@ class Loader:
 
     The global batches are the same at any world size, and every rank takes the same number of
     steps. No sample counts twice: where a batch does not divide evenly, some ranks get one sample
-    fewer, which in a short last batch may be none. Each loop runs one epoch; a loop that is left
-    early forfeits the rest of its epoch. Every rank must run each loop, with the same data and
-    arguments: the job ends if they are found to differ.
+    fewer, and a rank with none gets a filler. The step, batch norm and `Mean` weigh the batch last
+    yielded accordingly. Every rank must run each loop, with the same data and arguments: the job
+    ends if they are found to differ.
 
     Args:
         data: An array of any framework, or a tuple or dict of arrays; a list or dataset of
@@ -64,32 +72,30 @@ class Loader:
             `data` are batches already.
         shuffle: Take a new order in each epoch.
         seed: Decides the order, and what samplers, streams and workers draw from the global
-            generators. The same on every rank.
+            generators. The same on every rank. By default each `Loader` takes a new one from
+            `set_seed`.
         drop_last: Leave out a last batch that is short.
-        pad: Give every batch on every rank the same number of rows, by repeating a sample, and
-            yield `(batch, mask)`, where `mask` is true for the real rows.
+        pad: Give every batch on every rank the same number of rows, by repeating its samples,
+            and yield `(batch, mask)`, where `mask` is true for the real rows.
         shard: Split each batch over the ranks. False gives this rank whole batches, for a loop
             that it runs alone.
         collate_fn: Makes a batch of a list of samples. The default stacks them.
-        workers: The processes in each rank that read ahead. They live across epochs.
+        workers: The processes in each rank that read ahead. Each loop starts new ones.
+        persistent_workers: Keep them for the next loop, which saves time. They then miss any
+            change that the script makes to the dataset.
         prefetch: How many batches are copied to the device ahead. By default copies overlap with
             the step wherever that changes no result; 0 waits for each copy.
         sampler: An iterable of indices, which gives each epoch's order.
         batch_sampler: An iterable of lists of indices, which gives each epoch's global batches.
         fill: A rank with no sample gets a real one as a filler, with `count` and `weight` 0.
-            False gives it an empty part. The default is True, but for arrays and datasets that
-            are read in `Loader`'s own order.
+            False gives it an empty part.
         presharded: Each rank has data of its own, and `batch_size` is that rank's. A rank whose
             data ends early gets fillers. Each step, and `state_dict`, is then a collective.
 
     Attributes:
-        epoch: The epoch under way, or about to start, from 0.
-        step: The batches yielded so far, in all epochs.
         index: The number in its epoch of the batch last yielded, from 0, also after a resume.
         is_last: Whether that batch is the last of its epoch.
         count: The real samples in this rank's part of that batch.
-        weight: That part's size over the average part's. A rank's mean loss times `weight`,
-            averaged over the ranks, is the mean loss of the global batch.
         fill: Whether the next loop gives fillers.
     """
 
@@ -99,16 +105,17 @@ class Loader:
         batch_size: int | None = None,
         *,
         shuffle: bool = False,
-        seed: int = 0,
+        seed: int | None = None,
         drop_last: bool = False,
         pad: bool = False,
         shard: bool = True,
         collate_fn: Collate | None = None,
         workers: int = 0,
+        persistent_workers: bool = False,
         prefetch: int | None = None,
         sampler: Iterable[Any] | None = None,
         batch_sampler: Iterable[Iterable[Any]] | None = None,
-        fill: bool | None = None,
+        fill: bool | None = True,
         presharded: bool = False,
     ) -> None:
         if batch_size is not None:
@@ -122,29 +129,47 @@ class Loader:
             batch_sampler=batch_sampler,
             collate_fn=collate_fn,
             workers=check_integer("Loader's workers", workers),
+            persistent_workers=bool(persistent_workers),
+            shard=bool(shard),
         )
         self._prefetch = None if prefetch is None else check_integer("Loader's prefetch", prefetch)
         self._pad, self._shard = bool(pad), bool(shard)
-        fill = True if fill is None else fill
-        seed = check_integer("Loader's seed", seed)
-        opened = open_source(settings, seed, self._shard, fill, presharded)
-        self._source, self.fill, self._interleaved, self._is_split = opened
+        self.fill = fill is None or bool(fill)
+        opened = open_source(settings, presharded)
+        self._source, self._interleaved, self._is_split, is_random, self._may_drop = opened
+        if seed is not None or not is_random:
+            seed = check_integer("Loader's seed", 0 if seed is None else seed)
+        self._seed = LoaderSeed(seed, self._shard)
         self._presharded = (
             self._shard and not opened.interleaved and (presharded or opened.is_split)
         )
         # Ranks that shuffle alike and then take a slice each must go on shuffling alike.
         is_many = self._presharded and get_topology().data_size > 1
         self._offsets = GlobalGenerators().offsets() if is_many else {}
-        self.epoch = 0
-        self.step = 0
+        self._progress = Progress(self._source)
         self.index = 0
         self.is_last = False
         self.count = 0
-        self._batch: current_batch.CurrentBatch | None = None
-        self._rows = 0
-        self._steps_taken = 0
-        # Identifies the loop that may move the position; None when no loop has begun this epoch.
-        self._loop: object | None = None
+        self._batch: CurrentBatch | None = None
+        self._last_loop: BatchLoop | None = None
+
+    @property
+    def epoch(self) -> int:
+        """The epoch under way, or about to start, from 0."""
+        return self._progress.epoch
+
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        self.set_epoch(epoch)
+
+    @property
+    def step(self) -> int:
+        """The batches yielded so far, in all epochs."""
+        return self._progress.step
+
+    @step.setter
+    def step(self, step: int) -> None:
+        self._progress.step = step
 
     @property
     def pad(self) -> bool:
@@ -153,10 +178,15 @@ class Loader:
 
     @property
     def weight(self) -> float:
-        """This rank's share of the batch. A script that reads it must apply it to the loss."""
+        """This rank's part of the last batch over the average part.
+
+        A rank's mean loss times `weight`, averaged over the ranks, is the mean loss of the global
+        batch. A script that reads it must apply it, since polyaccel then does not.
+        """
         if self._batch is None:
             return 1.0
         self._batch.weight_was_read = True
+        self._batch.settle()
         return self._batch.weight
 
     def __len__(self) -> int:
@@ -172,95 +202,123 @@ class Loader:
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        outer = current_batch.get()
-        try:
-            yield from self._batches()
-        finally:
-            current_batch.publish(outer)
+        batches = self._run(BatchLoop())
+        next(batches)  # Only a generator that has started learns that it is dropped.
+        return batches
 
-    def _batches(self) -> Iterator[Any]:
-        backend, topology, source, pad = get_backend(), get_topology(), self._source, self._pad
-        if self._loop is not None:
-            self._begin(self.epoch + 1)
-        self._loop = token = object()
+    def _run(self, loop: BatchLoop) -> Iterator[Any]:
+        """Yield once to `__iter__`, and then each batch."""
+        progress, ran_out, outer = self._progress, False, None
+        try:
+            yield None
+            if self._last_loop is not None and self._last_loop.is_running:
+                outer = self._last_loop, self._batch, self.count, self.index, self.is_last
+            start = progress.begin(loop)
+            steps, ranks = self._open(start.order)
+            backend, masks = get_backend(), dict[tuple[int, int], Any]()
+            for step, batch in steps:
+                if step.check or step.compare:
+                    self._compare_ranks(step)
+                self.count, self.index, self.is_last = step.count, step.index, step.is_last
+                self._batch, self._last_loop = self._share_of(step, ranks), loop
+                progress.advance(start, step)
+                loop.publish(self._batch)
+                if loop.taken == 1 and (ranks > 1 or self._pad):
+                    loop.watch(filter(framework_of, flatten(batch).leaves))
+                if self._pad:
+                    if (shape := (step.count, step.rows)) not in masks:
+                        masks[shape] = to_device(np.arange(step.rows) < step.count)
+                    # A copy, since the step may change or donate what it is given.
+                    yield batch, backend.impl.parallel.snapshot(masks[shape])
+                else:
+                    yield batch
+            ran_out = True
+        finally:
+            progress.end(loop, ran_out=ran_out)
+            loop.end(ran_out=ran_out)
+            if outer is not None and outer[0].is_running and outer[0].taken > 1:
+                self._last_loop, self._batch, self.count, self.index, self.is_last = outer
+        warn_if_precision_unused()
+
+    def _open(self, order: int) -> tuple[Placed, int]:
+        """A loop's steps, and the number of parts that each batch has."""
+        backend, topology = get_backend(), get_topology()
         has_peers = self._shard and (topology.data_size > 1 or get_world().size > 1)
         ranks = topology.data_size if self._shard else 1
         is_common = has_peers and not self._presharded
         part = (topology.data_rank, ranks) if is_common else (0, 1)
-        share = Share(*part, self.fill, pad, topology.pieces, self._interleaved)
-        loop = Loop(self.epoch, share, backend, topology.data_rank, is_common, self._offsets)
-        steps = placed(source.read(loop), backend, self._prefetch)
+        share = Share(*part, self.fill, self._pad, topology.pieces, self._interleaved)
+        seed = self._seed.settle()
+        if ranks > 1:
+            start_noise()
+        loop = Loop(order, seed, share, backend, topology.data_rank, is_common, self._offsets)
+        steps = placed(self._source.read(loop), backend, self._prefetch)
         if self._presharded and has_peers:
-            steps = lockstep.in_step(steps, loop, self._steps_taken)
-        masks: dict[tuple[int, int], Any] = {}
-        unchecked = 2 if is_common else 0  # Two, because `next(iter(loader))` reads one.
-        for step, batch in steps:
-            if unchecked and step.check:
-                announce(step.check())
-                unchecked -= 1
-            self.count, self._rows = count, rows = step.count, step.rows
-            self._batch = current_batch.CurrentBatch(count, rows, step.total, ranks)
-            current_batch.publish(self._batch)
-            self.index, self.is_last = step.index, step.is_last
-            if self._loop is token:
-                if step.position is not None:  # A presharded rank's filler has none.
-                    source.advance(step)
-                self._steps_taken = step.index + 1
-                self.step += 1
-            if pad:
-                if (count, rows) not in masks:
-                    masks[count, rows] = to_device(np.arange(rows) < count)
-                # A copy, since the step may change or donate what it is given.
-                yield batch, backend.impl.parallel.snapshot(masks[count, rows])
-            else:
-                yield batch
-        if self._loop is token:
-            self._begin(self.epoch + 1)
-            warn_if_precision_unused()
+            steps = lockstep.in_step(steps, loop, self._progress.index)
+        return steps, ranks
 
+    def _compare_ranks(self, step: Step) -> None:
+        if step.check and self._progress.is_new_to_ranks(step):
+            announce(step.check())
+        # From another thread, a collective would cross those of the training step.
+        if step.compare and owns_generators():
+            step.compare()
+
+    def _share_of(self, step: Step, ranks: int) -> CurrentBatch:
+        batch = CurrentBatch(step.count, step.rows, step.total, ranks)
+        if ranks == 1:
+            batch.total = step.count
+        elif self._may_drop and not self._presharded:
+            batch.find_total = gathering.total_count
+        return batch
+
+    @public_call
     def gather(self, tree: Any, *, pad_value: float | None = None) -> Any:
         """Join the ranks' results for the batch last yielded, without fillers or padding.
 
         All ranks call, and each gets all of the real rows, in the order of the global batch.
+        Gradients flow back to the rank that each row came from.
 
         Args:
             tree: Arrays, and lists of strings or other objects, with a row for each sample.
             pad_value: Lets the arrays' other axes differ between the ranks, by padding their ends.
         """
-        if not (self._rows or self.step):
+        if self._batch is None or self._last_loop is None:
             raise InvalidValueError(
                 "Loader.gather joins the results of a batch: call it in a loop."
             )
-        part = gathering.Part(self.count, self._rows, self._shard, self._interleaved)
+        self._last_loop.note_reader()
+        part = gathering.Part(self.count, self._batch.rows, self._shard, self._interleaved)
         return gathering.gather(tree, part, pad_value)
-
-    def _begin(self, epoch: int) -> None:
-        self._source.rewind()
-        self.epoch, self._steps_taken, self._loop = epoch, 0, None
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next loop's epoch. A position just loaded for that epoch is kept.
 
         Loops count epochs by themselves, so this is only needed to repeat or skip one.
         """
-        epoch = check_integer("Loader's epoch", epoch)
-        if epoch != self.epoch or self._loop is not None:
-            self._begin(epoch)
+        self._progress.set_epoch(check_integer("Loader's epoch", epoch))
 
+    @public_call
     def state_dict(self) -> LoaderState:
         """The position after the batch last yielded, whatever was read ahead.
 
-        All ranks call, if the data is presharded or a sampler's dataset has a `state_dict`.
+        All ranks call, if the data is presharded or the dataset has a `state_dict`.
         """
+        if self._batch is not None and self._batch.awaits_step:
+            raise InvalidValueError(
+                "The Loader's last batch is a micro-batch whose gradient waits for a step, and no "
+                "checkpoint holds gradients. Save when scaler.step returns stepped=True; at an "
+                "epoch's end, pass last=loader.is_last to accumulate."
+            )
+        seed = self._seed.settle() if is_made_by_every_rank() else self._seed.provisional()
+        state = self._source.state() | {"seed": seed}
         if self._presharded:
-            state = lockstep.save(self._source, self._steps_taken, self._offsets)
-        else:
-            state = self._source.state()
-        return cast(LoaderState, {"epoch": self.epoch, "step": self.step, **state})
+            state = lockstep.save(state | {"offsets": dict(self._offsets)}, self._progress.index)
+        return cast(LoaderState, self._progress.state() | state)
 
     def _convert_saved_state(self, saved: Mapping[str, Any]) -> Mapping[str, Any]:
         """Called by `load_checkpoint`, before it compares the keys."""
-        return {"dataset": None, **saved}
+        return {"dataset": None, "left_early": (0, False), **saved}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next loop go on from a saved position, in the saved seed's order.
@@ -281,6 +339,8 @@ class Loader:
             self._source.rewind()
         else:
             self._source.load(own)
+            self._seed.set(own["seed"])
             self._offsets = dict(own.get("offsets", {}))
-        self.epoch, self.step, self._loop = numbers["epoch"], numbers["step"], None
-        self._steps_taken = numbers["position"] if self._presharded else 0
+        index = numbers["position"] if self._presharded else 0
+        self._progress.load(numbers["epoch"], numbers["step"], index, state.get("left_early"))
+        self._batch = None

@@ -10,7 +10,7 @@ from polyaccel.devices.selection import Backend
 from polyaccel.plugin.parallel import SideStream
 from polyaccel.tensors.placement import to_device
 from polyaccel.training.data.sources.base import Step, Steps
-from polyaccel.tree import flatten
+from polyaccel.tree import split
 
 Placed = Iterator[tuple[Step, Any]]
 
@@ -65,7 +65,7 @@ def _send(step: Step, stream: SideStream | None) -> Callable[[], tuple[Step, Any
     def place() -> list[Any]:
         nonlocal batch
         batch = to_device(step.batch, non_blocking=True)
-        return flatten(batch).leaves
+        return list(_moved(batch))
 
     def receive() -> tuple[Step, Any]:
         wait()
@@ -76,3 +76,16 @@ def _send(step: Step, stream: SideStream | None) -> Callable[[], tuple[Step, Any
         return lambda: (step, batch)
     wait = stream.send(place)
     return receive
+
+
+def _moved(value: Any) -> Iterator[Any]:
+    """The leaves that `to_device` may have made: a container's items, and its attributes too."""
+    node = split(value)
+    if node is None:
+        yield value
+        return
+    for child in node.children:
+        yield from _moved(child)
+    for name, extra in getattr(value, "__dict__", {}).items():
+        if not name.startswith("_") and name != "data" and name not in node.keys:
+            yield from _moved(extra)

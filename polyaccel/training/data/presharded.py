@@ -7,16 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from polyaccel.distributed.collectives import all_gather, all_gather_object, broadcast_object
+from polyaccel.distributed.collectives import all_gather_object, broadcast_object, gather_values
+from polyaccel.job.calls import named
 from polyaccel.job.group import get_topology
 from polyaccel.registry import table
 from polyaccel.tensors.placement import to_device
 from polyaccel.training.data.gathering import one_per_part
 from polyaccel.training.data.prefetch import Placed
 from polyaccel.training.data.rows import Rows
-from polyaccel.training.data.sources.base import BatchSource, Loop, Step, details, mismatch
+from polyaccel.training.data.sources.base import Loop, Step, details, mismatch
 
 _KIND = "presharded data"
+_ADVICE = "With presharded data, all ranks must leave a loop at the same step."
 
 
 def in_step(own: Placed, loop: Loop, index: int) -> Placed:
@@ -27,22 +29,25 @@ def in_step(own: Placed, loop: Loop, index: int) -> Placed:
     while True:
         step, batch = next(own, (None, None))
         mine = (step.count, step.rows, not step.is_last) if step else (0, 0, False)
-        everyone = all_gather(np.array([[*mine, loop.data_rank]], np.int64))
-        counts, rows, has_more, data_ranks = everyone.T.tolist()
-        if not any(counts):
-            return
-        # Always from this step's batch, so that a resumed run gets the same filler.
-        lent = None
-        if not all(counts):
-            lender = next(rank for rank, count in enumerate(counts) if count)
-            lent = broadcast_object(_sample(step, loop) if step else None, lender)
+        with named("Loader", _ADVICE):
+            everyone = gather_values(np.array([[*mine, loop.data_rank]], np.int64))
+            counts, rows, has_more, data_ranks = everyone.T.tolist()
+            if not any(rows) and not any(has_more):
+                return
+            # Always from this step's batch, so that a resumed run gets the same filler.
+            lent = None
+            if any(rows) and not all(rows):
+                lender = next(rank for rank, length in enumerate(rows) if length)
+                lent = broadcast_object(_sample(step, loop) if step and step.rows else None, lender)
+        if not any(rows):  # Each collate_fn has left out all of its samples.
+            continue
         least = max(rows) if loop.share.pad else int(loop.share.fill)
-        if step is None:
-            step, filler = Step(None, 0, least, 0, 0, True, None), Rows(lent)
+        if step is None or not step.rows:
+            position = None if step is None else step.position
+            step, filler = Step(None, 0, least, 0, 0, True, position), Rows(lent)
             batch = to_device(lent if least == 1 else filler.take(np.zeros(least, np.int64)))
         elif step.rows < least:
-            indices = np.arange(least)
-            batch = to_device(Rows(step.batch).take(np.where(indices < step.rows, indices, 0)))
+            batch = to_device(Rows(step.batch).take(np.arange(least) % (step.count or step.rows)))
             step.rows = least
         step.total = sum(counts[rank] for rank in one_per_part(data_ranks))
         step.index, step.is_last = index, not any(has_more)
@@ -61,9 +66,8 @@ def _sample(step: Step, loop: Loop) -> Any:
     return to_device(step.batch if is_whole else rows.take(np.zeros(1, np.int64)), f"{host}:0")
 
 
-def save(source: BatchSource, steps: int, offsets: Mapping[str, int]) -> dict[str, Any]:
-    """Every rank's position. All ranks call."""
-    own = source.state() | {"offsets": dict(offsets)}
+def save(own: Mapping[str, Any], steps: int) -> dict[str, Any]:
+    """Every rank's position, of which this one's is `own`. All ranks call."""
     data_ranks, states = zip(*all_gather_object((get_topology().data_rank, own)), strict=True)
     ranks = [states[rank] for rank in one_per_part(data_ranks)]
     first = {name: ranks[0][name] for name in ("size", "shuffle", "seed")}

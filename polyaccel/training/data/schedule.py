@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
 
 from polyaccel.plugin.tensors import Array
 
-# A larger shuffle would need a table of over 1 GiB on every rank.
-MAX_TABLE = 2**27
-# Where no checkpoint of an earlier release depends on the table, it must not delay the first batch.
-MAX_QUICK_TABLE = 2**20
+# A larger shuffle computes its order, since drawing a table would delay the first batch.
+MAX_TABLE = 2**20
 _BLOCK = 2**16
 _ROUNDS = 6
 
@@ -41,13 +40,14 @@ class Share:
         first = rank * count + min(rank, extra)
         count += rank < extra
         own = items[rank::ranks] if self.interleaved else items[first : first + count]
-        rows = -(-batch_size // (ranks * self.pieces)) * self.pieces if self.pad else self.fill
+        rows = -(-batch_size // (ranks * self.pieces)) * self.pieces if self.pad else int(self.fill)
         if count >= rows:
             return own, count
-        # A real sample, because zeros are not valid input for every model.
+        # Real samples, because zeros are not valid input for every model.
+        real = own if count else items
         if isinstance(items, list):
-            return own + items[:1] * (rows - count), count
-        return np.append(own, np.full(rows - count, items[0])), count
+            return list(islice(cycle(real), rows)), count
+        return np.resize(real, rows), count
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Processes that read batches ahead, live across epochs, and end with their rank.
+"""Processes that read batches ahead, and end with their loop, or at the latest with their rank.
 
 A request goes to a worker over a pipe. The answer comes back through a file in memory, so a worker
 never waits for its rank to read, and arrays are copied without being pickled.
@@ -26,7 +26,6 @@ import numpy as np
 
 from polyaccel.plugin.parallel import LoaderSettings
 from polyaccel.registry.dispatch import framework_of
-from polyaccel.training.data.fingerprint import attributes
 
 logger = logging.getLogger("polyaccel")
 
@@ -42,15 +41,9 @@ class Workers:
     def __init__(self, settings: LoaderSettings) -> None:
         self._settings = settings
         self._idle: Pool | None = None
-        self._copied: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Workers, (self._settings,)  # A copy of a loader starts workers of its own.
-
-    def check_copies(self) -> None:
-        """Stop the workers if the script has changed the dataset since they copied it."""
-        if self._idle is not None and self._copied != self._attributes():
-            self.stop()
 
     def stop(self) -> None:
         """Make the next loop start new workers."""
@@ -60,30 +53,27 @@ class Workers:
 
     @contextmanager
     def pool(self, task: Any, *, finishes_reads: bool) -> Iterator[Pool]:
-        """The workers, for one loop.
+        """The workers, for one loop: new ones, unless they are persistent.
 
         Args:
-            finishes_reads: If the loop is left early, the next one waits for the reads that
+            finishes_reads: If the loop is left early, the next one may wait for the reads that
                 were under way. Otherwise it gets new workers.
         """
         pool, self._idle = self._idle, None
         if pool is None or not pool.drain():
             pool = Pool(task, self._settings)
-        self._copied = self._attributes()
+        is_kept = False
         try:
             yield pool
+            is_kept = True
         except GeneratorExit:
-            if finishes_reads or not pool.is_busy():
-                self._idle = pool
+            is_kept = finishes_reads or not pool.is_busy()
             raise
-        else:
-            self._idle = pool
         finally:
-            if self._idle is not pool:
+            if is_kept and self._settings.persistent_workers:
+                self._idle = pool
+            else:
                 pool.close()
-
-    def _attributes(self) -> Any:
-        return attributes(self._settings.data), attributes(self._settings.collate_fn)
 
 
 class Pool:

@@ -95,10 +95,10 @@ def test_changing_a_batch_leaves_the_data_and_later_masks_alone(torch):
     assert x.all()
 
 
-def test_padding_repeats_a_real_sample_and_masks_it(framework):
+def test_padding_cycles_through_the_real_samples_and_masks_them(framework):
     loader = pa.Loader(np.arange(1, 7), 4, pad=True)
     seen = [(*(v.tolist() for v in pa.to_numpy(item)), loader.count) for item in loader]
-    assert seen == [([1, 2, 3, 4], [True] * 4, 4), ([5, 6, 5, 5], [True, True, False, False], 2)]
+    assert seen == [([1, 2, 3, 4], [True] * 4, 4), ([5, 6, 5, 6], [True, True, False, False], 2)]
 
 
 def test_the_order_follows_the_seed_and_the_epoch_alone(on_numpy):
@@ -115,10 +115,10 @@ def test_the_order_follows_the_seed_and_the_epoch_alone(on_numpy):
     assert epoch_of(one) == second
 
 
-def test_a_loop_after_one_left_early_is_a_whole_new_epoch(on_numpy):
+def test_a_loop_after_one_left_early_is_a_whole_pass_in_a_new_order(on_numpy):
     loader, reference = (pa.Loader(np.arange(9), 3, shuffle=True) for _ in range(2))
     stale = iter(loader)
-    next(stale)
+    next(stale), next(stale)
     reference.set_epoch(1)
     assert epoch_of(loader) == epoch_of(reference)
     before = loader.state_dict()

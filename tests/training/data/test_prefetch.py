@@ -44,6 +44,7 @@ def calls(monkeypatch):
     monkeypatch.setattr(
         torch.Tensor, "record_stream", lambda x, s: log.append(f"keep {x.item():g} {s is main}")
     )
+    monkeypatch.setattr("polyaccel_torch.parallel._streams", {})
     monkeypatch.setattr(prefetch, "to_device", to_device)
     return log
 
@@ -105,20 +106,48 @@ def test_large_rows_are_gathered_straight_into_pinned_memory(monkeypatch):
 
     monkeypatch.setattr(torch, "empty", pinned_empty)
     x, y = np.random.rand(4, 2**14).astype(np.float32), np.arange(4)
-    large, small = PARALLEL.pinned_indexer([x, y])(np.array([3, 1]))
+    large, small = PARALLEL.indexer([x, y], None, None, pinned=True)(np.array([3, 1]))
     assert [buffer.data_ptr() for buffer in pinned] == [large.data_ptr()]
     assert (large.tolist(), small.tolist()) == (x[[3, 1]].tolist(), [3, 1])
-    assert PARALLEL.pinned_indexer([x.astype(np.float64)]) is None
+    assert PARALLEL.indexer([x.astype(np.float64)], None, None, pinned=True) is None
 
 
-def test_tensors_hidden_in_an_object_make_the_side_stream_wait(calls, monkeypatch):
-    class Graph:
-        def to(self, *args, **kwargs):
-            return self
+class Graph:
+    def to(self, *args, **kwargs):
+        return self
 
-    monkeypatch.setattr(pa.Backend, "supports", lambda self, name: True)
-    list(pa.Loader([0, 1], 1, collate_fn=lambda rows: Graph(), prefetch=1))
-    assert calls[:4] == ["copy on side", "event 0", "join", "copy on side"]
+
+class Record:
+    def __init__(self, rows):
+        self.x = np.array(rows)
+
+
+class Fields(dict):
+    pass
+
+
+def with_attribute(rows):
+    import torch
+
+    batch = Fields()
+    batch.x = torch.tensor(rows)
+    return batch
+
+
+@pytest.mark.parametrize("collate", [lambda rows: Graph(), lambda rows: (Record(rows), "name")])
+def test_tensors_hidden_in_an_object_make_every_later_copy_wait(calls, monkeypatch, collate):
+    monkeypatch.setattr(pa.Backend, "supports", lambda self, name: name == "streams")
+    list(pa.Loader([0, 1], 1, collate_fn=collate, prefetch=1))
+    assert [call for call in calls if call[0] in "cj"] == ["copy on side", "join", "copy on side"]
+    calls.clear()
+    list(pa.Loader(np.arange(1.0), 1))
+    assert calls[:2] == ["join", "copy on side"]
+
+
+def test_a_tensor_beside_a_containers_items_is_kept_for_the_step(calls, monkeypatch):
+    monkeypatch.setattr(pa.Backend, "supports", lambda self, name: name == "streams")
+    list(pa.Loader([7], 1, collate_fn=with_attribute))
+    assert "keep 7 True" in calls
 
 
 def test_a_row_without_streams_takes_the_plain_path(calls):

@@ -215,14 +215,6 @@ def test_a_position_without_the_datasets_state_loads(tmp_path):
     assert loader.epoch == 0
 
 
-def test_a_plain_datasets_state_never_makes_one_rank_wait_for_the_others(as_rank, caplog):
-    as_rank(0, 2)
-    loader = pa.Loader(Noisy(), 4)
-    list(loader)
-    assert "dataset" not in loader.state_dict()
-    assert "PerRank(dataset)" in caplog.text
-
-
 def test_a_streams_own_state_spares_reading_it_again():
     loader, stream = pa.Loader(Cursor(), 3), Cursor()
     list(itertools.islice(loader, 2))
@@ -306,16 +298,24 @@ def test_a_distributed_sampler_gets_the_scripts_epoch_or_else_the_loaders(first,
         assert epoch_of(loader) == epoch_of(plain)
 
 
-def test_a_distributed_samplers_repeats_are_dropped_or_else_named(as_rank, caplog):
+def test_a_distributed_samplers_repeats_are_dropped_or_else_refused(as_rank):
     from torch.utils.data import BatchSampler, DistributedSampler
 
     as_rank(2, 3)
     sampler = DistributedSampler(range(11), 3, 2, shuffle=False)
     assert list(sampler) == [2, 5, 8, 0]
     assert epoch_of(pa.Loader(np.arange(11), 2, sampler=sampler)) == [[2, 5], [8]]
-    assert not caplog.text
-    pa.Loader(np.arange(11), batch_sampler=BatchSampler(sampler, 2, False))
-    assert "deals out 12 samples of 11" in caplog.text
+    batches = BatchSampler(sampler, 2, False)
+    assert epoch_of(pa.Loader(np.arange(11), batch_sampler=batches)) == [[2, 5], [8]]
+
+    class Own(DistributedSampler):
+        def __iter__(self):
+            return super().__iter__()
+
+    own = Own(range(11), 3, 2)
+    with pytest.raises(errors.InvalidValueError, match="deals out 12 samples of 11"):
+        pa.Loader(np.arange(11), 2, sampler=own)
+    assert len(pa.Loader(np.arange(11), 2, sampler=own, presharded=True)) == 2
 
 
 @pytest.mark.parametrize("drawn", [0, 1])
@@ -335,11 +335,11 @@ def test_a_large_dataloaders_shuffle_needs_no_table(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["function", "shuffle", "in place"])
-def test_the_order_neither_follows_nor_moves_the_scripts_generators(name):
+def test_a_seeded_order_neither_follows_nor_moves_the_scripts_generators(name):
     epochs = []
     for seed in (1, 2):
         pa.set_seed(seed)
-        loader = MAKERS[name]()
+        loader = MAKERS[name](seed=0)
         epochs.append([epoch_of(loader), epoch_of(loader)])
         assert random.random() == random.Random(seed).random()
         assert np.random.rand() == np.random.RandomState(seed).rand()
@@ -363,7 +363,7 @@ def test_batches_that_are_already_made_are_split_and_padded(as_rank):
     as_rank(1, 2)
     assert seen() == [([3, 4], "de", "t", 2), ([5], "a", "t", 0)]
     assert seen(fill=False)[1] == ([], "", "t", 0)
-    assert seen(pad=True) == [([3, 4, 0], "dea", "t", 2), ([5, 5, 5], "aaa", "t", 0)]
+    assert seen(pad=True) == [([3, 4, 3], "ded", "t", 2), ([5, 5, 5], "aaa", "t", 0)]
     with pytest.raises(errors.InvalidValueError, match="x has 2, y has 3"):
         list(pa.Loader([{"x": np.ones(2), "y": np.ones(3)}]))
 
@@ -376,17 +376,11 @@ def test_padding_rounds_to_the_devices_of_a_mesh(as_rank):
     ]
 
 
-@pytest.mark.parametrize(("fill", "warnings"), [(None, 1), (False, 0), (True, 0)])
-def test_a_loop_that_will_meet_an_empty_part_says_so_as_it_starts(as_rank, caplog, fill, warnings):
-    as_rank(0, 2)
-    list(pa.Loader(np.arange(6), 4, fill=fill))
-    loader = pa.Loader(np.arange(5), 4, fill=fill)
-    next(iter(loader))
-    assert caplog.text.count("fill=True") == warnings
-    list(loader)
-    assert caplog.text.count("fill=True") == warnings
+@pytest.mark.parametrize(("options", "part"), [({}, [4]), ({"fill": False}, [])])
+def test_a_rank_with_no_sample_gets_a_filler_unless_told_not_to(as_rank, options, part):
     as_rank(1, 2)
-    assert (epoch_of(loader)[-1], loader.count, loader.weight) == ([4] if fill else [], 0, 0)
+    loader = pa.Loader(np.arange(5), 4, **options)
+    assert (epoch_of(loader)[-1], loader.count, loader.weight) == (part, 0, 0)
 
 
 @pytest.mark.parametrize(
@@ -398,7 +392,7 @@ def test_an_empty_part_is_empty_on_the_axis_of_its_samples(as_rank, collate, sha
     for data in ([np.ones((1, 3))], iter([np.ones((1, 3))])):
         assert next(iter(pa.Loader(data, 2, collate_fn=collate, fill=False))).shape == shape
     with pytest.raises(errors.InvalidValueError, match="fill=True"):
-        list(pa.Loader([1], 2, collate_fn=lambda rows: object()))
+        list(pa.Loader([1], 2, collate_fn=lambda rows: object(), fill=False))
 
 
 def test_gather_drops_padding_and_refuses_what_has_no_rows(framework):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterable, Iterator, Mapping, Set, Sized
 from dataclasses import replace
 from functools import partial
@@ -19,8 +18,6 @@ from polyaccel.training.data.sources.indexed import IndexedSource
 from polyaccel.training.data.sources.samplers import nested
 from polyaccel.training.data.sources.streams import StreamSource
 
-logger = logging.getLogger("polyaccel")
-
 _BATCHING = ("batch_size", "shuffle", "drop_last", "sampler", "batch_sampler", "collate_fn")
 
 
@@ -28,24 +25,21 @@ class Opened(NamedTuple):
     """A source, and what its kind implies.
 
     Attributes:
-        fill: Whether a rank with no sample gets a filler.
         is_split: Its sampler gives each rank samples of its own.
+        is_random: Its order or its samples depend on a seed.
+        may_drop: Its `collate_fn` may leave out samples.
     """
 
     source: BatchSource
-    fill: bool
     interleaved: bool
     is_split: bool
+    is_random: bool
+    may_drop: bool
 
 
-def open_source(
-    given: LoaderSettings, seed: int, shard: bool, fill: bool | None, presharded: bool
-) -> Opened:
+def open_source(given: LoaderSettings, presharded: bool) -> Opened:
     """The source for `Loader`'s arguments."""
-    settings = _unpack(given)
-    is_direct = settings is given  # Not taken out of a framework's loader.
-    if shard:
-        settings = _undistributed(settings)
+    settings = _take_apart(given)
     data = settings.data
     parallel = parallel_of(data)
     sampler = settings.sampler if settings.batch_sampler is None else settings.batch_sampler
@@ -64,29 +58,28 @@ def open_source(
         collating = replace(
             settings, collate_fn=partial(collate_columns, collate) if is_table else collate
         )
-    is_plain = is_direct and sampler is None
-    fills = not is_plain or has_batches or is_table
+    own_collate = (parallel_of(given.data) or Parallel()).collate
+    may_drop = not has_batches and settings.collate_fn not in (None, own_collate)
     is_tree = framework_of(data) is not None or isinstance(
         data, tuple | Mapping | str | bytes | Set
     )
     has_index = hasattr(data, "__getitem__") and (hasattr(data, "__len__") or sampler is not None)
-    if (parallel and parallel.is_stream(data)) or (is_table and not hasattr(data, "__len__")):
+    if settings.is_stream or (is_table and not hasattr(data, "__len__")):
         has_index = False
-    source: BatchSource
-    if not is_direct and not (parallel and parallel.is_stream(data)):
+    if data is not given.data and not settings.is_stream:
         is_tree, has_index = False, True  # A DataLoader indexes whatever it is given.
     if not (is_tree or has_index) and (isinstance(data, Iterable) or callable(data)):
         _check_stream(settings, parallel)
-        source, fills = StreamSource(collating, seed, is_direct, presharded), True
-    else:
-        rows = Samples(data, is_stacked) if has_index and not is_tree else _arrays(settings)
-        if sampler is None and not presharded:
-            _check_size(rows.size, settings)
-        source = IndexedSource(rows, collating, seed, is_plain, warns=not fills and fill is None)
+        return Opened(StreamSource(collating, presharded, may_drop), False, False, True, may_drop)
+    rows = Samples(data, is_stacked) if has_index and not is_tree else _arrays(settings)
+    if sampler is None and not presharded:
+        _check_size(rows.size, settings)
     split = None if settings.interleaved else next(filter(_splits_by_rank, nested(sampler)), None)
-    if split is not None and shard:
-        _warn_of_repeats(split, data)
-    return Opened(source, fills if fill is None else fill, settings.interleaved, split is not None)
+    if split is not None and given.shard and not presharded:
+        _refuse_repeats(split, data)
+    is_random = settings.shuffle or sampler is not None or settings.workers > 0
+    source = IndexedSource(rows, collating, may_drop)
+    return Opened(source, settings.interleaved, split is not None, is_random, may_drop)
 
 
 class _DefaultCollate:
@@ -105,36 +98,26 @@ class _DefaultCollate:
         return self._collate or get_backend().impl.parallel.collate or stack
 
 
-def _unpack(given: LoaderSettings) -> LoaderSettings:
-    """The settings of a framework's own loader, if that is what was given."""
-    parallel = parallel_of(given.data)
-    own = parallel and parallel.open_loader(given.data)
-    if not own:
-        return given
-    _refuse(given, _BATCHING, f"a {type(given.data).__name__}, which has its own")
-    return replace(own, workers=given.workers or own.workers)
+def _take_apart(given: LoaderSettings) -> LoaderSettings:
+    """The settings, once the frameworks of the data and of the sampler have looked at them."""
+    settings = given
+    for parallel in dict.fromkeys(
+        map(parallel_of, (given.data, given.sampler, given.batch_sampler))
+    ):
+        if parallel is not None:
+            settings = parallel.open_loader(settings)
+    if settings.data is not given.data:
+        _refuse(given, _BATCHING, f"a {type(given.data).__name__}, which has its own")
+    return settings
 
 
-def _undistributed(settings: LoaderSettings) -> LoaderSettings:
-    """With one sampler over all ranks' samples, if the framework can make it of this rank's."""
-    parallel = parallel_of(settings.sampler)
-    whole = parallel and parallel.whole_sampler(settings.sampler)
-    if not whole or settings.batch_size is None:
-        return settings
-    sampler, ranks = whole
-    batch_size = settings.batch_size * ranks
-    return replace(settings, sampler=sampler, batch_size=batch_size, interleaved=True)
-
-
-def _warn_of_repeats(sampler: Any, data: Any) -> None:
+def _refuse_repeats(sampler: Any, data: Any) -> None:
     total = getattr(sampler, "total_size", None)
     if isinstance(total, int) and isinstance(data, Sized) and total > len(data):
-        logger.warning(
-            "This %s deals out %d samples of %d, so some count twice, and Loader cannot tell "
-            "which. Give Loader a sampler over all of the data, which it splits with no repeats.",
-            type(sampler).__name__,
-            total,
-            len(data),
+        raise InvalidValueError(
+            f"This {type(sampler).__name__} deals out {total} samples of {len(data)}, so some "
+            "would count twice, and Loader cannot tell which. Give Loader a sampler over all of "
+            "the data, which it splits with no repeats. If they are meant, pass presharded=True."
         )
 
 
@@ -176,7 +159,7 @@ def _check_stream(settings: LoaderSettings, parallel: Parallel | None) -> None:
     name = type(data).__name__
     what = f"a {name}, which has no index. Shuffle the stream itself, with a fixed seed"
     _refuse(settings, ["shuffle", "sampler", "batch_sampler"], what)
-    if not settings.workers or (parallel and parallel.is_stream(data)):
+    if not settings.workers or settings.is_stream:
         return
     if parallel is not None:  # A framework's own pipeline, whose threads do not survive a fork.
         raise InvalidValueError(

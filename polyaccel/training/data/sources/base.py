@@ -24,7 +24,8 @@ class Step:
         total: The real samples of all ranks.
         index: The batch's number in the epoch.
         position: What `advance` needs in order to go on after this batch.
-        check: For an epoch's first two steps, what the ranks compare.
+        check: For an epoch's first two steps, what the ranks compare in the background.
+        compare: Once in a `Loader`'s life, a collective that raises if the ranks' samples differ.
     """
 
     batch: Any
@@ -35,6 +36,7 @@ class Step:
     is_last: bool
     position: Any
     check: Callable[[], Batch] | None = None
+    compare: Callable[[], None] | None = None
 
 
 class Loop(NamedTuple):
@@ -42,11 +44,13 @@ class Loop(NamedTuple):
 
     Attributes:
         data_rank: The rank's own, even where `share` gives it whole batches.
+        epoch: The number that decides the order.
         is_common: Other ranks run this loop over the same data.
         offsets: For `GlobalGenerators`.
     """
 
     epoch: int
+    seed: int
     share: Share
     backend: Backend
     data_rank: int
@@ -79,11 +83,14 @@ class BatchSource(Protocol):
     def advance(self, step: Step) -> None:
         """Move the position past a step."""
 
+    def undo(self) -> bool:
+        """Go back to where the last loop began, which has taken one batch. False if it cannot."""
+
     def rewind(self) -> None:
         """Move the position to the start of a new epoch."""
 
     def state(self) -> dict[str, Any]:
-        """The position, as the keys of a `LoaderState` other than the epoch and the step."""
+        """The position, as the keys of a `LoaderState` other than the epoch, step and seed."""
 
     def load(self, state: Mapping[str, Any]) -> None:
         """Restore a position, or raise and change nothing."""

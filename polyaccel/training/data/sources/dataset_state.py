@@ -3,70 +3,66 @@
 from __future__ import annotations
 
 import copy
-import logging
 from typing import Any
 
+from polyaccel.devices.seeding import checksum
 from polyaccel.distributed.collectives import all_gather_object
-from polyaccel.job.calls import is_made_by_every_rank
+from polyaccel.errors import CheckpointMismatchError
 from polyaccel.job.group import get_topology
-from polyaccel.training.data.fingerprint import attributes
+from polyaccel.tensors.placement import to_numpy
 from polyaccel.training.data.gathering import one_per_part
 from polyaccel.training.data.sources.base import Loop
-
-logger = logging.getLogger("polyaccel")
 
 
 class DatasetState:
     """Saves a list, by data rank, of the rank's state followed by those of its workers.
 
-    Args:
-        may_gather: Saving may always be a collective. For a plain dataset it is one only in a
-            checkpoint, since a script may ask one rank alone for the `Loader`'s state.
-
     Attributes:
         of_workers: Each worker's state after the last of its batches that was yielded.
     """
 
-    def __init__(self, dataset: Any, workers: int, may_gather: bool) -> None:
-        self._dataset, self._workers, self._may_gather = dataset, workers, may_gather
+    def __init__(self, dataset: Any, workers: int) -> None:
+        self._dataset, self._workers = dataset, workers
         self.of_workers: list[Any] = []
-        self._copied: Any = None
+        self._copied: int | None = None  # A checksum of the rank's state as the workers got it.
         self._ranks = 0  # Those that shared the last loop; 0 before the first.
         self._loaded: list[list[Any]] | None = None
-        self._has_warned = False
+        self._at_start: tuple[list[list[Any]] | None, list[Any]] = (None, [])
 
     def begin(self, loop: Loop, position: int) -> None:
         """Call as a loop starts."""
-        self._ranks = loop.share.ranks
-        loaded, self._loaded = self._loaded, None
-        workers = len(loaded[0]) - 1 if loaded else 0  # Between epochs, none may have been saved.
-        has_other_workers = workers != self._workers and (workers or position)
-        if loaded and (len(loaded) != self._ranks or has_other_workers):
-            logger.warning(
-                "The dataset's own state was saved by another number of ranks or workers. Each "
-                "copy of it goes on from one of those states, so this resume may not be exact."
-            )
+        loaded, ranks = self._loaded, loop.share.ranks
+        if loaded and position and (len(loaded), len(loaded[0]) - 1) != (ranks, self._workers):
+            copies = [state for own, *others in loaded for state in others or [own]]
+            if len(set(map(_checksum, copies))) > 1 or (len(loaded[0]) > 1 and not self._workers):
+                raise CheckpointMismatchError(
+                    "The Loader cannot resume its epoch: the dataset's own state was saved by "
+                    f"another number of ranks or workers ({len(loaded)} and {len(loaded[0]) - 1}). "
+                    "Resume with those; or skip the rest of this epoch with "
+                    "loader.set_epoch(loader.epoch + 1)."
+                )
+        self._ranks, self._loaded = ranks, None
         if self._workers:
             self.of_workers = self._valid(position)
-            self._copied = attributes(self._dataset)
+            self._copied = _checksum(self._dataset.state_dict())
+        self._at_start = loaded, list(self.of_workers)
+
+    def undo(self) -> None:
+        """Go back to where the last loop began, if that was a saved state or the workers'."""
+        loaded, self.of_workers = self._at_start
+        if loaded:
+            self.load(loaded)
 
     def _valid(self, position: int) -> list[Any]:
-        """The workers' states, unless new workers are to copy a dataset that the script changed."""
-        is_valid = self.of_workers and (position or self._copied == attributes(self._dataset))
-        return self.of_workers if is_valid else []
+        """The workers' states, unless new workers are to copy a state that the script changed."""
+        if position or not self.of_workers:
+            return self.of_workers
+        return self.of_workers if self._copied == _checksum(self._dataset.state_dict()) else []
 
     def save(self, position: int) -> list[list[Any]] | None:
-        """None if there is nothing to save."""
+        """None if there is nothing to save. All ranks call."""
         if self._loaded is not None or not self._ranks:
             return self._loaded
-        if self._ranks > 1 and not (self._may_gather or is_made_by_every_rank()):
-            if not self._has_warned:
-                self._has_warned = True
-                logger.warning(
-                    "On several ranks, Loader.state_dict() leaves out the dataset's own state. To "
-                    "save that, give save_checkpoint the Loader itself, or PerRank(dataset)."
-                )
-            return None
         own = [copy.deepcopy(self._dataset.state_dict()), *self._valid(position)]
         if self._ranks == 1:
             return [own]
@@ -77,4 +73,8 @@ class DatasetState:
         own, *others = saved[get_topology().data_rank % len(saved)]
         self._dataset.load_state_dict(copy.deepcopy(own))
         self.of_workers = [others[i % len(others)] for i in range(self._workers if others else 0)]
-        self._copied, self._loaded = attributes(self._dataset), saved
+        self._copied, self._loaded = _checksum(self._dataset.state_dict()), saved
+
+
+def _checksum(state: Any) -> int:
+    return checksum(to_numpy(state))

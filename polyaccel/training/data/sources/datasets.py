@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from polyaccel.errors import InvalidTypeError, InvalidValueError
-from polyaccel.plugin.parallel import Collate, Indexer
+from polyaccel.plugin.parallel import Indexer, LoaderSettings
 from polyaccel.plugin.tensors import Array
 from polyaccel.registry.dispatch import framework_of
-from polyaccel.training.data.collation import empty_batch
+from polyaccel.training.data.collation import Collation, empty_batch
 from polyaccel.tree import flatten, format_path
 
 Read = Callable[[Any], Any]
@@ -78,28 +78,42 @@ class Samples:
 
 
 class SampleReader:
-    """A function from keys to a batch on the host. It can be sent to a worker.
+    """Reads a rank's part of a batch on the host. It can be sent to a worker.
 
     Args:
         holds_batches: Each item of the dataset is a batch, so there is one key at a time.
     """
 
-    def __init__(self, dataset: Any, collate: Collate | None, holds_batches: bool) -> None:
-        self.dataset = dataset
-        self.collate = collate
-        self._holds_batches = holds_batches
+    def __init__(self, settings: LoaderSettings, holds_batches: bool, may_drop: bool) -> None:
+        self._dataset, self._collate = settings.data, settings.collate_fn
+        self._collation = None
+        if not holds_batches:
+            assert settings.collate_fn is not None
+            self._collation = Collation(settings.collate_fn, may_drop)
 
-    def __call__(self, keys: Any) -> Any:
+    def read(self, keys: Any, count: int, must_fill: bool) -> tuple[Any, int, int]:
+        """The batch, its real samples and its rows. The first `count` of `keys` are real."""
         keys = keys if isinstance(keys, list) else keys.tolist()
-        if self._holds_batches:
-            batch = self.dataset[keys[0]]
-            return batch if self.collate is None else self.collate(batch)
+        if self._collation is None:
+            batch = self._dataset[keys[0]]
+            return batch if self._collate is None else self._collate(batch), 1, 1
         if not keys:  # Only samples can tell the shapes and dtypes of an empty batch.
-            return empty_batch(self([0]), self([0, 0]))
-        assert self.collate is not None
-        if read_many := getattr(self.dataset, "__getitems__", None):
-            return self.collate(read_many(keys))
-        return self.collate([self.dataset[key] for key in keys])
+            one, two = (self._collation.collate(self._samples([0] * n)) for n in (1, 2))
+            return empty_batch(one, two), 0, 0
+        samples = self._samples(keys)
+        if type(samples) is not list or len(samples) != len(keys):  # __getitems__ has joined them.
+            return self._collation.collate(samples), count, len(keys)
+        return self._collation(samples, count, self._spares() if must_fill else ())
+
+    def _samples(self, keys: list[Any]) -> Any:
+        dataset = self._dataset
+        if read_many := getattr(dataset, "__getitems__", None):
+            return read_many(keys)
+        return [dataset[key] for key in keys]
+
+    def _spares(self) -> Iterator[Any]:
+        for key in range(len(self._dataset)):
+            yield self._dataset[key]
 
 
 def _refuse_columns(items: list[Any]) -> None:

@@ -3,21 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sized
-from itertools import chain, count, islice
+from itertools import chain, count, islice, tee
+from types import ModuleType
 from typing import Any
 
 from polyaccel.distributed.collectives import broadcast_object
 from polyaccel.errors import InvalidTypeError, InvalidValueError
+from polyaccel.job.batch_check import LOOP_ADVICE
+from polyaccel.job.calls import named
 from polyaccel.plugin.parallel import LoaderSettings
 from polyaccel.plugin.seeding import Seeding
 from polyaccel.registry.dispatch import framework_of
-from polyaccel.training.data.fingerprint import attributes, summarize
+from polyaccel.training.data.fingerprint import summarize
 from polyaccel.training.data.generators import GlobalGenerators, as_generator, mix
 from polyaccel.training.data.sources.base import EpochSetter, Loop, other_order
 
 # Drawing in blocks makes it cheap to give the sampler generators of its own.
 _KEYS_AT_ONCE, _BATCHES_AT_ONCE = 1024, 16
 _KEYS_COMPARED = 32
+_DATA_ATTRIBUTES = ("dataset", "data_source")
+_MAX_DEPTH, _MAX_ITEMS = 4, 100_000
+
+# A batch's keys, its position and its number, and whether it is the last.
+Batches = Iterator[tuple[Any, int, int, bool]]
 
 
 def nested(sampler: Any, depth: int = 0) -> Iterator[Any]:
@@ -25,8 +33,25 @@ def nested(sampler: Any, depth: int = 0) -> Iterator[Any]:
     yield sampler
     if depth < 3 and (depth == 0 or hasattr(sampler, "__iter__")) and not framework_of(sampler):
         for name, value in getattr(sampler, "__dict__", {}).items():
-            if name not in ("dataset", "data_source"):
+            if name not in _DATA_ATTRIBUTES:
                 yield from nested(value, depth + 1)
+
+
+def _contents(value: Any, depth: int = 0) -> Any:
+    """Changes when a sampler changes itself. Of a large container, only some items count."""
+    if value is None or isinstance(value, int | float | str):
+        return repr(value)
+    if framework := framework_of(value):
+        is_numeric = framework.tensors.dtype_of(value) is not None
+        return summarize([value]) if is_numeric and depth < _MAX_DEPTH else id(value)
+    if depth == _MAX_DEPTH or isinstance(value, type | ModuleType):
+        return id(value)
+    if isinstance(value, list | tuple):
+        order = hash(tuple(map(id, value[:: len(value) // _MAX_ITEMS + 1])))
+        return order, [_contents(item, depth + 1) for item in value[:: len(value) // 8 + 1]]
+    named_values = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+    own = (item for name, item in named_values.items() if name not in _DATA_ATTRIBUTES)
+    return len(named_values), [_contents(item, depth + 1) for item in islice(own, 64)]
 
 
 def _as_keys(batch: Any) -> list[Any]:
@@ -42,7 +67,8 @@ class SamplerOrder:
     a saved state by running its earlier epochs again.
 
     Attributes:
-        checksum: Of the first keys of the epoch under way.
+        first_keys: Those with which the epoch under way began.
+        start: The state in which it began. None between epochs.
     """
 
     def __init__(self, settings: LoaderSettings) -> None:
@@ -59,9 +85,12 @@ class SamplerOrder:
         self._generators: list[Seeding] = list(filter(None, found))
         self._changes = 0  # The epochs in which the sampler changed itself.
         self._first: list[Any] = []  # Its generators' states before the first of those.
-        self._start: dict[str, Any] | None = None  # How the epoch under way began.
+        self.start: dict[str, Any] | None = None
         self._loaded: dict[str, Any] | None = None
-        self.checksum: int | None = None
+        self.first_keys: list[Any] = []
+        # While a loop may still prove to be a peek: the sampler's epoch, and that loop's batches.
+        self._repeat: tuple[int, Batches] | None = None
+        self._is_undone = False
 
     def __len__(self) -> int:
         if not isinstance(self._sampler, Sized):
@@ -69,16 +98,25 @@ class SamplerOrder:
         size, batch_size = len(self._sampler), self._settings.batch_size or 1
         return size // batch_size if self._settings.drop_last else -(-size // batch_size)
 
+    def commit(self) -> None:
+        """The loop under way is no peek."""
+        self._repeat = None
+
+    def undo(self) -> None:
+        """Make the next loop repeat the last one."""
+        self._is_undone = True
+
     def rewind(self) -> None:
-        self._start = None
+        self.start, self._repeat, self._is_undone = None, None, False
         if self._loaded is not None:
             self._loaded = self._loaded | {"checksum": None}
 
     def state(self) -> dict[str, Any]:
-        return self._start or self._loaded or self._now()
+        return self.start or self._loaded or self._now()
 
     def load(self, state: dict[str, Any] | None) -> None:
-        self._start, self._loaded = None, state
+        self.rewind()
+        self._loaded = state
 
     def _now(self) -> dict[str, Any]:
         states = [generator.get_state() for generator in self._generators]
@@ -91,49 +129,65 @@ class SamplerOrder:
         for generator, state in zip(self._generators, states, strict=True):
             generator.set_state(state)
 
-    def batches(self, loop: Loop, seed: int, position: int) -> Iterator[tuple[Any, int, int, bool]]:
+    def batches(self, loop: Loop, position: int) -> Batches:
         """As `Schedule.batches`."""
-        epoch, loaded = self._epochs.choose(loop.epoch), self._loaded
-        if loaded is not None:
-            self._restore(loaded, loop, seed)
-        elif self._generators and loop.is_common:
-            self._set_generators(broadcast_object(self._now()["generators"]))
-        self._epochs.set(epoch)
-        start, before = self._now(), attributes(self._sampler)
+        epoch = self._epochs.choose(loop.epoch)
+        if self._is_undone and self._repeat and self._repeat[0] == epoch:
+            batches = self._repeat[1]  # A sampler that changes itself could not draw them again.
+        else:
+            self._loaded = self.start if self._is_undone else self._loaded
+            self._repeat, batches = None, self._new_batches(loop, epoch, position)
+        batches, again = tee(batches)
+        self._repeat, self._is_undone = (epoch, again), False
+        del again  # As long as it lives, it keeps every batch.
         try:
-            items = self._draw(loop, seed, loop.epoch)
+            yield from batches
+        finally:
+            self._epochs.note()
+
+    def _new_batches(self, loop: Loop, epoch: int, position: int) -> Batches:
+        loaded = self._loaded
+        if loaded is not None:
+            self._restore(loaded, loop)
+        elif self._generators and loop.is_common:
+            with named("Loader", LOOP_ADVICE):
+                self._set_generators(broadcast_object(self._now()["generators"]))
+        self._epochs.set(epoch)
+        start, before = self._now(), _contents(self._sampler)
+        try:
+            items = self._draw(loop, loop.epoch)
             head = list(islice(items, 1 if self._gives_batches else _KEYS_COMPARED))
-            self.checksum = start["checksum"] = summarize(head)[0]
-            if position and loaded is not None and loaded["checksum"] != self.checksum:
+            self.first_keys = head[0] if head and self._gives_batches else head
+            start["checksum"] = summarize(head)[0]
+            if position and loaded is not None and loaded["checksum"] != start["checksum"]:
                 raise other_order("sampler")
-            self._start, self._loaded = start, None
+            self.start, self._loaded = start, None
             batches = self._group(chain(head, items), position)
             ahead = next(batches, None)
             while ahead is not None:
                 batch, ahead = ahead, next(batches, None)
                 yield *batch, ahead is None
         finally:
-            self._epochs.note()
-            if attributes(self._sampler) != before:
+            if _contents(self._sampler) != before:
                 self._first = self._first if self._changes else start["generators"]
                 self._changes += 1
 
-    def _restore(self, state: dict[str, Any], loop: Loop, seed: int) -> None:
+    def _restore(self, state: dict[str, Any], loop: Loop) -> None:
         if state["changes"] > self._changes:
             if not self._changes:
                 self._set_generators(state["first"])
             for back in range(state["changes"] - self._changes, 0, -1):
                 epoch = max(loop.epoch - back, 0)
                 self._epochs.set(epoch)
-                items = self._draw(loop, seed, epoch)
+                items = self._draw(loop, epoch)
                 for _ in items if isinstance(self._sampler, Sized) else islice(items, 1):
                     pass
             self._changes, self._first = state["changes"], state["first"]
         self._set_generators(state["generators"])
 
-    def _draw(self, loop: Loop, seed: int, epoch: int) -> Iterator[Any]:
+    def _draw(self, loop: Loop, epoch: int) -> Iterator[Any]:
         """The sampler's items: keys, or lists of keys."""
-        generators, base = GlobalGenerators(loop.offsets), mix(seed, epoch, 0)
+        generators, base = GlobalGenerators(loop.offsets), mix(loop.seed, epoch, 0)
         wanted = _BATCHES_AT_ONCE if self._gives_batches else _KEYS_AT_ONCE
         for number in count():
             with generators.borrowed():

@@ -10,8 +10,8 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from polyaccel.plugin.parallel import LoaderSettings
-from polyaccel.training.data.collation import empty_batch
-from polyaccel.training.data.fingerprint import floats_agree, summarize
+from polyaccel.training.data.collation import Collation, empty_batch
+from polyaccel.training.data.fingerprint import agree, floats_agree, has_labels, summarize
 from polyaccel.training.data.generators import GlobalGenerators, mix
 from polyaccel.training.data.rows import part_of
 from polyaccel.training.data.schedule import Share
@@ -24,6 +24,7 @@ _SAMPLES_COMPARED = 8
 # Where a copy of the stream stands, in values that a checkpoint can hold:
 #   passes    how often it was iterated before this epoch
 #   start     its own state before this epoch
+#   seeds     a framework pipeline's random state before this epoch
 #   chunks    the chunks read in this epoch. A chunk is what makes up one global batch.
 #   state     its own state, and its iterator's, after those chunks
 #   first     a summary of the epoch's first chunk
@@ -73,22 +74,30 @@ class Piece(NamedTuple):
 class StreamReader:
     """Owns one copy of a stream. A worker calls `begin`, and then `read` for each batch."""
 
-    def __init__(self, settings: LoaderSettings) -> None:
+    def __init__(self, settings: LoaderSettings, may_drop: bool) -> None:
         self.settings = replace(settings, on_epoch=None, worker_context=None)
+        self.collation = Collation(settings.collate_fn or list, may_drop)
         self.passes = 0
         self._is_new = True
 
-    def begin(self, plan: Plan, saved: Place | None) -> tuple[Place, Place | None, bool]:
-        """Returns the place, the next epoch's if this one is over, and if the stream is split."""
+    def start_of_epoch(self, state: Any) -> Place:
+        """The place from which this copy would begin an epoch now, given its own `state`."""
+        place: Place = {"passes": self.passes, "start": state, "chunks": 0}
+        if self.settings.pipeline is not None:
+            place["seeds"] = self.settings.pipeline.get_state()
+        return place
+
+    def begin(self, plan: Plan, saved: Place | None) -> tuple[Place, Place | None]:
+        """Returns the place, and the next epoch's if this one is over."""
         assert plan.worker is not None
         seed = (mix(plan.seed, plan.epoch) >> 2) + plan.worker
         was_asked = enter_worker(self.settings, plan.worker, seed)
         if self._is_new and self.settings.worker_init:
-            GlobalGenerators(plan.offsets).seed(seed)
+            GlobalGenerators(plan.offsets, in_worker=True).seed(seed)
             self.settings.worker_init(plan.worker)
         self._is_new = False
         self._pass = Pass(self, plan, saved, was_asked)
-        return self._pass.place, self._pass.end, was_asked()
+        return self._pass.place, self._pass.end
 
     def read(self) -> Piece | None:
         return self._pass.read()
@@ -115,7 +124,7 @@ class Pass:
         self._reader, self._plan = reader, plan
         self._settings = reader.settings
         self._stream = reader.settings.data
-        self._generators = GlobalGenerators(plan.offsets)
+        self._generators = GlobalGenerators(plan.offsets, in_worker=plan.worker is not None)
         self._unchecked = 2 if plan.is_compared else 0
         self._ahead: list[Any] | None = None
         self._chunks: int = 0
@@ -123,7 +132,7 @@ class Pass:
         is_first = saved is None or not saved["chunks"]
         with self._generators.borrowed():
             if saved is None:
-                saved = {"passes": reader.passes, "start": self._own_state(), "chunks": 0}
+                saved = reader.start_of_epoch(self._own_state())
                 self._resume(saved, loads=False)
             else:
                 self._resume(saved, loads=True)
@@ -156,7 +165,8 @@ class Pass:
         if len(samples) > count or not samples:  # A collate_fn may change what it is given.
             samples[count:] = map(copy.copy, samples[count:])
         if samples:
-            return collate(samples), count, len(samples), len(chunk)
+            spares = map(copy.copy, chunk) if share.fill and share.ranks > 1 else ()
+            return *self._reader.collation(samples, count, spares), len(chunk)
         one, two = (collate([copy.copy(chunk[0]) for _ in range(n)]) for n in (1, 2))
         return empty_batch(one, two), 0, 0, len(chunk)
 
@@ -171,15 +181,18 @@ class Pass:
             for back in range(saved["passes"] - self._reader.passes, 0, -1):
                 self._open(max(epoch - back, 0), None)
                 next(self._items, None)
+        if loads and self._settings.pipeline is not None and "seeds" in saved:
+            self._items = None  # Its threads would go on drawing.
+            self._settings.pipeline.set_state(saved["seeds"])
         self._reader.passes = saved["passes"] + 1
         if saved["chunks"] and saved["state"] is not None:
             self._open(epoch, *saved["state"])
             self._chunks = saved["chunks"]
             self._read_ahead()
             now, then = self.place["next"], saved["next"]
-            if now == then or (now and then and now[0] == then[0] and floats_agree(now, then)):
+            if now == then or (now and then and agree(now, then)):
                 return
-            logger.warning(
+            logger.info(
                 "The stream's own state did not bring back the samples that were next, as happens "
                 "with a shuffle buffer. Loader resumes by skipping %d batches instead.",
                 saved["chunks"],
@@ -227,21 +240,19 @@ class Pass:
         if not chunk or (self._is_over and self._settings.drop_last):
             return None
         if not self._chunks:
-            self._check_first(summarize(chunk[:_SAMPLES_COMPARED]))
+            self._check_first(chunk[:_SAMPLES_COMPARED])
         self._chunks += 1
         return chunk
 
-    def _check_first(self, summary: list[Any]) -> None:
-        saved, self._first = self._saved.get("first"), summary
+    def _check_first(self, samples: list[Any]) -> None:
+        saved, self._first = self._saved.get("first"), summarize(samples)
         if saved is None or not self._saved["chunks"]:
             return
-        if saved[0] != summary[0]:
+        # Under the same labels, other floats are the same samples with another augmentation.
+        if saved[0] != self._first[0] or not (
+            floats_agree(saved, self._first) or has_labels(samples)
+        ):
             raise other_order("stream")
-        if not floats_agree(saved, summary):
-            logger.warning(
-                "The stream's first samples hold other values than when the Loader was saved, so "
-                "this resume is not exact. Give its shuffle and its augmentation a fixed seed."
-            )
 
     def _read_ahead(self) -> None:
         state, chunks = None, self._chunks
@@ -263,10 +274,11 @@ class Pass:
             "widest": self._widest,
             "in_turns": self._in_turns,
         }
+        if "seeds" in self._saved:
+            self.place["seeds"] = self._saved["seeds"]
         self.end: Place | None = None
         if chunk is None:
-            start = self._own_state()
-            self.end = {"passes": self._reader.passes, "start": start, "chunks": 0}
+            self.end = self._reader.start_of_epoch(self._own_state())
 
     def _is_anothers(self) -> bool:
         return (self._chunks - 1) % self._settings.workers != self._plan.worker

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import logging
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -12,12 +12,11 @@ from typing import Any, NamedTuple
 from polyaccel.errors import InvalidTypeError, InvalidValueError
 from polyaccel.job.batch_check import Batch
 from polyaccel.plugin.parallel import LoaderSettings
-from polyaccel.training.data.fingerprint import floats_agree
+from polyaccel.training.data.fingerprint import agree
+from polyaccel.training.data.rows import Rows
 from polyaccel.training.data.sources.base import EpochSetter, Loop, Step, Steps, details, mismatch
 from polyaccel.training.data.sources.stream_reader import Pass, Piece, Place, Plan, StreamReader
 from polyaccel.training.data.workers import Pool, Workers
-
-logger = logging.getLogger("polyaccel")
 
 
 class _Position(NamedTuple):
@@ -33,28 +32,42 @@ class _Position(NamedTuple):
     ends: list[Place | None] | None = None
 
 
+@dataclass
+class _Opening:
+    """The start of a loop that may prove to be a peek, for a stream that cannot be read again.
+
+    Attributes:
+        pieces: Those that were read so far.
+        is_free: The loop has ended, so that another can go on with its `reading`.
+    """
+
+    plan: Plan
+    reading: Pass
+    pieces: list[Piece] = field(default_factory=list)
+    is_free: bool = False
+
+
 class StreamSource:
     """An iterable, a generator, or a function that returns one.
 
     Args:
-        may_take_turns: If the stream does not split itself between the workers, do it for them.
         may_be_empty: As one rank's share of the data may be.
+        may_drop: The `collate_fn` may leave out samples.
     """
 
-    def __init__(
-        self, settings: LoaderSettings, seed: int, may_take_turns: bool, may_be_empty: bool
-    ) -> None:
-        self._may_be_empty = may_be_empty
-        self._settings, self._seed, self._may_take_turns = settings, seed, may_take_turns
-        self._reader = StreamReader(settings)
+    def __init__(self, settings: LoaderSettings, may_be_empty: bool, may_drop: bool) -> None:
+        self._settings, self._may_be_empty = settings, may_be_empty
+        self._reader = StreamReader(settings, may_drop)
         self._workers = Workers(settings)
         self._epochs = EpochSetter(settings.data if hasattr(settings.data, "set_epoch") else None)
-        self._position = _Position()
-        self._is_loaded = self._has_warned = self._has_had_items = False
+        self._position = self._first_position = _Position()
+        self._is_loaded = self._has_had_items = False
         # An iterator cannot start again, so each loop goes on from where the last was left.
         self._is_iterator = isinstance(settings.data, Iterator) and not self._restarts()
         self._only_pass: Pass | None = None
         self._unused: deque[Piece] = deque()
+        self._opening: _Opening | None = None
+        self._is_undone = False
 
     def _restarts(self) -> bool:
         """Whether it is its own iterator, with an `__iter__` that may rewind it."""
@@ -72,12 +85,11 @@ class StreamSource:
         return size // batch_size if self._settings.drop_last else -(-size // batch_size)
 
     def read(self, loop: Loop) -> Steps:
-        self._workers.check_copies()
         own_epoch = self._epochs.choose(loop.epoch)
         self._epochs.set(own_epoch)
         epoch = 0 if self._is_iterator else loop.epoch
         plan = Plan(
-            epoch, own_epoch, self._seed, loop.offsets, loop.share, None, False, loop.is_common
+            epoch, own_epoch, loop.seed, loop.offsets, loop.share, None, False, loop.is_common
         )
         if self._settings.workers:
             return Steps(self._in_workers(plan, loop), may_read_ahead=True)
@@ -100,21 +112,34 @@ class StreamSource:
         return places[worker] if self._is_loaded and places else None
 
     def _in_process(self, plan: Plan, loop: Loop) -> Iterator[Step]:
-        index = self._position.batches
-        reading = self._only_pass or Pass(self._reader, plan, self._saved(0))
-        self._is_loaded = False
-        self._position = _Position(index, 0, self._places_before(reading), [reading.end])
-        again = deque(self._unused)
+        index, opening = self._position.batches, self._opening
+        if self._is_undone and opening is not None and opening.is_free and opening.plan == plan:
+            reading, again = opening.reading, deque(opening.pieces)
+        else:
+            reading = self._only_pass or Pass(self._reader, plan, self._saved(0))
+            again = deque(self._unused)
+            self._position = _Position(index, 0, self._places_before(reading), [reading.end])
+        self._first_position, self._is_loaded, self._is_undone = self._position, False, False
         self._check_has_items(bool(index or again or not reading.end))
+        self._opening = opening = None
         if self._is_iterator:
             self._only_pass = reading
+        elif index or self._settings.pipeline is not None:
+            # Opened again, a stream that counts its passes would give another order.
+            self._opening = opening = _Opening(plan, reading, list(again))
         try:
             while piece := again.popleft() if again else self._next_piece(reading):
+                if opening is not None and opening is self._opening:
+                    if not any(piece is kept for kept in opening.pieces):
+                        opening.pieces.append(piece)
+                    piece = piece._replace(batch=Rows(piece.batch).copy())  # It may be changed.
                 position = _Position(index + 1, 0, [piece.place], [piece.end])
                 yield self._step(piece, position, loop)
                 index += 1
         finally:
             self._epochs.note()
+            if opening is not None:
+                opening.is_free = True
 
     def _places_before(self, reading: Pass) -> list[Place] | None:
         return self._position.places if self._unused else [reading.place]
@@ -129,7 +154,8 @@ class StreamSource:
         index, turn = self._position.batches, self._position.turn
         with self._workers.pool(self._reader, finishes_reads=False) as pool:
             places, ends = self._begin(pool, plan)
-            self._position, self._is_loaded = _Position(index, turn, places, ends), False
+            self._position = self._first_position = _Position(index, turn, places, ends)
+            self._is_loaded = False
             self._check_has_items(bool(index) or not all(ends))
             for worker in range(len(pool)):
                 for _ in range(0 if ends[worker] else pool.depth):
@@ -149,19 +175,12 @@ class StreamSource:
                 yield self._step(piece, _Position(index, turn, places, ends), loop)
 
     def _begin(self, pool: Pool, plan: Plan) -> tuple[list[Place], list[Place | None]]:
-        plan = plan._replace(may_take_turns=self._may_take_turns and len(pool) > 1)
+        # Workers that take no turns so far, in an epoch under way, cannot start to.
+        plan = plan._replace(may_take_turns=len(pool) > 1 and not self._position.batches)
         for worker in range(len(pool)):
             pool.send(worker, "begin", plan._replace(worker=worker), self._saved(worker))
-        places, ends, are_split = zip(*map(pool.receive, range(len(pool))), strict=True)
+        places, ends = zip(*map(pool.receive, range(len(pool))), strict=True)
         _check_same_stream(places)
-        if not (any(are_split) or self._may_take_turns or self._has_warned) and len(pool) > 1:
-            self._has_warned = True
-            logger.warning(
-                "This DataLoader's dataset does not split itself by get_worker_info(), so each of "
-                "its %d workers yields all of it. To read each sample once, pass the dataset "
-                "itself: Loader(dataset, batch_size, workers=%d).",
-                *[len(pool)] * 2,
-            )
         return list(places), list(ends)
 
     def _step(self, piece: Piece, position: _Position, loop: Loop) -> Step:
@@ -174,7 +193,7 @@ class StreamSource:
     def _check(self, loop: Loop, index: int, summary: list[Any]) -> Batch:
         settings = {
             "batch_size": self._settings.batch_size,
-            "seed": self._seed,
+            "seed": loop.seed,
             "drop_last": self._settings.drop_last,
             "pad": loop.share.pad,
             "epoch": loop.epoch,
@@ -187,25 +206,40 @@ class StreamSource:
         self._position = step.position
         if self._unused:
             self._unused.popleft()
+        if step.position.batches != self._first_position.batches + 1:
+            self._opening = None
+
+    def undo(self) -> bool:
+        if self._is_iterator:
+            return False
+        self._position, self._is_loaded, self._is_undone = self._first_position, True, True
+        self._workers.stop()
+        places = self._position.places
+        if self._opening is None and not self._settings.workers and places:
+            self._position = _Position(places=[self._reader.start_of_epoch(places[0]["start"])])
+        return True
 
     def rewind(self) -> None:
         _, _, places, ends = self._position
-        if ends and all(ends):
+        self._opening, self._is_undone = None, False
+        if self._settings.workers and not self._settings.persistent_workers:
+            places = None  # New workers start from the rank's own copy.
+        elif ends and all(ends):
             places = [end for end in ends if end]
         elif places and not self._is_iterator:
-            places = [_next_epoch(place) for place in places]
+            places = [self._next_epoch(place) for place in places]
         self._position = _Position(places=places)
+
+    def _next_epoch(self, place: Place) -> Place:
+        """The start of the epoch after one that was left early."""
+        if not place["chunks"]:
+            return place
+        return self._reader.start_of_epoch(None) | {"passes": place["passes"] + 1}
 
     def state(self) -> dict[str, Any]:
         batches, turn, places, _ = self._position
         source = {"kind": "a stream", **self._layout(), "turn": turn, "places": places}
-        return {
-            "position": batches,
-            "size": 0,
-            "shuffle": False,
-            "seed": self._seed,
-            "source": source,
-        }
+        return {"position": batches, "size": 0, "shuffle": False, "source": source}
 
     def _layout(self) -> dict[str, Any]:
         return {"batch_size": self._settings.batch_size, "workers": max(self._settings.workers, 1)}
@@ -221,23 +255,16 @@ class StreamSource:
             raise mismatch("its iterator has been read from since, and cannot go back")
         turn, places = (saved["turn"], saved["places"]) if saved else (0, None)
         self._position = _Position(state["position"], turn, places)
-        self._seed, self._is_loaded, self._only_pass = state["seed"], True, None
+        self._is_loaded, self._is_undone, self._only_pass, self._opening = True, False, None, None
         self._unused.clear()
 
 
 def _check_same_stream(places: Iterable[Place]) -> None:
     """Workers that take turns at different streams would repeat some samples and lose others."""
     firsts = [place["first"] for place in places if place["in_turns"] and place["first"]]
-    if any(one[0] != other[0] or not floats_agree(one, other) for one, other in pairwise(firsts)):
+    if any(not agree(one, other) for one, other in pairwise(firsts)):
         raise InvalidValueError(
             "Loader's workers take turns at one stream, but their copies of it give different "
             "samples. Give its shuffle a fixed seed and open its files as it is iterated; or "
             "split it by get_worker_info(); or leave out workers."
         )
-
-
-def _next_epoch(place: Place) -> Place:
-    """The start of the epoch after one that was left early."""
-    if not place["chunks"]:
-        return place
-    return {"passes": place["passes"] + 1, "start": None, "chunks": 0}
