@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -71,10 +73,20 @@ def has_any(layer: Any) -> bool:
         return True
 
 
-def check(saved: Any) -> None:
-    for name in saved.get("assets", ()):
+def check_asset_names(names: Iterable[str]) -> None:
+    for name in names:
         if (path := PurePosixPath(name)).is_absolute() or ".." in path.parts or "\\" in name:
             raise errors.CheckpointMismatchError(f"its asset {name!r} would leave its folder")
+
+
+@contextmanager
+def unpacked(assets: Mapping[str, Any]) -> Iterator[str]:
+    """Yield a temporary folder that holds these files' bytes."""
+    with tempfile.TemporaryDirectory() as folder:
+        for name, data in assets.items():
+            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(folder, name).write_bytes(bytes(data))
+        yield folder
 
 
 def restore(layer: Any, saved: dict[str, Any] | None) -> None:
@@ -89,10 +101,7 @@ def restore(layer: Any, saved: dict[str, Any] | None) -> None:
     if _is_own(layer, "load_own_variables") and (saved is not None or not own_store):
         layer.load_own_variables({key: np.asarray(_array(v)) for key, v in store.items()})
     if saved and "assets" in saved:
-        with tempfile.TemporaryDirectory() as folder:
-            for name, data in saved["assets"].items():
-                Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
-                data.tofile(Path(folder, name))
+        with unpacked(saved["assets"]) as folder:
             layer.load_assets(folder)
     if saved and isinstance(layer, keras.layers.Discretization) and "attributes" in saved:
         layer.summary = saved["attributes"]["summary"]

@@ -99,7 +99,7 @@ class LayerState(Stateful):
         template = self.state()
         for key, layer in self._with_own_state().items():
             if key in saved:
-                own_state.check(context.tree.get(key, {}))
+                own_state.check_asset_names(context.tree.get(key, {}).get("assets", ()))
                 template[key] = AnyValue(None)
             elif context.notes is None and own_state.has_any(layer):
                 self._lacking.append(layer.name)

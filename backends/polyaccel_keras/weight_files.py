@@ -6,7 +6,7 @@ runs on the values, since a layer may do more with them than assign them.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ import numpy as np
 from polyaccel.plugin import errors
 from polyaccel.plugin.files import Conversion, FileContext
 from polyaccel.plugin.state import Stateful, TensorRef
-from polyaccel_keras import private
+from polyaccel_keras import own_state, private
 from polyaccel_keras.state import build_optimizer
 
 COMPILED_PARTS = ("optimizer", "metrics", "_metrics", "_compile_metrics", "_loss_tracker")
@@ -42,7 +42,9 @@ class _Store(private.WeightStore):  # type: ignore[misc]
 
 
 class _Weights(Stateful):
-    def __init__(self, owner: Any, skipped: Sequence[Any]) -> None:
+    def __init__(self, owner: Any, skipped: Sequence[Any], assets: Mapping[str, bytes]) -> None:
+        own_state.check_asset_names(assets)
+        self._assets = assets
         self._owner = owner
         self._skipped = skipped
         self._store = _Store()
@@ -64,7 +66,9 @@ class _Weights(Stateful):
 
     def load(self, state: Any) -> None:
         skipped = set(map(id, self._skipped))
-        private.load_state(self._owner, self._store, None, "", visited_saveables=skipped)
+        with own_state.unpacked(self._assets) as folder:
+            assets = private.AssetStore(folder, mode="r") if self._assets else None
+            private.load_state(self._owner, self._store, assets, "", visited_saveables=skipped)
 
 
 def _flat(tree: dict[str, Any], above: str = "") -> Iterator[tuple[str, Any]]:
@@ -105,7 +109,7 @@ def convert(owner: Any, saved: dict[str, Any], context: FileContext) -> Conversi
             build_for_peer(optimizer, [owner])
         elif not count or (count < len(optimizer.variables) and count <= 2):
             skipped.append(optimizer)  # It was saved before its first step, or not at all.
-    adapter = _Weights(owner, skipped)
+    adapter = _Weights(owner, skipped, context.read_assets())
     own = adapter.state().keys()
     has_optimizer = any(name.startswith("optimizer.") for name in own)
     # Only one of the two models may have been compiled.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import reprlib
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -54,7 +55,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _printable(text: object) -> str:
-    return printable(text, keep="")
+    """Names from a file may hold control characters, and letters that the terminal lacks."""
+    encoding = sys.stdout.encoding or "utf-8"
+    return printable(text, keep="").encode(encoding, "backslashreplace").decode(encoding)
 
 
 def _size(nbytes: float) -> str:

@@ -75,12 +75,23 @@ def test_a_failure_on_one_rank_raises_on_all(protocol, case, pattern):
 def test_one_rank_saves_and_loads_alone(protocol):
     assert protocol["alone"] == [
         [None, [10, [10], "rank 0"]],
-        [[21, [21], "rank 1"], [10, [11], "rank 1"]],
+        [[20, [21], "rank 1"], [10, [11], "rank 1"]],
     ]
 
 
 def test_only_rank_zero_is_sent_what_only_it_needs(protocol):
     assert protocol["unpickled"] == [[2, 2], [0, 0]]
+
+
+def test_each_rank_resumes_with_its_own_values_though_they_are_not_in_per_rank(protocol):
+    assert protocol["differing"] == [[True, True]] * 2
+    polyaccel.set_backend("numpy")
+    path = protocol.folder / "differing"
+    assert load_checkpoint(path)["total"] == 5
+    with pytest.raises(CheckpointMismatchError, match=r"total \(each of 2 ranks saved its own"):
+        polyaccel.resume(path, {"total": 0}, mapping={"box": None})
+    polyaccel.resume(path, state := {"total": 0}, mapping={"box": None}, allow_missing="*")
+    assert state["total"] == 5
 
 
 def test_per_rank_values_at_another_world_size(protocol, caplog):

@@ -89,7 +89,7 @@ class ModuleState(Stateful):
     def template(self, context: LoadContext) -> Any:
         notes = context.notes if isinstance(context.notes, dict) else {}
         self._given_memory, self._warnings = uninitialised.mend(
-            self._names, notes.get("buffers"), notes.get("small_buffers")
+            self._names, notes.get("buffers"), notes.get("small_buffers"), context.may_lack
         )
         template = self._with_memory(context)
         context.before_filling(self._give_memory)

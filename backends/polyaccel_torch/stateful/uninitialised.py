@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -129,19 +129,22 @@ def _lost_its_initialisation(names: Names) -> bool:
 
 
 def mend(
-    names: Names, sizes: Any, kept: Any
+    names: Names, sizes: Any, kept: Any, may_lack: Callable[[str], bool]
 ) -> tuple[list[tuple[torch.Tensor, torch.Tensor]], list[str]]:
     """The values to `give` to non-persistent buffers that have none, and warnings for the rest."""
     buffers = {names.plain(join(p, n)): (p, n, b) for p, n, b in _unsaved(names)}
     doubtful = {key: found for key, found in buffers.items() if found[2].is_meta}
+    differing: set[str] = set()
     if buffers and _may_be_empty(names.root):
         unwritten = {key: found for key, found in buffers.items() if not _was_written(found[2])}
         noted = {key: size for key, size in (sizes or {}).items() if key in unwritten}
-        if not noted or not all(
-            not unwritten[key][2].is_meta
-            and math.isclose(_size(unwritten[key][2]), size, rel_tol=0.01)
+        differing = {
+            key
             for key, size in noted.items()
-        ):
+            if unwritten[key][2].is_meta
+            or not math.isclose(_size(unwritten[key][2]), size, rel_tol=0.01)
+        }
+        if differing or not noted:
             doubtful |= unwritten
     computed = {path: _recompute(names, path) for path in {p for p, _, _ in doubtful.values()}}
     given, changed, unknown = [], [], []
@@ -157,10 +160,14 @@ def mend(
         elif not torch.allclose(buffer.cpu().double(), values.double()):
             given.append((buffer, values))
             changed.append(key)
-    if lost := [key for key in unknown if doubtful[key][2].is_meta]:
+    # A buffer is known to be garbage only if the save measured another one in its place.
+    garbage = [key for key in unknown if was_emptied and key in differing and not may_lack(key)]
+    if lost := [key for key in unknown if doubtful[key][2].is_meta] or garbage:
         raise errors.CheckpointMismatchError(
             f"the checkpoint lacks its non-persistent buffers, and {listed(lost)} are on the meta "
-            "device. Build the model under polyaccel.empty_parameters(), which keeps buffers real"
+            "device or have no values since to_empty. Build the model under "
+            "polyaccel.empty_parameters(), which keeps buffers real, or name them in allow_missing "
+            "if their values are meant"
         )
     warnings = []
     if changed:

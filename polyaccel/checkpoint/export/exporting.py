@@ -27,6 +27,7 @@ from polyaccel.checkpoint.foreign.source import MODEL, as_source_tree, files_par
 from polyaccel.checkpoint.format.manifest import MANIFEST
 from polyaccel.checkpoint.format.source import LazyTensor, Source, entries, named_leaves
 from polyaccel.checkpoint.save.saving import await_background
+from polyaccel.checkpoint.storage.local import expand_user
 from polyaccel.checkpoint.storage.locations import Location
 from polyaccel.checkpoint.team import Team
 from polyaccel.errors import CheckpointError, InvalidTypeError, InvalidValueError, printable
@@ -84,7 +85,7 @@ class Output:
             raise InvalidValueError(
                 "The output must be a local file or folder. Export it, and then upload it."
             )
-        path = Path(text).expanduser()
+        path = expand_user(text)
         is_folder = text.endswith(("/", os.sep)) or path.is_dir()
         # A folder's name often has a version in it, as in Qwen2.5-0.5B.
         if not is_folder and path.suffix.lower() not in WRITERS:
@@ -145,6 +146,8 @@ def _model_part(tree: Any) -> str:
 
 def export_source(source: Source, part: str, output: Output) -> Exported:
     """Verify a part of an opened checkpoint, and write it."""
+    if isinstance(source, ForeignSource) and not part:
+        source.refuse_to_drop_adapter()
     if output.is_folder and not part:
         tree = select(source.tree, _model_part(source.tree))
     else:

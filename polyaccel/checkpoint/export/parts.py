@@ -10,12 +10,11 @@ from polyaccel.base import dtypes
 from polyaccel.base.arguments import suggest
 from polyaccel.checkpoint.foreign import ForeignSource
 from polyaccel.checkpoint.format.source import (
-    ByRank,
     LazyTensor,
     Request,
     Source,
     entries,
-    join,
+    map_tensors,
 )
 from polyaccel.errors import ConversionError, InvalidValueError
 from polyaccel.plugin.state import Region
@@ -82,17 +81,10 @@ def cast(tree: Any, dtype: DType) -> Any:
     """The tree with its floating tensors in `dtype`. fp8 ones, which go with a scale, stay."""
     made: dict[LazyTensor, LazyTensor] = {}
 
-    def visit(node: Any, name: str) -> Any:
-        if isinstance(node, LazyTensor):
-            if node.dtype == dtype or node.dtype.itemsize < 2 or not dtypes.is_floating(node.dtype):
-                return node
-            return made.setdefault(node, _Cast(node, dtype, name))
-        children = entries(node)
-        if children is None:
-            return node
-        values = {key: visit(child, join(name, key)) for key, child in children}
-        if isinstance(node, dict):
-            return type(node)(values)
-        return (list if isinstance(node, ByRank) else type(node))(values.values())
+    def convert(tensor: LazyTensor, name: str) -> LazyTensor:
+        own = tensor.dtype
+        if own == dtype or own.itemsize < 2 or not dtypes.is_floating(own):
+            return tensor
+        return made.setdefault(tensor, _Cast(tensor, dtype, name))
 
-    return visit(tree, "")
+    return map_tensors(tree, convert)

@@ -9,24 +9,30 @@ import secrets
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
+from xxhash import xxh3_64_hexdigest
 
 from polyaccel.checkpoint.foreign.safetensors_file import HEADER_LIMIT
 from polyaccel.checkpoint.format.datafile import DTYPE_CODES, header
 from polyaccel.checkpoint.format.source import (
     KIND,
-    ByRank,
     LazyTensor,
     Placeholder,
-    entries,
+    map_tensors,
     named_leaves,
 )
 from polyaccel.checkpoint.progress import Advance, progress_bar
+from polyaccel.checkpoint.storage.permissions import (
+    Permissions,
+    apply_permissions,
+    create_file,
+    permissions_of,
+)
 from polyaccel.errors import CheckpointError
-from polyaccel.plugin.tensors import Array
 from polyaccel.registry import table
 
 
@@ -95,22 +101,8 @@ def _write_safetensors(file: BinaryIO, tree: Any) -> Exported:
 
 def _write_torch(file: BinaryIO, tree: Any) -> Exported:
     files = table.get_framework("torch").files
-    arrays: dict[LazyTensor, Array] = {}
-
-    def read(node: Any) -> Any:
-        if isinstance(node, LazyTensor):
-            if node not in arrays:
-                arrays[node] = node.read()
-            return arrays[node]
-        children = entries(node)
-        if children is None:
-            return node
-        values = {key: read(child) for key, child in children}
-        if isinstance(node, dict):
-            return type(node)(values)
-        return (list if isinstance(node, ByRank) else type(node))(values.values())
-
-    files.write(file, read(tree))
+    read = cache(lambda tensor: tensor.read())  # Tied tensors stay one array.
+    files.write(file, map_tensors(tree, lambda tensor, _: read(tensor)))
     leaves = list(named_leaves(tree))
     left_out = [name for name, leaf in leaves if isinstance(leaf, Placeholder)]
     return Exported(sum(isinstance(leaf, LazyTensor) for _, leaf in leaves), file.tell(), left_out)
@@ -125,23 +117,27 @@ WRITERS: dict[str, Callable[[BinaryIO, Any], Exported]] = {
 
 
 @contextmanager
-def _durable(path: Path) -> Iterator[BinaryIO]:
-    with path.open("xb") as file:
+def _durable(path: Path, permissions: Permissions | None) -> Iterator[BinaryIO]:
+    with os.fdopen(create_file(path, permissions), "wb") as file:
         yield file
         file.flush()
         os.fsync(file.fileno())
 
 
-def _draft_name() -> str:
-    return f".export-{secrets.token_hex(6)}.partial"
+def _new_draft(folder: Path, output: str) -> Path:
+    """A place for the unfinished `output`. What killed exports of it left is removed."""
+    start = f".export-{xxh3_64_hexdigest(os.fsencode(output))}-"
+    folder.mkdir(parents=True, exist_ok=True)
+    for old in folder.glob(f"{start}*.partial"):
+        shutil.rmtree(old, ignore_errors=True) if old.is_dir() else old.unlink(missing_ok=True)
+    return folder / f"{start}{secrets.token_hex(6)}.partial"
 
 
 def write_file(target: Path, tree: Any) -> Exported:
     """Write the format that the suffix names. The file takes the target's place once complete."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(_draft_name())
+    draft = _new_draft(target.parent, target.name)
     try:
-        with _durable(draft) as file:
+        with _durable(draft, permissions_of([target])) as file:
             exported = WRITERS[target.suffix.lower()](file, tree)
         draft.replace(target)
     finally:
@@ -174,27 +170,34 @@ def write_folder(
     whole, index = f"{stem}.safetensors", f"{stem}.safetensors.index.json"
     files = dict(zip(names if len(shards) > 1 else [whole], shards, strict=True))
     is_new = not target.exists()
-    draft = target / _draft_name()
-    draft.mkdir(parents=True)
+    draft = _new_draft(target, stem)
+    draft.mkdir(0o700)
     try:
+        pattern = re.compile(rf"{stem}-\d{{5}}-of-\d{{5}}\.safetensors")
+        old_shards = list(filter(pattern.fullmatch, (path.name for path in target.iterdir())))
+        permissions = permissions_of(target / name for name in (whole, *old_shards))
         write_configs(draft)
+        configs = [path.name for path in draft.iterdir()]
+        for name in configs:
+            if (own := permissions_of([target / name])) and (draft / name).is_file():
+                apply_permissions(draft / name, own)
         with progress_bar("Exporting", _nbytes(tensors)) as advance:
             for name, shard in files.items():
-                with _durable(draft / name) as file:
+                with _durable(draft / name, permissions) as file:
                     _write_tensors(file, shard, advance)
+        made = [*configs, *files]
         if len(shards) > 1:
             places = {key: name for name, shard in files.items() for key in shard}
             listing = {"metadata": {"total_size": _nbytes(tensors)}, "weight_map": places}
-            with _durable(draft / index) as file:
+            with _durable(draft / index, permissions_of([target / index]) or permissions) as file:
                 file.write(json.dumps(listing, indent=2).encode())
-        nbytes = sum(path.stat().st_size for path in draft.iterdir())
-        # Without an index, a folder that a crash left with old and new shards does not open.
-        old = re.compile(rf"{stem}-\d{{5}}-of-\d{{5}}\.safetensors")
-        stale = [index, *filter(old.fullmatch, (path.name for path in target.iterdir()))]
-        for name in stale + [whole] * (len(shards) > 1):
+            made.append(index)
+        nbytes = sum((draft / name).stat().st_size for name in made)
+        # The index goes first and comes last, so that a mix of old and new shards never opens.
+        for name in [index, *old_shards] + [whole] * (len(shards) > 1):
             (target / name).unlink(missing_ok=True)
-        for path in sorted(draft.iterdir(), key=lambda path: path.name == index):
-            path.replace(target / path.name)
+        for name in made:
+            (draft / name).replace(target / name)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
         if is_new and not any(target.iterdir()):

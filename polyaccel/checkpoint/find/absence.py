@@ -45,10 +45,10 @@ def _weight_files(root: Storage) -> Iterator[tuple[str, ...]]:
 def confirm_absent(root: Storage) -> None:
     """No checkpoint was found. Raise if there may be one, and warn if there are loose weights."""
     root.check_reachable()
-    if not root.can_list:
-        warn_once(
-            f"No checkpoint was found at {root}, but a web server lists no steps. If it is a run "
-            "folder, pass step=."
+    if not root.can_list and not _FILE.fullmatch(root.location.rpartition("/")[2]):
+        raise CheckpointError(
+            f"No checkpoint was found at {root}, but a web server lists no steps, so it may be a "
+            "run folder. Pass step=, or start afresh without looking there."
         )
     found = list(_weight_files(root))
     for path in found:

@@ -10,6 +10,7 @@ import threading
 import weakref
 import zipfile
 import zlib
+from collections.abc import Sequence
 from functools import cached_property
 from typing import IO
 
@@ -21,12 +22,15 @@ from polyaccel.checkpoint.foreign.extents import (
     Extent,
     ExtentTensor,
     File,
+    overlap,
     valid_shape,
 )
 from polyaccel.checkpoint.format.source import Origin, Placeholder
 from polyaccel.checkpoint.storage.base import borrowing
 from polyaccel.checkpoint.storage.spool import BLOCK
 
+_END = b"PK\x05\x06"
+_UTF8_NAME = 1 << 11
 _CRC_STEP = 4 << 20
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 
@@ -67,9 +71,12 @@ class _Unpacker:
 class Member(Extent):
     """A file in an archive. An uncompressed one is read in place."""
 
-    def __init__(self, file: File, unpacker: _Unpacker, info: zipfile.ZipInfo) -> None:
+    def __init__(
+        self, file: File, unpacker: _Unpacker, info: zipfile.ZipInfo, has_crc: bool
+    ) -> None:
         super().__init__(file, info.header_offset, info.file_size)
         self.info = info
+        self._has_crc = has_crc
         self._unpacker = unpacker
         self._unpacked: memoryview | None = None
         self._start: int | None = None
@@ -111,9 +118,13 @@ class Member(Extent):
         first = self.offset + start
         if first + self.nbytes > blob.size:
             raise self._damaged("is cut short")
+        encoding = "utf-8" if self.info.flag_bits & _UTF8_NAME else "cp437"
+        own_name = bytes(blob.view(self.offset + _LOCAL_HEADER.size, name))
+        if own_name != self.info.orig_filename.encode(encoding):
+            raise self._damaged("is not where the directory says")
         blob.prefetch(first, self.nbytes)
         crc = 0
-        if self.info.CRC:  # torch writes 0 when it is told not to compute one.
+        if self._has_crc:
             for at in range(0, self.nbytes, _CRC_STEP):
                 with borrowing():
                     crc = zlib.crc32(blob.view(first + at, min(_CRC_STEP, self.nbytes - at)), crc)
@@ -125,13 +136,33 @@ class Member(Extent):
 def open_archive(file: File) -> tuple[zipfile.ZipFile, dict[str, Member]]:
     """The archive, and its members by name."""
     with file.parsing("its zip directory"):
-        tail = min(file.blob.size, 1 << 17)
-        if b"PK\x05\x06" not in bytes(file.blob.view(file.blob.size - tail, tail))[:-18]:
+        length = min(file.blob.size, 1 << 17)
+        tail = bytes(file.blob.view(file.blob.size - length, length))
+        if (end := tail.rfind(_END, 0, -18)) < 0:
             raise file.truncated("lacks the directory that ends a zip archive")
         archive = zipfile.ZipFile(file.stream())
+        infos = archive.infolist()
+        _check_directory(file, infos, int.from_bytes(tail[end + 10 : end + 12], "little"))
         unpacker = _Unpacker(archive)
-        infos = [info for info in archive.infolist() if not info.is_dir()]
-        return archive, {info.filename: Member(file, unpacker, info) for info in infos}
+        has_crc = any(info.CRC for info in infos)  # torch can be told to write 0 for all.
+        files = (info for info in infos if not info.is_dir())
+        return archive, {info.filename: Member(file, unpacker, info, has_crc) for info in files}
+
+
+def _check_directory(file: File, infos: Sequence[zipfile.ZipInfo], count: int) -> None:
+    """No checksum covers the directory, and zipfile believes whatever it says."""
+    if count not in (len(infos) & 0xFFFF, 0xFFFF):  # The field is too short for a large archive.
+        raise file.damaged(f"its zip directory lists {len(infos)} of its {count} members")
+    if len({info.filename for info in infos}) < len(infos):
+        raise file.damaged("its zip directory lists a member twice")
+    if overlap((info.header_offset, _LOCAL_HEADER.size + info.compress_size) for info in infos):
+        raise file.damaged("the members in its zip directory overlap")
+    for info in infos:
+        is_stored = info.compress_type == zipfile.ZIP_STORED
+        if (is_stored and info.compress_size != info.file_size) or (
+            info.is_dir() and info.file_size
+        ):
+            raise file.damaged(f"its zip directory gives {info.filename!r} a wrong size")
 
 
 def read_npz(file: File, archive: zipfile.ZipFile, members: dict[str, Member]) -> Contents:

@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import math
 import threading
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -23,8 +25,10 @@ from polyaccel.checkpoint.foreign.extents import (
     Extent,
     File,
     ForeignTensor,
+    LimitError,
     OpenFiles,
     checks_for,
+    overlap,
     valid_shape,
     whole_region,
 )
@@ -39,6 +43,7 @@ from polyaccel.plugin.state import Region
 from polyaccel.plugin.tensors import Array, DType
 
 METADATA = ".metadata"
+_SPLIT_AXES = 8
 
 
 class _DataFiles:
@@ -147,6 +152,26 @@ class _ChunkedTensor(ForeignTensor):
         return array
 
 
+def _tile(chunks: list[_Chunk], shape: tuple[int, ...]) -> bool:
+    """Whether the chunks hold each value of the shape exactly once.
+
+    A box is the sum of its corners, with alternating signs. So the chunks tile the whole if their
+    corners cancel out to its own. That takes linear time, where comparing pairs would not.
+    """
+    if not chunks:
+        return 0 in shape
+    axes = [i for i, size in enumerate(shape) if any(c.shape[i] != size for c in chunks)]
+    if len(axes) > _SPLIT_AXES:
+        raise LimitError(f"a tensor is split along more than the limit of {_SPLIT_AXES} axes")
+    corners: Counter[tuple[int, ...]] = Counter()
+    boxes = [(-1, (0,) * len(shape), shape), *((1, c.start, c.shape) for c in chunks)]
+    for sign, start, sizes in boxes:
+        for far in product((0, 1), repeat=len(axes)):
+            corner = tuple(start[i] + sizes[i] * at for i, at in zip(axes, far, strict=True))
+            corners[corner] += sign * (-1) ** sum(far)
+    return not any(corners.values())
+
+
 def _tensor(files: _DataFiles, name: str, entry: dict[str, Any], places: dict[Any, Any]) -> object:
     kind = entry["properties"].state[0]
     if not isinstance(kind, TorchDType):
@@ -169,7 +194,7 @@ def _tensor(files: _DataFiles, name: str, entry: dict[str, Any], places: dict[An
                 "torch.distributed.checkpoint, and save it again in the default format."
             )
         chunks.append(_Chunk(files, where, dtype, start, sizes))
-    if not valid_shape(shape) or sum(math.prod(c.shape) for c in chunks) != math.prod(shape):
+    if not valid_shape(shape) or not _tile(chunks, shape):
         raise files.metadata.damaged(f"the chunks of {name!r} do not cover it")
     return _ChunkedTensor(dtype, shape, chunks)
 
@@ -199,6 +224,11 @@ def read_dcp(folder: Storage, opened: OpenFiles) -> Contents:
         for index, where in fields["storage_data"].items():
             start = index.state.get("offset")
             places[index.state["fqn"], None if start is None else _sizes(start)] = where.state
+        spans = defaultdict(list)
+        for where in fields["storage_data"].values():
+            spans[where.state["relative_path"]].append(_span(where.state))
+        if any(map(overlap, spans.values())):
+            raise file.damaged("it gives two entries the same bytes")
         paths = fields.get("planner_data") or {}
         tree = _Branch()
         for name, entry in fields["state_dict_metadata"].items():
@@ -208,6 +238,8 @@ def read_dcp(folder: Storage, opened: OpenFiles) -> Contents:
             parent = tree
             for key in path[:-1]:
                 parent = parent.setdefault(key, _Branch())
+            if path[-1] in parent:
+                raise file.damaged(f"it gives two entries the place of {name!r}")
             if entry.name.endswith("BytesStorageMetadata"):
                 parent[path[-1]] = files.read(places.pop((name, None)))
             else:

@@ -9,11 +9,12 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from polyaccel.checkpoint.format.source import LazyTensor, Origin, Request
+from polyaccel.checkpoint.format.source import LazyTensor, Origin, Placeholder, Request
 from polyaccel.checkpoint.storage.base import Blob, Storage
 from polyaccel.errors import (
     CheckpointDamagedError,
@@ -54,11 +55,27 @@ def parsing(location: str, what: str) -> Iterator[None]:
         raise CheckpointDamagedError(f"{location} is damaged: {why}.") from error
 
 
+class Expansion:
+    """What is left of `EXPANSION_LIMIT` for all the files of one checkpoint."""
+
+    def __init__(self) -> None:
+        self._room = EXPANSION_LIMIT
+
+    def refusal(self, nbytes: int, shape: Sequence[int]) -> Placeholder | None:
+        """Count a tensor's bytes that are not stored. If they do not fit, gives its stand-in."""
+        if nbytes > self._room:
+            why = f"which is over the limit of {EXPANSION_LIMIT:,} bytes"
+            return Placeholder(f"tensor expanded to {list(shape)}", why)
+        self._room -= nbytes
+        return None
+
+
 class File(NamedTuple):
     """An open file, and its name for messages."""
 
     location: str
     blob: Blob
+    expansion: Expansion
 
     def stream(self) -> io.BufferedReader[_Stream]:
         """The file as an ordinary seekable one."""
@@ -89,9 +106,10 @@ class OpenFiles(ExitStack):
     def __init__(self) -> None:
         super().__init__()
         self._files: list[File] = []
+        self._expansion = Expansion()
 
     def open(self, place: Storage) -> File:
-        self._files.append(file := File(place.location, place.open()))
+        self._files.append(file := File(place.location, place.open(), self._expansion))
         self.callback(file.blob.close)
         return file
 
@@ -151,7 +169,7 @@ class Extent:
 
     def as_file(self) -> File:
         """The range as a file of its own, for a format that is nested in another."""
-        return File(self.file.location, _ExtentBlob(self))
+        return self.file._replace(blob=_ExtentBlob(self))
 
 
 class _ExtentBlob(Blob):
@@ -167,6 +185,11 @@ class _ExtentBlob(Blob):
 
     def close(self) -> None:
         pass
+
+
+def overlap(spans: Iterable[Sequence[int]]) -> bool:
+    """Whether any two of these offsets and lengths share a byte."""
+    return any(start + length > after for (start, length), (after, _) in pairwise(sorted(spans)))
 
 
 def valid_shape(shape: Sequence[int]) -> bool:
@@ -257,6 +280,7 @@ class Contents(NamedTuple):
         extents: Bytes that a full verification covers, besides the tensors'.
         parts: For a format that holds a model beside other objects, opens each by the name
             under which a state asks for it. `tree` is what a bare model gets.
+        assets: The files that it packs beside its tensors, by their paths.
     """
 
     format: str
@@ -265,3 +289,4 @@ class Contents(NamedTuple):
     extents: Sequence[Extent] = ()
     metadata: Mapping[str, str] | None = None
     parts: Mapping[str, Callable[[], Any]] | None = None
+    assets: Mapping[str, Extent] | None = None

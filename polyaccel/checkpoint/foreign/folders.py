@@ -11,10 +11,8 @@ from polyaccel.checkpoint.foreign import dcp, libraries, model_folder
 from polyaccel.checkpoint.foreign.detection import read_file
 from polyaccel.checkpoint.foreign.extents import Contents, OpenFiles
 from polyaccel.checkpoint.foreign.source import FinishedRun, ForeignSource
-from polyaccel.checkpoint.format.folders import warn_once
 from polyaccel.checkpoint.storage.base import Storage
 from polyaccel.checkpoint.storage.local import LocalStorage
-from polyaccel.checkpoint.storage.locations import open_storage
 from polyaccel.errors import (
     CheckpointDamagedError,
     CheckpointError,
@@ -113,33 +111,23 @@ def _open(
     if is_file(place):
         name = os.path.basename(place.location)  # noqa: PTH119
         if name.endswith(_TF_INDEX) and _is_tf_index(place, opened):
-            return place.location, _read_tf(_parent(place), name, opened), None
+            return place.location, _read_tf(place.parent(), name, opened), None
         if model_folder.INDEX.fullmatch(name):
-            folder = _parent(place)
+            folder = place.parent()
             return place.location, model_folder.read_model_folder(folder, name, (), opened), folder
         is_model = isinstance(place, LocalStorage) and model_folder.is_weights_name(name)
-        return place.location, read_file(place, opened), _parent(place) if is_model else None
+        return place.location, read_file(place, opened), place.parent() if is_model else None
     names = place.names()
     if names:
         weights = model_folder.choose_weights(place, names)
     else:  # A web server lists nothing, and is asked for each name.
         weights = next((n for n in model_folder.USUAL_NAMES if is_file(place.child(n))), None)
     if weights is not None:
-        adapters = [name for name in names if name.startswith(model_folder.ADAPTER)]
-        if adapters and not weights.startswith(model_folder.ADAPTER):
-            warn_once(
-                f"{place} holds a model and an adapter, and only the model is read. For the "
-                f"adapter, pass {place.child(max(adapters))}."
-            )
         location = place if model_folder.INDEX.fullmatch(weights) else place.child(weights)
         contents = model_folder.read_model_folder(place, weights, names, opened)
         return (place if len(contents.parts or ()) > 1 else location).location, contents, place
     found = _read_folder(place, names, opened) if names else _read_tf_prefix(place, opened)
     return None if found is None else (place.location, found, None)
-
-
-def _parent(place: Storage) -> Storage:
-    return open_storage(os.path.dirname(place.location.rstrip("/")))  # noqa: PTH120
 
 
 def _is_tf_index(place: Storage, opened: OpenFiles) -> bool:
@@ -151,10 +139,10 @@ def _read_tf_prefix(place: Storage, opened: OpenFiles) -> Contents | None:
     """TensorFlow names a checkpoint by the common start of its files' names."""
     index = os.path.basename(place.location.rstrip("/")) + _TF_INDEX  # noqa: PTH119
     try:
-        exists = place.can_list and _parent(place).child(index).is_file()
+        exists = place.can_list and place.parent().child(index).is_file()
     except (OSError, PolyaccelError):  # A job's credentials may reach only its own folder.
         return None
-    return _read_tf(_parent(place), index, opened) if exists else None
+    return _read_tf(place.parent(), index, opened) if exists else None
 
 
 def _read_folder(folder: Storage, names: Sequence[str], opened: OpenFiles) -> Contents | None:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import importlib
-import logging
+import io
 import math
+import struct
 import tempfile
 from collections.abc import Mapping
 from functools import partial
@@ -16,7 +17,6 @@ import numpy as np
 from polyaccel.base import dtypes
 from polyaccel.checkpoint.foreign.archives import Member
 from polyaccel.checkpoint.foreign.extents import (
-    EXPANSION_LIMIT,
     Contents,
     File,
     OpenFiles,
@@ -28,16 +28,16 @@ from polyaccel.checkpoint.format.source import Placeholder
 from polyaccel.checkpoint.storage.base import Storage
 from polyaccel.checkpoint.storage.local import LocalStorage
 from polyaccel.checkpoint.storage.spool import BLOCK
-from polyaccel.errors import CheckpointFormatError, printable
+from polyaccel.errors import CheckpointFormatError
 from polyaccel.plugin.files import DeferredTensor
 from polyaccel.plugin.state import Region
 from polyaccel.plugin.tensors import Array, DType
 from polyaccel.registry import table
 
-logger = logging.getLogger("polyaccel")
-
 KERAS_WEIGHTS = "model.weights.h5"
+_ASSETS = "assets/"
 _OPTIMIZER = "optimizer"
+_HEAP_ENTRY = struct.Struct("<H6xQ")  # An index and a size. The heap's own header is as long.
 _BEST_COMPRESSION = 1100  # gzip cannot pass 1032 to 1.
 
 
@@ -108,15 +108,35 @@ def _download(place: Storage, target: Path) -> None:
 
 def read_keras_archive(members: Mapping[str, Member], opened: OpenFiles) -> Contents:
     """The weights in a .keras file. Its configuration names code, and is not read."""
-    weights = members[KERAS_WEIGHTS]
-    if any(name.startswith("assets/") for name in members):
-        logger.warning(
-            "%s also holds assets, such as vocabularies. As with Keras's load_weights, they are "
-            "not loaded: set them on the layers, or use keras.saving.load_model.",
-            printable(weights.file.location),
-        )
-    contents = read_hdf5(weights.as_file(), opened)
-    return contents._replace(checksummed=True, extents=list(members.values()))
+    assets = {n.removeprefix(_ASSETS): m for n, m in members.items() if n.startswith(_ASSETS)}
+    contents = read_hdf5(members[KERAS_WEIGHTS].as_file(), opened)
+    return contents._replace(checksummed=True, extents=list(members.values()), assets=assets)
+
+
+class _HeapCheckingStream(io.BufferedReader):
+    """Checks each heap of strings as libhdf5 reads it: a damaged one would loop there for ever."""
+
+    def __init__(self, file: File) -> None:
+        super().__init__(file.stream().detach())
+        self._file = file
+
+    def readinto(self, buffer: Any) -> int:
+        start, count = self.tell(), super().readinto(buffer)
+        if count >= _HEAP_ENTRY.size and bytes(memoryview(buffer)[:5]) == b"GCOL\x01":
+            self._check_heap(start)
+        return count
+
+    def _check_heap(self, start: int) -> None:
+        blob, header = self._file.blob, _HEAP_ENTRY.size
+        end = start + _HEAP_ENTRY.unpack(blob.view(start, header))[1]
+        at = start + header
+        while at + header <= end <= blob.size:
+            index, size = _HEAP_ENTRY.unpack(blob.view(at, header))
+            if not (length := header + -(-size // 8) * 8 if index else size):  # 0 is free space.
+                break
+            at += length
+        if not at <= end < at + header:
+            raise self._file.damaged("the lengths in its heap of strings do not add up")
 
 
 def read_hdf5(file: File, opened: OpenFiles) -> Contents:
@@ -124,20 +144,15 @@ def read_hdf5(file: File, opened: OpenFiles) -> Contents:
     h5py = _require("h5py", "h5py", file.location, "HDF5")
     tree: dict[str, Any] = {}
     with file.parsing("its HDF5 structure"):
-        root = opened.enter_context(h5py.File(file.stream(), "r"))
+        root = opened.enter_context(h5py.File(_HeapCheckingStream(file), "r"))
         links: dict[str, Any] = {}
         root.visititems_links(links.__setitem__)
-        room = EXPANSION_LIMIT
         for path, link in links.items():
             if isinstance(link, h5py.HardLink):
                 if not isinstance(node := root[path], h5py.Dataset):
                     continue
-                if (added := _unstored_bytes(node, file.blob.size)) > room:
-                    why = f"which is over the limit of {EXPANSION_LIMIT:,} bytes"
-                    leaf: object = Placeholder(f"tensor expanded to {list(node.shape)}", why)
-                else:
-                    room -= added
-                    leaf = _dataset(h5py, node)
+                added = _unstored_bytes(node, file.blob.size)
+                leaf = file.expansion.refusal(added, node.shape) or _dataset(h5py, node)
             else:
                 leaf = Placeholder("an HDF5 link", "which is not followed")
             *groups, name = path.split("/")

@@ -12,7 +12,7 @@ from polyaccel.checkpoint.foreign.dcp import read_dcp
 from polyaccel.checkpoint.foreign.detection import read_file, refuse_stand_in
 from polyaccel.checkpoint.foreign.extents import Contents, OpenFiles, parsing
 from polyaccel.checkpoint.foreign.safetensors_file import HEADER_LIMIT
-from polyaccel.checkpoint.foreign.source import MODEL
+from polyaccel.checkpoint.foreign.source import ADAPTER, MODEL
 from polyaccel.checkpoint.storage.base import Storage
 from polyaccel.errors import CheckpointDamagedError, CheckpointError
 
@@ -25,7 +25,7 @@ _WEIGHTS = [
     "adapter_model.safetensors",
     "adapter_model.bin",
 ]
-ADAPTER = "adapter_model."
+_ADAPTERS = [name for name in _WEIGHTS if name.startswith("adapter")]
 USUAL_NAMES = [name + suffix for name in _WEIGHTS for suffix in ("", ".index.json")]
 _RARER_NAMES = ["pytorch_model_fsdp.bin", "pytorch_model_fsdp_0", "flax_model.msgpack"]
 _STEM = r"(?:model|(?:diffusion_)?pytorch_model|adapter_model)"
@@ -91,6 +91,8 @@ def read_model_folder(
     for match in filter(None, map(_PART.fullmatch, sorted(names))):
         name = "".join(filter(None, match.groups()))
         parts[name] = partial(_read_part, folder, match[0], opened)
+    if weights not in _ADAPTERS and (adapters := [name for name in _ADAPTERS if name in names]):
+        parts[ADAPTER] = partial(_read_part, folder, adapters[0], opened)
     return contents._replace(parts=parts)
 
 

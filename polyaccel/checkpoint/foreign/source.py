@@ -31,14 +31,16 @@ from polyaccel.checkpoint.format.source import (
 )
 from polyaccel.checkpoint.progress import Advance, ignore
 from polyaccel.checkpoint.threads import for_each
-from polyaccel.errors import CheckpointError, UnsupportedError
-from polyaccel.plugin.files import DeferredTensor, FileContext, Files
+from polyaccel.errors import CheckpointError, CheckpointMismatchError, UnsupportedError
+from polyaccel.plugin.files import Conversion, DeferredTensor, FileContext, Files
 from polyaccel.plugin.state import Region, Stateful
 from polyaccel.plugin.tensors import Array
 from polyaccel.registry import table
 
 MODEL = "model"
 """The name of the part that holds the weights."""
+ADAPTER = "adapter"
+"""The name of the part that holds an adapter which lies beside its base model."""
 
 
 def files_parts() -> Iterator[Files]:
@@ -148,24 +150,48 @@ class ForeignSource(Source):
             )
         else:
             by_parts = False
+        if not by_parts and (into is None or isinstance(into, Mapping)):
+            self.refuse_to_drop_adapter()
+        self.optional_keys = self._openers.keys() if by_parts else ()
         return self._parts if by_parts else self.tree
+
+    def refuse_to_drop_adapter(self) -> None:
+        """Raise if the folder holds an adapter beside its model, which a result would lack."""
+        if ADAPTER in self._openers:
+            raise CheckpointMismatchError(
+                f"{self.location} holds a model and an adapter, and only a PeftModel can take "
+                "both. For one of them, pass the path of its own file."
+            )
 
     def convert(
         self, owner: Any, adapter: Stateful, saved: Any, peers: Callable[[], Sequence[Any]]
     ) -> tuple[Stateful, Any]:
-        context = FileContext(self._contents.format, self.read_json, peers)
-        for files in files_parts():
-            if (found := files.convert(owner, adapter, saved, context)) is not None:
-                saved = as_source_tree(found.saved, self.location)
-                if found.optional:
-                    saved = dict.fromkeys(found.optional, NOT_STORED) | saved
-                return found.adapter or adapter, saved
-        return adapter, saved
+        context = FileContext(self._contents.format, self.read_json, peers, self._read_assets)
 
-    def verify(self, requests: Iterable[Request] | None = None) -> None:
-        self.verify_with(requests, ignore)
+        def fit(tree: Any) -> Conversion | None:
+            answers = (files.convert(owner, adapter, tree, context) for files in files_parts())
+            return next((answer for answer in answers if answer is not None), None)
 
-    def verify_with(self, requests: Iterable[Request] | None, advance: Advance) -> None:
+        found = fit(saved)
+        if adapter.is_model and ADAPTER in self._openers:
+            found, tuned = found or Conversion(saved), fit(self._openers[ADAPTER]())
+            if tuned is None or tuned.saved.keys().isdisjoint(adapter.state()):
+                self.refuse_to_drop_adapter()
+            else:
+                optional = set(found.optional) & set(tuned.optional)
+                found = Conversion(found.saved | tuned.saved, optional)
+        if found is None:
+            return adapter, saved
+        saved = as_source_tree(found.saved, self.location)
+        if found.optional:
+            saved = dict.fromkeys(found.optional, NOT_STORED) | saved
+        return found.adapter or adapter, saved
+
+    def _read_assets(self) -> dict[str, bytes]:
+        assets = self._contents.assets or {}
+        return {name: bytes(extent.view(0, extent.nbytes)) for name, extent in assets.items()}
+
+    def verify(self, requests: Iterable[Request] | None = None, advance: Advance = ignore) -> None:
         checks: list[Check] = []
         if requests is None:
             trees = [self.tree, *(open_part() for open_part in self._openers.values())]
@@ -208,6 +234,7 @@ class FinishedRun(ForeignSource):
                     "final model, pass the model alone."
                 )
                 self._contents, self.read_json = last._contents, last.read_json
+                self._openers, self.optional_keys = last._openers, last.optional_keys
                 return tree
         warn_once(f"{both} The final model is loaded. For a step, pass step=.")
         return super().tree_for(into, mapping)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import math
+from collections import Counter
 from collections.abc import Mapping
 from typing import IO, Any
 
@@ -11,7 +12,6 @@ import numpy as np
 
 from polyaccel.checkpoint.foreign.archives import Member
 from polyaccel.checkpoint.foreign.extents import (
-    EXPANSION_LIMIT,
     Contents,
     Extent,
     ExtentTensor,
@@ -31,6 +31,7 @@ from polyaccel.plugin.state import Region
 from polyaccel.plugin.tensors import Array
 
 _LEGACY_MAGIC = b"\x8a\x0a" + (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_VIEWS = 4  # How often a storage's bytes may be viewed, as by a flat buffer and its parts.
 _ORIGIN = Origin("torch")
 
 
@@ -65,7 +66,7 @@ def read_torch_zip(file: File, members: Mapping[str, Member], root: str) -> Cont
             if member is None or member.nbytes < storage.nbytes:
                 raise file.damaged(f"its storage {key!r} is missing or too short")
             extents[key] = member
-        tree = _TreeBuilder(extents).build(content.value)
+        tree = _TreeBuilder(file, extents).build(content.value)
     checksummed = bool(members[f"{root}data.pkl"].info.CRC)
     return Contents("torch", tree, checksummed, list(members.values()))
 
@@ -88,7 +89,15 @@ def read_torch_legacy(file: File) -> Contents:
             end += 8 + extents[key].nbytes
         if end > file.blob.size:
             raise file.truncated(f"its tensors need {end:,}")
-        tree = _TreeBuilder(extents).build(content.value)
+        # The format has no checksums. Its lengths are all that shows inserted or lost bytes.
+        for key, extent in extents.items():
+            count = int.from_bytes(file.blob.view(extent.offset - 8, 8), "little")
+            if count * content.storages[key].dtype.itemsize != extent.nbytes:
+                raise file.damaged(f"its storage {key!r} is not where its pickle says")
+        rest = bytes(file.blob.view(end, min(32, file.blob.size - end)))
+        if rest and not is_legacy_torch(rest):  # Several objects may be saved in a row.
+            raise file.damaged(f"{file.blob.size - end:,} bytes follow its last tensor")
+        tree = _TreeBuilder(file, extents).build(content.value)
     return Contents("torch (legacy)", tree)
 
 
@@ -128,10 +137,11 @@ def _container(node: Any, values: list[object]) -> object:
 class _TreeBuilder:
     """Turns what was unpickled into a source's tree."""
 
-    def __init__(self, extents: Mapping[str, Extent]) -> None:
+    def __init__(self, file: File, extents: Mapping[str, Extent]) -> None:
+        self._file = file
         self._extents = extents
         self._tensors: dict[TorchTensor, ExtentTensor | Placeholder] = {}
-        self._expanded = 0
+        self._viewed: Counter[str] = Counter()
         # A pickle can share containers, so a small file can expand to a huge tree.
         self._built: dict[int, tuple[object, int, int]] = {}
 
@@ -183,11 +193,14 @@ class _TreeBuilder:
 
     def _tensor(self, saved: TorchTensor) -> ExtentTensor | Placeholder:
         size = saved.dtype.itemsize
-        added = max(0, math.prod(saved.shape) - saved.span) * size
-        if self._expanded + added > EXPANSION_LIMIT:
-            name = f"tensor expanded to {list(saved.shape)}"
-            return Placeholder(name, f"which is over the limit of {EXPANSION_LIMIT:,} bytes")
-        self._expanded += added
+        storage, span = saved.storage, saved.span * size
+        # A view adds its repeated values, and all of itself once its storage is viewed too often.
+        viewed = self._viewed[storage.key] + span
+        stored = span if viewed <= _VIEWS * storage.nbytes else 0
+        added = max(0, math.prod(saved.shape) * size - stored)
+        if refusal := self._file.expansion.refusal(added, saved.shape):
+            return refusal
+        self._viewed[storage.key] = viewed
         tensor = (_FlaggedTensor if saved.conjugated or saved.negated else ExtentTensor)(
             self._extents[saved.storage.key],
             saved.dtype,

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import json
 import math
+import operator
 import struct
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import lru_cache
+from functools import lru_cache, reduce
 from itertools import groupby, islice
 from typing import Any, NamedTuple
 
@@ -232,20 +233,47 @@ class NativeSource(Source):
         self._files: list[_File] = []
         self._named: dict[str, _Piece | _Sharded] = {}
         self._shapes: dict[tuple[int, ...], tuple[int, ...]] = {}
-        try:
+        self._manifest = folder.child(MANIFEST)
+        with self._well_formed():
             self._index(folder, content)
             info = {"format": f"polyaccel {content['version']}", **content["info"]}
-            super().__init__(folder.location, decode(content.pop("tree"), self._tensor), info)
+            self._differences = content.get("differences", [])
+            self._json = content.pop("tree")
+            super().__init__(folder.location, decode(self._json, self._tensor), info)
             self.notes = {k: decode(v, self._tensor) for k, v in content.get("notes", {}).items()}
+            labels = content.get("classes", {}).items()
+            self.classes = {str(name): label for label, names in labels for name in names}
+            self.differing = sorted({str(p["name"]) for own in self._differences for p in own})
             self.rng = [decode(state, self._tensor) for state in content["rng"]]
             if not all(state.keys() >= {"framework", "kind"} for state in self.rng):
                 raise ValueError("its random state does not say where it is from")
+        self._tensors = list(self._named.values())
+        if not self.differing:  # Only `select_rank` would need them.
+            self._json = None
+            self._named.clear()
+
+    @contextmanager
+    def _well_formed(self) -> Iterator[None]:
+        try:
+            yield
         except _MALFORMED as error:
             known = type(error) is ValueError and str(error).startswith(("it ", "its "))
             reason = str(error) if known else f"it is malformed ({repr(error)[:200]})"
-            raise damaged(folder.child(MANIFEST), reason) from error
-        self._tensors = list(self._named.values())
-        self._named.clear()
+            raise damaged(self._manifest, reason) from error
+
+    def select_rank(self, rank: int) -> None:
+        with self._well_formed():
+            if not (self.differing and self._differences[rank]):
+                return
+            holder = [self._json]
+            for part in self._differences[rank]:
+                *above, last = 0, *part["at"]
+                parent = reduce(operator.getitem, above, holder)
+                if "value" in part:
+                    parent[last] = part["value"]
+                else:
+                    del parent[last]
+            self.tree = decode(holder[0], self._tensor)
 
     @property
     def file_names(self) -> list[str]:
@@ -301,10 +329,7 @@ class NativeSource(Source):
             raise ValueError(f"it lists {name} twice")
         return nbytes
 
-    def verify(self, requests: Iterable[Request] | None = None) -> None:
-        self.verify_with(requests, ignore)
-
-    def verify_with(self, requests: Iterable[Request] | None, advance: Advance) -> None:
+    def verify(self, requests: Iterable[Request] | None = None, advance: Advance = ignore) -> None:
         if requests is None:
             requests = map(Request, self._tensors)
             for_each(_File.open, self._files)

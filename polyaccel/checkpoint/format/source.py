@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-from polyaccel.checkpoint.progress import Advance
+from polyaccel.checkpoint.progress import Advance, ignore
 from polyaccel.checkpoint.storage.base import Blob
 from polyaccel.plugin.state import KIND as KIND
 from polyaccel.plugin.state import Region, Stateful
@@ -105,6 +105,9 @@ class Source:
         info: Plain values to show to people: "format", and where it was written.
         rng: Each rank's random state, as trees like `tree`; empty if it holds none.
         notes: What each object noted beside its state, by the object's dotted name.
+        classes: By dotted name, the label of each class that `tree` does not tell.
+        differing: The names of the parts that the ranks saved with different values.
+        optional_keys: Top-level keys that the format adds, and that even a resume need not take.
     """
 
     def __init__(self, location: str, tree: Any, info: Mapping[str, object]) -> None:
@@ -113,6 +116,12 @@ class Source:
         self.info = info
         self.rng: list[Any] = []
         self.notes: dict[str, Any] = {}
+        self.classes: dict[str, str] = {}
+        self.differing: list[str] = []
+        self.optional_keys: Collection[str] = ()
+
+    def select_rank(self, rank: int) -> None:
+        """Give `tree` that rank's values of the parts in `differing`, in place of rank 0's."""
 
     def tree_for(self, into: Any, mapping: object) -> Any:
         """The tree to match against a template, before `mapping` is applied."""
@@ -124,16 +133,12 @@ class Source:
         """The adapter and the saved tree to load `owner` with, where a format has its own keys."""
         return adapter, saved
 
-    def verify(self, requests: Iterable[Request] | None = None) -> None:
+    def verify(self, requests: Iterable[Request] | None = None, advance: Advance = ignore) -> None:
         """Raise `CheckpointDamagedError`, naming the file, unless the requests can be read whole.
 
         None stands for every byte. A load calls this once, before it changes anything, and so
-        `read` must not fail afterwards.
+        `read` must not fail afterwards. `advance` is told of the bytes as they are verified.
         """
-
-    def verify_with(self, requests: Iterable[Request] | None, advance: Advance) -> None:
-        """`verify`, reporting its progress in bytes to `advance`."""
-        self.verify(requests)
 
     def close(self) -> None:
         """Close the files."""
@@ -167,3 +172,16 @@ def named_leaves(node: object, name: str = "") -> Iterator[tuple[str, Any]]:
         return
     for key, child in children:
         yield from named_leaves(child, join(name, key))
+
+
+def map_tensors(node: Any, function: Callable[[LazyTensor, str], Any], name: str = "") -> Any:
+    """A source's tree, with `function` of each tensor and its name. A `ByRank` becomes a list."""
+    if isinstance(node, LazyTensor):
+        return function(node, name)
+    children = entries(node)
+    if children is None:
+        return node
+    values = {key: map_tensors(child, function, join(name, key)) for key, child in children}
+    if isinstance(node, dict):
+        return type(node)(values)
+    return (list if isinstance(node, ByRank) else type(node))(values.values())

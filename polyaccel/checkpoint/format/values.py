@@ -9,7 +9,7 @@ import math
 import struct
 import uuid
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
@@ -127,6 +127,11 @@ def saved_form(key: object) -> object:
     return tuple(map(saved_form, key)) if isinstance(key, tuple) else key
 
 
+def are_scalars(items: Iterable[object]) -> bool:
+    """Whether all are numbers, text or None. A long list of those needs no walk."""
+    return set(map(type, items)) <= {int, float, str, bool, type(None)}
+
+
 def _scalar(body: Json) -> object:
     return np.frombuffer(bytes.fromhex(body[1]), parse_dtype(body[0])).reshape(())[()]
 
@@ -178,7 +183,7 @@ def decode(node: Json, tensor: Callable[[str], LazyTensor], depth: int = 0) -> A
         raise ValueError(f"its tree is nested too deeply (the limit is {MAX_DEPTH} levels)")
     depth += 1
     if isinstance(node, list):
-        return [decode(item, tensor, depth) for item in node]
+        return node if are_scalars(node) else [decode(item, tensor, depth) for item in node]
     ((tag, body),) = node.items()
     if tag == "tensor":
         return tensor(body)

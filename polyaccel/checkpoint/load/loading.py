@@ -1,25 +1,27 @@
-"""`load_checkpoint`: find, match and verify on every rank, and only then change anything."""
+"""`load_checkpoint` and `resume`: find, match and verify on every rank, and only then change."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, SupportsIndex
 
 from polyaccel.checkpoint.find.attempts import open_and_verify
 from polyaccel.checkpoint.find.opening import check_step, explained_if_changed, find_latest_step
-from polyaccel.checkpoint.format.source import Source, entries, named_leaves
+from polyaccel.checkpoint.format.source import Source
 from polyaccel.checkpoint.load.mapping import KeyMapping, apply_mapping
 from polyaccel.checkpoint.load.matching.filling import ReadPlan, request_bytes
 from polyaccel.checkpoint.load.matching.matcher import Matcher, UndoableLoad
 from polyaccel.checkpoint.load.matching.report import Report, check_patterns
+from polyaccel.checkpoint.load.renames import Renames
 from polyaccel.checkpoint.load.updating import check_updatable, update
 from polyaccel.checkpoint.progress import progress_bar
+from polyaccel.checkpoint.save import lineage
 from polyaccel.checkpoint.save.saving import await_background
-from polyaccel.checkpoint.state import randomness
+from polyaccel.checkpoint.state import randomness, replicas
 from polyaccel.checkpoint.storage.locations import Location, open_storage
 from polyaccel.checkpoint.team import Team
 from polyaccel.job.calls import public_call
@@ -27,15 +29,21 @@ from polyaccel.job.calls import public_call
 logger = logging.getLogger("polyaccel")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _Options:
+    """The arguments of `load_checkpoint`. `resume` is the same load with `in_place`."""
+
     into: Any
-    strict: bool = True
-    mapping: KeyMapping | None = None
-    restore_rng: bool | None = None
-    cast: bool = False
-    allow_missing: Sequence[str] = ()
-    in_place: bool = False
+    step: SupportsIndex | None
+    strict: bool
+    mapping: KeyMapping | None
+    restore_rng: bool | None
+    missing_ok: bool
+    fallback: bool
+    cast: bool
+    allow_missing: str | Iterable[str]
+    alone: bool
+    in_place: bool
 
 
 class _Load:
@@ -44,49 +52,62 @@ class _Load:
     def __init__(self, source: Source, options: _Options, team: Team, stack: ExitStack) -> None:
         self._source, self._options, self._team, self._stack = source, options, team, stack
         self._reads = ReadPlan(strict=options.strict, cast=options.cast)
-        self._report = Report(source.location, options.strict, options.allow_missing)
-        if options.mapping is not None:  # Notes go by name, and names may have changed.
-            source.notes = {}
-        self._matcher = Matcher(
-            options.into, source, team, self._reads, self._report, in_place=options.in_place
-        )
+        self._report = Report(source.location, options.strict, list(options.allow_missing))
         self._restore_rng: Callable[[], None] = lambda: None
         self._undo: list[UndoableLoad] = []
         self._result = None
 
     def verify(self) -> None:
-        source, options, reads = self._source, self._options, self._reads
-        unmapped = source.tree_for(options.into, options.mapping)
-        saved = apply_mapping(unmapped, options.mapping)
+        """Match the checkpoint to the template, and check every byte that will be read."""
+        source, options, reads, team = self._source, self._options, self._reads, self._team
+        has_same_size = len(source.rng) == team.size
+        if has_same_size:
+            source.select_rank(team.rank)
+        saved = source.tree_for(options.into, options.mapping)
+        saved = apply_mapping(saved, options.mapping, renames := Renames())
+        self._matcher = Matcher(
+            options.into, source, renames, team, reads, self._report, in_place=options.in_place
+        )
         self._make = self._matcher.run(saved)
+        self._is_whole = not (self._report.skipped or None in renames.leaves.values())
+        if self._is_resume() and not has_same_size:
+            self._report_differing(renames)
         self._report.check()
-        whole = self._takes_all(unmapped, saved)
+        restores_rng = self._is_resume() if options.restore_rng is None else options.restore_rng
         # A full load verifies even an unused random state, to notice all damage.
-        rng = randomness.requests(source, self._team) if whole or options.restore_rng else []
-        # Each byte is verified, and then copied.
-        total = 2 * (reads.nbytes() + sum(map(request_bytes, rng)))
-        bar = progress_bar("Loading", total, enabled=self._team.rank == 0)
+        rng = randomness.requests(source, team) if self._is_whole or restores_rng else []
+        total = 2 * (reads.nbytes() + sum(map(request_bytes, rng)))  # Verified, and then copied.
+        bar = progress_bar("Loading", total, enabled=team.rank == 0)
         reads.advance = self._stack.enter_context(bar)
-        source.verify_with(chain(reads.requests(), rng), reads.advance)
+        source.verify(chain(reads.requests(), rng), reads.advance)
         self._report.misfits += [check.problem for check in reads.checks if not check.holds()]
         self._report.check()
-        if options.restore_rng or (options.restore_rng is None and whole and self._resumes()):
+        if restores_rng:
             required = bool(options.restore_rng)
-            self._restore_rng = randomness.plan_restore(source, self._team, required=required)
+            self._restore_rng = randomness.plan_restore(source, team, required=required)
 
-    def _takes_all(self, unmapped: Any, saved: Any) -> bool:
-        """Whether the load covers every top-level key, and its mapping drops nothing."""
-        if self._report.skipped:
-            return False
-        if self._options.mapping is None or entries(saved) is None:
+    def _is_resume(self) -> bool:
+        """Whether the load goes on with the saved run: its random state, and its steps.
+
+        `resume` does. So does a load of the whole state, unless that is only weights. With
+        `missing_ok` it does even then, since only a run that restarts can do without the file.
+        """
+        options = self._options
+        if options.in_place:
             return True
-        return len(list(named_leaves(saved))) == len(list(named_leaves(unmapped)))
+        is_more_than_weights = options.missing_ok or not self._matcher.weights_only
+        return options.into is not None and self._is_whole and is_more_than_weights
 
-    def _resumes(self) -> bool:
-        """Weights alone, loaded under another seed, start a new run."""
-        return self._options.into is not None and not (
-            self._matcher.only_models and randomness.has_another_seed(self._source, self._team)
+    def _report_differing(self, renames: Renames) -> None:
+        """What the ranks saved with different values cannot be dealt out to other ranks."""
+        remark = (
+            f" (each of {len(self._source.rng)} ranks saved its own, and there are "
+            f"{self._team.size}; if it may be absent, all get rank 0's)"
         )
+        for saved_name in self._source.differing:
+            name = renames.new_name(saved_name)
+            if name is not None and not replicas.is_interchangeable(name):
+                self._report.lacks(name, None, remark)
 
     def apply(self) -> Any:
         """Load the objects that can be undone first, and undo them all if one raises."""
@@ -101,9 +122,10 @@ class _Load:
             raise
         self._team.gather(self._load_rest)
         if self._team.rank == 0:
-            self._report.warn(self._reads.casts)
-            if self._options.in_place:
-                self._report.warn_of_skipped()
+            self._report.warn(self._reads.casts, is_resume=self._options.in_place)
+        # To take a run's weights out of its state is to start a new run.
+        if self._is_whole or self._is_resume() or not self._matcher.weights_only:
+            lineage.inherit(self._source, resumed=self._is_resume())
         return self._result
 
     def _load_undoable(self) -> None:
@@ -119,20 +141,12 @@ class _Load:
         self._restore_rng()
 
 
-def _find_and_load(
-    path: Location,
-    step: SupportsIndex | None,
-    options: _Options,
-    *,
-    fallback: bool,
-    missing_ok: bool,
-    alone: bool,
-) -> tuple[bool, Any]:
+def _find_and_load(path: Location, options: _Options) -> tuple[bool, Any]:
     """Whether a checkpoint was found, and the result of loading it."""
-    root = open_storage(path)
-    wanted = check_step(step)
-    await_background(collective=not alone)
-    team = Team.current(alone)
+    root, step = open_storage(path), check_step(options.step)
+    options = replace(options, allow_missing=check_patterns(options.allow_missing))
+    await_background(collective=not options.alone)
+    team = Team.current(options.alone)
 
     def verify(source: Source, stack: ExitStack) -> _Load:
         load = _Load(source, options, team, stack)
@@ -140,8 +154,9 @@ def _find_and_load(
         return load
 
     with ExitStack() as stack:
+        fallback, missing_ok = options.fallback, options.missing_ok
         load = open_and_verify(
-            root, wanted, verify, team, stack, fallback=fallback, missing_ok=missing_ok
+            root, step, verify, team, stack, fallback=fallback, missing_ok=missing_ok
         )
         with explained_if_changed(root):
             return (False, None) if load is None else (True, load.apply())
@@ -173,9 +188,8 @@ def load_checkpoint(
             floating tensors take their template's precision.
         mapping: New names for dotted prefixes of the checkpoint's names: a name, a pair of a name
             and an order of axes, or None to drop. Or a function from each leaf's name to those.
-        restore_rng: By default the random state is restored if `into` covers the checkpoint and
-            the framework, kind of device and world size are the same. Models alone, loaded under
-            another seed than the saver's, leave it as it is.
+        restore_rng: By default the random state is restored if `into` covers the checkpoint, and
+            either holds more than weights or comes with `missing_ok`.
         missing_ok: Return None if no checkpoint was ever committed at `path`.
         fallback: If the checkpoint is damaged, load the newest whole one before it.
         cast: Convert tensors to their template's dtype. Floats may round; no other value changes.
@@ -191,10 +205,20 @@ def load_checkpoint(
         CheckpointDamagedError: One of its files is not as it was written.
         CheckpointMismatchError: It does not fit `into`.
     """
-    options = _Options(into, strict, mapping, restore_rng, cast, check_patterns(allow_missing))
-    return _find_and_load(
-        path, step, options, fallback=fallback, missing_ok=missing_ok, alone=alone
-    )[1]
+    options = _Options(
+        into=into,
+        step=step,
+        strict=strict,
+        mapping=mapping,
+        restore_rng=restore_rng,
+        missing_ok=missing_ok,
+        fallback=fallback,
+        cast=cast,
+        allow_missing=allow_missing,
+        alone=alone,
+        in_place=False,
+    )
+    return _find_and_load(path, options)[1]
 
 
 @public_call
@@ -214,17 +238,27 @@ def resume(
     """Update `state` itself from the checkpoint at `path`, if there is one. All ranks call.
 
     Its objects, mutable containers and mutable tensors are overwritten in place, and its other
-    values are replaced. The options are those of `load_checkpoint`.
+    values are replaced. It gains the keys that were saved and that it lacks. The random state is
+    restored, and later saves belong to the saved run. The options are those of `load_checkpoint`.
 
     Returns:
         Whether a checkpoint was loaded. False only if none was ever committed at `path`.
     """
     check_updatable(state)
-    patterns = check_patterns(allow_missing)
-    options = _Options(state, strict, mapping, restore_rng, cast, patterns, in_place=True)
-    found, result = _find_and_load(
-        path, step, options, fallback=fallback, missing_ok=True, alone=alone
+    options = _Options(
+        into=state,
+        step=step,
+        strict=strict,
+        mapping=mapping,
+        restore_rng=restore_rng,
+        missing_ok=True,
+        fallback=fallback,
+        cast=cast,
+        allow_missing=allow_missing,
+        alone=alone,
+        in_place=True,
     )
+    found, result = _find_and_load(path, options)
     if found:
         update(state, result)
     return found
@@ -236,4 +270,7 @@ def latest_step(path: Location) -> int | None:
     It is no collective: it looks at the folder as this process sees it.
     """
     await_background(collective=False)
-    return find_latest_step(open_storage(path))
+    root = open_storage(path)
+    if (step := find_latest_step(root)) is not None:
+        lineage.inherit_unnamed(root)
+    return step

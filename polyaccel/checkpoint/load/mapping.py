@@ -18,6 +18,7 @@ from polyaccel.checkpoint.format.source import (
     join,
     named_leaves,
 )
+from polyaccel.checkpoint.load.renames import Renames
 from polyaccel.checkpoint.load.slot_names import slot_aliases
 from polyaccel.errors import CheckpointMismatchError, InvalidTypeError, InvalidValueError
 from polyaccel.plugin.state import Region
@@ -28,7 +29,7 @@ class ReadyMapping(ABC):
     """A mapping that `pair_models` made."""
 
     @abstractmethod
-    def rewrite(self, tree: Any) -> Any:
+    def rewrite(self, tree: Any, renames: Renames) -> Any:
         """The saved tree, in the shape of the target."""
 
 
@@ -40,7 +41,11 @@ _DROP = object()
 
 
 class _Edited(dict[Any, Any]):
-    """A container whose entries changed. It is dropped if it ends up empty."""
+    """The entries of a container that is being changed. It is dropped if it ends up empty."""
+
+    def __init__(self, children: Any, original: Any = None) -> None:
+        super().__init__(children)
+        self.original = original
 
 
 class _Move(NamedTuple):
@@ -191,18 +196,22 @@ class _Rules:
 
 
 class _Rewrite:
+    """A walk that takes the renamed entries out of a tree, and lists them in `moved`."""
+
     def __init__(self, rule: Callable[[str], _Move], leaves_only: bool) -> None:
         self._rule = rule
         self._leaves_only = leaves_only
         # Tied tensors are one object, and stay so under the same change.
         self._changed: dict[tuple[int, object], Any] = {}
         self.moved: list[tuple[str, Any]] = []
+        self.new_names: dict[str, str | None] = {}
 
     def visit(self, node: Any, name: str, default: str | None) -> Any:
         """Return the node if its name stays `default`, or else `_DROP`."""
         children = None if isinstance(node, ByRank) or not _nonempty(node) else entries(node)
         move = _Move(default) if children and self._leaves_only else self._rule(name)
         if children is None:
+            self.new_names[name] = move.name
             node = self._compute(self._transpose(node, name, move.axes), name, move.function)
         else:
             kept = {}
@@ -211,7 +220,7 @@ class _Rewrite:
                 if (child := self.visit(child, join(name, key), below)) is not _DROP:
                     kept[key] = child
             edited = len(kept) < len(node) or any(type(c) is _Edited for c in kept.values())
-            node = _Edited(kept) if edited else _rebuild(node, kept)
+            node = _Edited(kept, node) if edited else _rebuild(node, kept)
         if move.name is not None and move.name == default:
             return node
         if move.name is not None and _prune(node) is not _DROP:
@@ -259,7 +268,7 @@ def _insert(tree: Any, name: str, node: Any, full: str) -> Any:
     children = entries(tree)
     if children is None or isinstance(tree, ByRank) or not (name or _nonempty(node)):
         raise _clash(full)
-    tree = tree if type(tree) is _Edited else _Edited(children)
+    tree = tree if type(tree) is _Edited else _Edited(children, tree)
     if not name:
         for key, child in entries(node) or ():
             tree[key] = _insert(tree.get(key, _DROP), "", child, join(full, key))
@@ -279,7 +288,12 @@ def _prune(node: Any) -> Any:
     if type(node) is not _Edited:
         return node
     kept = {key: pruned for key, child in node.items() if (pruned := _prune(child)) is not _DROP}
-    return kept or _DROP
+    is_sequence = isinstance(node.original, list | tuple | deque)
+    if is_sequence and kept.keys() == set(range(len(kept))):
+        kept = dict(sorted(kept.items()))
+    elif not isinstance(node.original, dict):
+        return kept or _DROP
+    return _rebuild(node.original, kept) if kept else _DROP
 
 
 def _slot_advice(keys: Iterable[str]) -> str:
@@ -292,12 +306,13 @@ def _slot_advice(keys: Iterable[str]) -> str:
     )
 
 
-def apply_mapping(tree: Any, mapping: KeyMapping | None) -> Any:
-    """Rewrite a saved tree. An unused rule is an error, as it is likely a typo."""
+def apply_mapping(tree: Any, mapping: KeyMapping | None, renames: Renames | None = None) -> Any:
+    """Rewrite a saved tree, and tell `renames`. An unused rule is an error: it is likely a typo."""
     if mapping is None:
         return tree
+    renames = renames or Renames()
     if isinstance(mapping, ReadyMapping):
-        return mapping.rewrite(tree)
+        return mapping.rewrite(tree, renames)
     rules = None
     if isinstance(mapping, Mapping):
         rules = _Rules(mapping, slot_aliases(tree))
@@ -323,4 +338,5 @@ def apply_mapping(tree: Any, mapping: KeyMapping | None) -> Any:
             for name, _ in named_leaves(node, place):
                 if counts[name] > 1:
                     raise _clash(name)
+    renames.leaves = rewrite.new_names
     return {} if result is _DROP else result

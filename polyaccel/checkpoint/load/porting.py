@@ -10,6 +10,7 @@ import numpy as np
 from polyaccel.checkpoint.format.source import NOT_STORED, named_leaves
 from polyaccel.checkpoint.load.mapping import ReadyMapping, Target, transform
 from polyaccel.checkpoint.load.pairing import ABSENT, pair
+from polyaccel.checkpoint.load.renames import Renames
 from polyaccel.checkpoint.load.twins import (
     Link,
     Step,
@@ -125,7 +126,8 @@ class _Paired(ReadyMapping):
     def __init__(self, parts: dict[Any, _Part]) -> None:
         self._parts = parts
 
-    def rewrite(self, tree: Any) -> Any:
+    def rewrite(self, tree: Any, renames: Renames) -> Any:
+        renames.converted = ["" if key is None else str(key) for key in self._parts]
         if None in self._parts:
             return self._parts[None].rewrite(tree)
         found, rest = pair(list(self._parts), tree)
@@ -144,8 +146,8 @@ def pair_models(
 ) -> ReadyMapping:
     """The `mapping` with which `load_checkpoint` fills `target` from a checkpoint of `source`.
 
-    Dense layers, convolutions, embeddings and norms are paired by name if both models name them
-    alike, and otherwise in the order of their definition. The source's values are not read.
+    Dense layers, convolutions, embeddings and norms are paired by name where both models have
+    that name, and the rest in the order of their definition. The source's values are not read.
 
     Args:
         source: A torch module; or a dict of modules and optimizers, with the checkpoint's keys.

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import logging
 import math
+import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial, reduce
 from typing import Any, NamedTuple, TypeVar
@@ -22,7 +23,6 @@ from polyaccel.registry import table
 T = TypeVar("T")
 Step = Callable[[Array], Array]
 
-_log = logging.getLogger("polyaccel")
 _WINDOWED = ("convolution", "transposed convolution")
 
 
@@ -68,7 +68,7 @@ def _label(layer: Layer) -> str:
 
 
 def _pair_layers(sources: list[Layer], targets: list[Layer]) -> list[tuple[Layer, Layer]]:
-    """By name if the models name their layers alike, and otherwise in order."""
+    """By name, from the whole name down to its last part, and then the rest in order."""
     if len(sources) > len(targets):  # An output layer that is tied to the embedding.
         owners = {id(t): layer for layer in reversed(sources) for t in layer.tensors.values()}
         sources = [s for s in sources if any(owners[id(t)] is s for t in s.tensors.values())]
@@ -79,10 +79,42 @@ def _pair_layers(sources: list[Layer], targets: list[Layer]) -> list[tuple[Layer
             f"\n  target: {'; '.join(map(_label, targets[:12]))}"
             "\nPair the others' parameters with rules=."
         )
-    by_name = {layer.name: layer for layer in targets}
-    if by_name.keys() == {layer.name for layer in sources}:
-        targets = [by_name[layer.name] for layer in sources]
-    return list(zip(sources, targets, strict=True))
+    free = [dict(enumerate(sources)), dict(enumerate(targets))]
+    twins: dict[int, Layer] = {}
+    longest = max((layer.name.count(".") + 1 for layer in sources), default=0)
+    for length in range(longest, 0, -1):
+        ours, theirs = (_by_ending(side, length) for side in free)
+        for stem in ours.keys() & theirs.keys():
+            for source, target in _pair_group(ours[stem], theirs[stem]):
+                del free[0][source]
+                twins[source] = free[1].pop(target)
+    twins |= zip(free[0], free[1].values(), strict=True)
+    return [(layer, twins[position]) for position, layer in enumerate(sources)]
+
+
+def _by_ending(layers: Mapping[int, Layer], length: int) -> dict[str, list[tuple[str, int]]]:
+    """The last `length` parts of each layer's name, and its position, grouped without numbers.
+
+    Frameworks number the layers of one stack differently: 0, 2, 4 in torch may be 0, 1, 2.
+    """
+    groups: dict[str, list[tuple[str, int]]] = {}
+    for position, layer in layers.items():
+        ending = ".".join(layer.name.split(".")[-length:])
+        if (stem := re.sub(r"_?\d+", "", ending)).strip("."):
+            groups.setdefault(stem, []).append((ending, position))
+    return groups
+
+
+def _pair_group(
+    ours: Sequence[tuple[str, int]], theirs: Sequence[tuple[str, int]]
+) -> Iterator[tuple[int, int]]:
+    """Pair layers whose names differ at most in their numbers, where that is unambiguous."""
+    counts = [Counter(name for name, _ in side) for side in (ours, theirs)]
+    common = {name for name, count in counts[0].items() if counts[1][name] == count}
+    if any(side.keys() == common for side in counts):  # The numbers agree too.
+        ours, theirs = (sorted(x for x in side if x[0] in common) for side in (ours, theirs))
+    if len(ours) == len(theirs):
+        yield from ((one[1], other[1]) for one, other in zip(ours, theirs, strict=True))
 
 
 def _channels_last(channels: int, array: Array) -> Array:
@@ -103,9 +135,10 @@ def _link_layers(
                 "same order or under the same names, or pair their parameters with rules=."
             )
         if source.epsilon and target.epsilon and not math.isclose(source.epsilon, target.epsilon):
-            _log.warning(
-                "%s has epsilon %g, and its twin %s has %g, so their outputs will differ.",
-                *(source.name, source.epsilon, target.name, target.epsilon),
+            raise InvalidValueError(
+                f"{source.name} has epsilon {source.epsilon:g}, and its twin {target.name} has "
+                f"{target.epsilon:g}, so their outputs would differ. Build the twin with "
+                f"epsilon={source.epsilon:g}."
             )
         shape = tuple(next(iter(source.tensors.values())).shape)
         reorder: list[Step] = []

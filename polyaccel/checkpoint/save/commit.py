@@ -21,6 +21,7 @@ from polyaccel.checkpoint.format.folders import (
     warn_once,
 )
 from polyaccel.checkpoint.format.manifest import MANIFEST
+from polyaccel.checkpoint.save import lineage
 from polyaccel.checkpoint.storage.base import Storage
 from polyaccel.errors import CheckpointError
 
@@ -33,13 +34,20 @@ class Commit:
     Of two saves at once, the one with the higher id wins: it alone may remove the other's files,
     and the other gives way before it commits. The folder's lock only makes writers take turns
     instead. Nothing relies on it, because on NFS it does not reach other hosts.
+
+    Attributes:
+        folder: The checkpoint's own folder.
+        run: After `begin`, the id of the run that the save belongs to.
     """
 
     def __init__(self, root: Storage, step: int | None, keep: int | None) -> None:
         self._root = root
         self._step = step
         self._keep = keep
-        self._folder = step_folder(root, step)
+        self.folder = step_folder(root, step).keeping_permissions(
+            lambda name: name == MANIFEST or is_data(name)
+        )
+        self.run = ""
         self._lock = ExitStack()
         self._locked = False
         self._publishing = False
@@ -57,11 +65,13 @@ class Commit:
         self._locked = self._lock.enter_context(self._root.lock())
         self._refuse_link()
         listings = self._list_folders()
+        self._refuse_other_runs(listings)
         # A manifest may outlive its data files, and this commit must still come after it.
         ids = (s for listing in listings for s in (*listing.own_files.values(), listing.committed))
         highest = max((save_id.sequence for save_id in ids if save_id), default=0)
         unreadable = sum(listing.error is not None for listing in listings)  # They may be later.
         self._id = SaveId(highest + unreadable + 1, secrets.token_hex(6))
+        self.run = lineage.run_for(self._root, listings, self._step, self._id)
         try:
             self._mark()
         except OSError as error:
@@ -72,23 +82,30 @@ class Commit:
         else:
             self._free_space(listings)
         self._try_commit()
-        self._folder.sync()
+        self.folder.sync()
         return self._id
 
     def _refuse_link(self) -> None:
-        target = self._folder.link_target() if self._step is not None else None
-        if target and self._folder.child(MANIFEST).is_file():
+        target = self.folder.link_target() if self._step is not None else None
+        if target and self.folder.child(MANIFEST).is_file():
             raise CheckpointError(
-                f"{self._folder} is a link to the checkpoint {target}, which this save would "
+                f"{self.folder} is a link to the checkpoint {target}, which this save would "
                 "replace. Remove the link, or save with another step."
             )
 
+    def _refuse_other_runs(self, listings: list[Listing]) -> None:
+        """With `keep`, at the first save: a later one would fail only after hours of training."""
+        if self._step is not None:
+            at_risk = (s for s in listings if self._keep is not None or s.step == self._step)
+            whole = [step for step in at_risk if step.has_manifest and not _is_link(step)]
+            lineage.check_own(self._root, whole, self._step)
+
     def _mark(self) -> None:
-        self._folder.make_folder()
+        self.folder.make_folder()
         self.touch(self.begin().marker)
 
     def touch(self, name: str) -> None:
-        with self._folder.child(name).create():
+        with self.folder.child(name).create():
             pass
 
     def _free_space(self, listings: list[Listing]) -> None:
@@ -107,12 +124,12 @@ class Commit:
         save_id = self.begin()
         self.touch(save_id.draft(0))
         try:
-            self._folder.child(save_id.marker).replace(self._folder.child(save_id.draft(0)))
+            self.folder.child(save_id.marker).replace(self.folder.child(save_id.draft(0)))
         except FileNotFoundError as error:
             raise self._gave_way() from error
         except OSError as error:
             raise CheckpointError(
-                f"Could not save {self._folder}: a commit replaces one file by another, and a "
+                f"Could not save {self.folder}: a commit replaces one file by another, and a "
                 f"trial of that failed ({error}). No data was written. A mounted bucket often "
                 "cannot rename: save to its URL, such as s3://. A zonal bucket cannot copy: use "
                 "a regional one."
@@ -121,22 +138,22 @@ class Commit:
     def finish(self, manifest: bytes, files: Iterable[str]) -> None:
         """Commit a manifest whose files are durable, then remove what it made obsolete."""
         save_id = self.begin()
-        draft = self._folder.child(save_id.draft(0))
+        draft = self.folder.child(save_id.draft(0))
         with draft.create() as write:
             write(manifest)
         listings = self._fence()
         # Each is looked up by name: a shared file system may serve a listing from its cache.
-        if not all(self._folder.child(name).is_file() for name in files):
+        if not all(self.folder.child(name).is_file() for name in files):
             raise self._gave_way()
-        self._folder.sync()
+        self.folder.sync()
         self._publishing = True
         try:
-            self._folder.child(MANIFEST).replace(draft)
+            self.folder.child(MANIFEST).replace(draft)
         except FileNotFoundError as error:
             # NFS repeats a rename whose reply was lost, and then finds no draft.
             if list_folder(self._root, self._step).committed != save_id:
                 raise self._gave_way() from error
-        self._folder.sync()
+        self.folder.sync()
         with _tolerated(self._root):
             self._remove_obsolete(listings)
         self._lock.close()
@@ -151,7 +168,7 @@ class Commit:
                 return
             _remove(listing, [name for name, s in listing.own_files.items() if s == self._id])
         except OSError as error:
-            logger.warning("A failed save left files in %s (%s).", self._folder, error)
+            logger.warning("A failed save left files in %s (%s).", self.folder, error)
         finally:
             self._lock.close()
 
@@ -234,10 +251,12 @@ class Commit:
 
     def _expired(self, listings: list[Listing]) -> set[int | None]:
         """The steps beyond `keep`, but for those that a link such as run/best leads to."""
-        if self._keep is None:
+        if self._keep is None or self._step is None:
             return set()
         whole = [step for step in in_commit_order(listings) if step.has_manifest]
         old = [step for step in whole[: -self._keep] if step.step != self._step]
+        # Where there is no lock, another run may have committed since this save began.
+        old = [step for step in old if lineage.is_own(self._root, step, self._step)]
         linked = {self._root.child(name).link_target() for name in self._root.names()} - {None}
         return {s.step for s in old if not (linked and os.path.realpath(str(s.folder)) in linked)}
 

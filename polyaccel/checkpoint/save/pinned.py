@@ -12,12 +12,11 @@ from itertools import cycle
 
 from xxhash import xxh3_64_hexdigest as checksum
 
-from polyaccel.base.arguments import read_variable
+from polyaccel.base.variables import read_switch
 from polyaccel.checkpoint.format.datafile import BLOCK, Entry, write_through_host
 from polyaccel.checkpoint.save import staging
 from polyaccel.checkpoint.storage.base import Write
 from polyaccel.checkpoint.threads import side_thread
-from polyaccel.errors import InvalidValueError
 
 _VARIABLE = "POLYACCEL_PINNED_CHECKPOINTS"
 _PIECE = 4 * BLOCK
@@ -26,10 +25,7 @@ _BUFFERS = 2
 
 def is_enabled() -> bool:
     """It is opt-in until it has run on a GPU."""
-    value = read_variable(_VARIABLE) or "0"
-    if value not in ("0", "1"):
-        raise InvalidValueError(f"{_VARIABLE} must be 0 or 1, not {value!r}.")
-    return value == "1"
+    return read_switch(_VARIABLE)
 
 
 def write_through_pinned(entry: Entry, write: Write) -> str:

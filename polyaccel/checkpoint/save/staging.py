@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from polyaccel.plugin.tensors import Array
 from polyaccel.registry import dispatch
 
 _ALIGNMENT = 64
-_SLAB = 256 << 20  # A power of two, to which allocators of pinned memory round up.
+_SLAB = 1 << 30
 _BATCH = 512 << 20
 
 # One save runs at a time, so one set of slabs for each kind of memory is enough.
@@ -27,26 +27,39 @@ def _padded(entry: Entry) -> int:
     return -(-entry.nbytes // _ALIGNMENT) * _ALIGNMENT
 
 
+def _pack(sizes: Sequence[int], *, pinned: bool) -> Iterator[tuple[int, dict[int, int]]]:
+    """Each slab's size, and the offset within it of each item that it holds.
+
+    Allocators of pinned memory round up to a power of two, so each slab nearly fills one.
+    """
+    pending = sorted(range(len(sizes)), key=lambda item: -sizes[item])
+    while pending:
+        largest, total = max(1, sizes[pending[0]]), sum(sizes[item] for item in pending)
+        least = 1 << (largest - 1).bit_length() if pinned or largest <= _SLAB else largest
+        capacity = max(least, min(_SLAB, (1 << total.bit_length()) // 2))
+        offsets, end = {}, 0
+        for item in pending:
+            if end + sizes[item] <= capacity:
+                offsets[item], end = end, end + sizes[item]
+        pending = [item for item in pending if item not in offsets]
+        yield max(end, 1), offsets
+
+
 def _allocate_arrays(
     entries: Sequence[Entry], memory: State | None, allocate: Callable[[int], Array]
 ) -> list[Array]:
     """An array for each entry, within slabs that the last snapshot used where they fit."""
     spare = _slabs.pop(memory, [])
     used = _slabs[memory] = []
-    sizes = [_padded(entry) for entry in entries]
-    remaining = sum(sizes)
-    arrays = []
-    offset = 0
-    for entry, size in zip(entries, sizes, strict=True):
-        if not used or offset + size > used[-1].size:
-            while spare and spare[0].size < size:
-                del spare[0]
-            used.append(spare.pop(0) if spare else allocate(max(size, min(remaining, _SLAB), 1)))
-            offset = 0
-        arrays.append(np.ndarray(entry.shape, entry.dtype, used[-1].data, offset))
-        offset += size
-        remaining -= size
-    return arrays
+    arrays: dict[int, Array] = {}
+    for size, offsets in _pack([_padded(entry) for entry in entries], pinned=memory is not None):
+        while spare and spare[0].size < size:
+            del spare[0]
+        used.append(spare.pop(0) if spare else allocate(size))
+        for item, offset in offsets.items():
+            entry = entries[item]
+            arrays[item] = np.ndarray(entry.shape, entry.dtype, used[-1].data, offset)
+    return [arrays[item] for item in range(len(entries))]
 
 
 def device_of(state: State, tensor: Any) -> tuple[DeviceSpec, int]:

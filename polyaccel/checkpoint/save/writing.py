@@ -23,13 +23,13 @@ from polyaccel.checkpoint.format.datafile import (
     write_file,
     write_through_host,
 )
-from polyaccel.checkpoint.format.folders import SaveId, step_folder
+from polyaccel.checkpoint.format.folders import SaveId
 from polyaccel.checkpoint.format.manifest import encode_manifest
 from polyaccel.checkpoint.format.values import Json
 from polyaccel.checkpoint.progress import progress_bar
 from polyaccel.checkpoint.save import pinned, staging
 from polyaccel.checkpoint.save.commit import Commit
-from polyaccel.checkpoint.state import replicas
+from polyaccel.checkpoint.state import classes, replicas
 from polyaccel.checkpoint.state.capture import Capture
 from polyaccel.checkpoint.storage.base import Storage
 from polyaccel.checkpoint.team import Team
@@ -40,16 +40,24 @@ _VISIBLE_WITHIN = 3.0  # Seconds for which a shared file system may hide a new f
 
 
 class Proposal(NamedTuple):
-    """What a rank tells rank 0 before anything is written."""
+    """What a rank tells rank 0 before anything is written.
+
+    Attributes:
+        options: The step, and whether the save blocks.
+        sent: Its own tensors, if they are so small that rank 0 writes them.
+        writes: How many tensors it has to write itself.
+        The others are as in `Capture`.
+    """
 
     options: tuple[int | None, bool]
-    sharded: dict[str, tuple[str, tuple[int, ...]]]
-    per_rank: list[tuple[str, Json]]
-    rng: Json
     sent: list[Entry]
     writes: int
-    """How many tensors it has to write."""
-    fingerprint: replicas.Fingerprint
+    sharded: dict[str, tuple[str, tuple[int, ...]]]
+    shard_checksums: dict[replicas.ShardId, int]
+    per_rank: list[tuple[str, Json]]
+    differences: list[Json]
+    classes: dict[str, str]
+    rng: Json
 
 
 def _host_copies(entries: Sequence[Entry]) -> list[Entry]:
@@ -57,13 +65,13 @@ def _host_copies(entries: Sequence[Entry]) -> list[Entry]:
 
 
 class Save:
-    """Call `agree` on every rank. One of the `protocols` does the rest."""
+    """One rank's part of one save: `agree`, then `write` and `commit`, which `protocols` call."""
 
     def __init__(self, root: Storage, step: int | None, keep: int | None, team: Team) -> None:
-        self.folder = step_folder(root, step)
         self.team = team
         self._step = step
         self._commit = Commit(root, step, keep)
+        self.folder = self._commit.folder
         self._id: SaveId | None = None
         self.writers = [0]
         self._entries: list[Entry] = []
@@ -75,8 +83,13 @@ class Save:
         """Ranks that write learn it in `agree`. Rank 0 alone claims the folder at first use."""
         return self._id or self._commit.begin()
 
-    def _propose(self, state: Any, blocking: bool) -> Proposal:
-        capture = self._capture = Capture(state, self.team.rank, self.team.size)
+    def _take(self, state: Any) -> None:
+        self._capture = Capture(state, self.team.rank, self.team.size)
+
+    def _propose(self, first: replicas.Fingerprint | None, blocking: bool) -> Proposal:
+        capture = self._capture
+        if first is not None and self.team.rank:
+            capture.keep_differences_from(first)
         self._content["info"] = {
             "step": self._step,
             "created": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
@@ -90,25 +103,25 @@ class Save:
         self._entries = capture.common + ([] if sends else capture.own)
         if not blocking:
             staging.snapshot(self._entries)
-        sent = _host_copies(capture.own) if sends else []
-        options = self._step, blocking
-        writes = len(self._entries)
         return Proposal(
-            options,
+            (self._step, blocking),
+            _host_copies(capture.own) if sends else [],
+            len(self._entries),
             capture.sharded,
+            capture.shard_checksums,
             capture.per_rank,
+            capture.differences,
+            capture.classes,
             capture.rng,
-            sent,
-            writes,
-            capture.fingerprint,
         )
 
     def agree(self, state: Any, blocking: bool) -> None:
-        """Capture the state, and settle who writes what. A collective."""
+        """Capture the state, compare it with rank 0's, and settle who writes what. A collective."""
+        first = self.team.decide(lambda: self._take(state), lambda _: self._capture.fingerprint)
         self.writers, self._id, repeated = self.team.decide(
-            lambda: self._propose(state, blocking), self._assign
+            lambda: self._propose(first, blocking), self._assign
         )
-        shards = list(self._capture.fingerprint.shards)
+        shards = list(self._capture.shard_checksums)
         del self._capture
         if theirs := {shards[position] for position in repeated[self.team.rank]}:
             self._entries = [
@@ -127,11 +140,8 @@ class Save:
         if len(proposals) == 1:
             self._check_covered((entry.name, entry.shape) for entry in self._entries)
         self._entries += [entry for proposal in proposals for entry in proposal.sent]
-        self._capture.fill_holes([proposal.per_rank for proposal in proposals])
-        self._content |= {"tree": self._capture.tree, "rng": [p.rng for p in proposals]}
-        if self._capture.notes:
-            self._content["notes"] = self._capture.notes
-        repeated = _repeated_shards([proposal.fingerprint for proposal in proposals])
+        self._content |= _describe(self._capture, proposals)
+        repeated = replicas.repeated_shards([proposal.shard_checksums for proposal in proposals])
         writers = [r for r, p in enumerate(proposals) if p.writes > len(repeated[r]) or not r]
         if len(writers) == 1:
             return writers, None, repeated
@@ -179,8 +189,10 @@ class Save:
         self._check_covered((row[0], row[2]) for file in files for row in file.tensors)
         content, self._content = self._content, {}
         records = [file._asdict() for file in files]
-        manifest = encode_manifest({**content, "block_size": BLOCK, "files": records})
         with self.explained():
+            self._commit.begin()
+            content["info"]["run"] = self._commit.run
+            manifest = encode_manifest({**content, "block_size": BLOCK, "files": records})
             self._commit.finish(manifest, [file.name for file in files])
 
     def _check_covered(self, pieces: Iterable[tuple[str, Sequence[int]]]) -> None:
@@ -211,17 +223,25 @@ class Save:
             ) from error
 
 
-def _repeated_shards(fingerprints: Sequence[replicas.Fingerprint]) -> list[tuple[int, ...]]:
-    """For each rank, the positions among its shards of those that a lower rank writes.
-
-    Most ranks' are equal. Those are one object, which is then sent once.
-    """
-    distinct: dict[tuple[int, ...], tuple[int, ...]] = {}
-    found = (
-        tuple(position for position, shard in enumerate(own.shards) if shard in repeated)
-        for own, repeated in zip(fingerprints, replicas.compare(fingerprints), strict=True)
-    )
-    return [distinct.setdefault(positions, positions) for positions in found]
+def _describe(capture: Capture, proposals: Sequence[Proposal]) -> dict[str, Json]:
+    """On rank 0: the fields of the manifest that hold the state of all ranks."""
+    capture.fill_holes([proposal.per_rank for proposal in proposals])
+    labels: dict[str, str] = {}
+    for proposal in proposals:
+        for name, label in proposal.classes.items():
+            labels[name] = label if labels.get(name, label) == label else classes.MIXED
+    by_label: dict[str, list[str]] = {}
+    for name, label in labels.items():
+        by_label.setdefault(label, []).append(name)
+    differences = [proposal.differences for proposal in proposals]
+    replicas.announce([part["name"] for own in differences for part in own])
+    optional = {
+        "notes": capture.notes,
+        "classes": by_label,
+        "differences": differences if any(differences) else None,
+    }
+    fields = {"tree": capture.tree, "rng": [proposal.rng for proposal in proposals]}
+    return fields | {key: value for key, value in optional.items() if value}
 
 
 def _check_alike(proposals: Sequence[Proposal]) -> None:

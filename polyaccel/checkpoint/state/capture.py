@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import enum
 import re
 from collections import Counter, OrderedDict, deque
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from polyaccel.checkpoint.format.datafile import Entry, Window, dtype_name
@@ -18,7 +19,7 @@ from polyaccel.checkpoint.format.values import (
     is_json_key,
     saved_form,
 )
-from polyaccel.checkpoint.state import helpers, randomness
+from polyaccel.checkpoint.state import classes, helpers, randomness, replicas
 from polyaccel.checkpoint.state.configs import Config
 from polyaccel.checkpoint.state.kinds import (
     UNSAVED,
@@ -33,7 +34,6 @@ from polyaccel.checkpoint.state.kinds import (
     split,
     unsaved_name,
 )
-from polyaccel.checkpoint.state.replicas import Sampler
 from polyaccel.errors import InvalidTypeError, InvalidValueError
 from polyaccel.job.calls import made_by_every_rank
 from polyaccel.job.group import get_world_size
@@ -69,7 +69,7 @@ class Scope:
 
 
 class Capture:
-    """One rank's view of a state. No tensor is copied.
+    """One rank's state, taken apart for a save. No tensor is copied.
 
     Attributes:
         tree: The state as JSON. `fill_holes` adds the values of each `PerRank`.
@@ -80,12 +80,22 @@ class Capture:
         own: The tensors of `rng` and `per_rank`.
         sharded: The name, dtype and shape of each sharded tensor.
         notes: What objects note beside their state, as JSON, by their dotted names.
-        fingerprint: What `replicas.compare` needs of this rank. Empty in a job of one rank.
+        classes: By dotted name, the label of each value's class that the JSON does not tell.
+        fingerprint: What the state is compared by. None in a job of one rank.
+        shard_checksums: Of the shards that another rank may hold too.
+        differences: After `keep_differences_from`, the parts that are not as on rank 0, as JSON.
     """
 
     def __init__(self, state: Any, rank: int, size: int = 1) -> None:
         self._rank = rank
-        self._sampler = Sampler(enabled=size > 1)
+        self._is_compared = size > 1
+        self._compared: dict[str, Entry] = {}
+        self._checksums: dict[str, int] = {}
+        self._gathered: set[str] = set()
+        self._in_config = self._in_stateful = False
+        self.classes: dict[str, str] = {}
+        self.shard_checksums: dict[replicas.ShardId, int] = {}
+        self.differences: list[Json] = []
         self._alone = size < get_world_size()
         self._in_object = False
         self._packages: frozenset[str] = frozenset()
@@ -103,12 +113,45 @@ class Capture:
             self.tree = self._encode(state, "", self._common)
         if self._refusal is not None:
             raise self._refusal
-        self.fingerprint = self._sampler.fingerprint(self.tree)
+        fingerprint = replicas.Fingerprint(self.tree, self._checksums, self.classes)
+        self.fingerprint = fingerprint if self._is_compared else None
         rng = randomness.current_state()
         self.backend: tuple[str, str] = rng["framework"], rng["kind"]
         self.rng = self._encode(rng, "rng", self._own)
         self.common, self.own = self._common.entries, self._own.entries
-        del self._common, self._own, self._alive, self._sampler
+        del self._common, self._alive
+
+    def keep_differences_from(self, first: replicas.Fingerprint) -> None:
+        """Make the parts that differ from rank 0's this rank's own, so that they are saved too."""
+        assert self.fingerprint is not None
+        own_names: dict[str, str] = {}
+        for name, at, node in replicas.differences(self.fingerprint, first, self._gathered):
+            part: dict[str, Json] = {"name": name, "at": at}
+            self.differences.append(part)
+            if node is not replicas.ABSENT:
+                part["value"] = self._as_own(node, own_names)
+        self.classes = {k: v for k, v in self.classes.items() if first.classes.get(k) != v}
+
+    def _as_own(self, node: Json, own_names: dict[str, str]) -> Json:
+        """A part of the tree, with this rank's copy of each of its unsharded tensors."""
+        if isinstance(node, list):
+            return [self._as_own(child, own_names) for child in node]
+        if not isinstance(node, dict):
+            return node
+        ((tag, body),) = node.items()
+        if tag == "per_rank":  # It is this rank's own already.
+            path = next(
+                p for (p, _), h in zip(self.per_rank, self._holes, strict=True) if h is body
+            )
+            return dict(self.per_rank)[path]
+        if isinstance(body, dict):
+            return {tag: {key: self._as_own(child, own_names) for key, child in body.items()}}
+        if tag != "tensor" or body not in self._compared:
+            return {tag: self._as_own(body, own_names)}
+        if body not in own_names:
+            own_names[body] = self._own.unique_name(body)
+            self.own.append(replace(self._compared[body], name=own_names[body]))
+        return {tag: own_names[body]}
 
     def fill_holes(self, per_rank: Sequence[Sequence[tuple[str, Json]]]) -> None:
         """Put every rank's `per_rank` into the tree."""
@@ -127,8 +170,13 @@ class Capture:
                 with self._object():
                     return self._encode(parts, path, scope)
             if isinstance(kind, PlainKind):
+                if isinstance(value, enum.Enum):
+                    self._label(path, classes.label_of(type(value)))
+                elif isinstance(value, set | frozenset):
+                    self._label(join(path, classes.KEYS), classes.keys_label(value))
                 return encode_plain(value)
             if isinstance(kind, TextKind):
+                self._label(path, classes.label_of(type(value)))
                 return str(value)
             if id(value) in self._open:
                 raise InvalidValueError(f"The state has a cycle: {path} contains itself.")
@@ -138,11 +186,12 @@ class Capture:
                 )
             self._open.add(id(value))
             try:
+                if (kind is not None or isinstance(value, Trainable)) and not self._in_stateful:
+                    self._label(path, classes.OBJECT + classes.label_of(type(value)))
                 if isinstance(kind, StatefulKind):
                     return self._stateful(value, kind.adapt(value), path, scope)
                 if isinstance(kind, Config):
-                    self._note(kind.notes(value), path, scope)
-                    with self._object():
+                    with self._object(is_config=True):
                         return self._encode(kind.values(value), path, scope)
                 if isinstance(value, Trainable):
                     return self._trainable(value, path, scope)
@@ -159,15 +208,25 @@ class Capture:
             return None
 
     @contextmanager
-    def _object(self, owner: object = None) -> Iterator[None]:
-        """Within an object, a function is saved by name: the object loaded into has its own."""
-        outer, self._in_object = (self._in_object, self._packages), True
+    def _object(self, owner: object = None, *, is_config: bool = False) -> Iterator[None]:
+        """Enter a record, a config, a tensor's parts, or the state of `owner`.
+
+        Within those, a function is saved by name: the object that is loaded into has its own.
+        """
+        outer = self._in_object, self._in_config, self._in_stateful, self._packages
+        self._in_object = True
+        self._in_config |= is_config
         if owner is not None:
+            self._in_stateful = True
             self._packages |= helpers.packages_of(owner)
         try:
             yield
         finally:
-            self._in_object, self._packages = outer
+            self._in_object, self._in_config, self._in_stateful, self._packages = outer
+
+    def _label(self, path: str, label: str | None) -> None:
+        if label is not None and not self._in_config:  # A config converts its values itself.
+            self.classes[path] = label
 
     def _note(self, notes: Any, path: str, scope: Scope) -> None:
         if notes and scope is self._common:
@@ -177,7 +236,7 @@ class Capture:
         if adapter.gathers:
             if scope is self._own:
                 raise InvalidTypeError("it gathers its own state. Leave out PerRank")
-            self._sampler.skip(path)
+            self._gathered.add(path)
         saved = adapter.for_save(alone=self._alone)
         with self._object(owner):
             encoded = self._encode(saved.tree, path, scope)
@@ -188,7 +247,7 @@ class Capture:
         frozen, kind = frozen_keys(value), kind_of(value.model)
         assert isinstance(kind, StatefulKind)
         state = kind.adapt(value.model).for_save(alone=self._alone).tree
-        with self._object():
+        with self._object(value.model):
             return self._encode({k: v for k, v in state.items() if k not in frozen}, path, scope)
 
     def _per_rank(self, value: Any, path: str, scope: Scope) -> Json:
@@ -221,6 +280,7 @@ class Capture:
             return {"tuple": children} if isinstance(value, tuple) else children
         if is_record:
             tag = "record"
+            self._label(path, classes.record_label(value, node.keys))
         elif isinstance(value, Counter):
             tag = "counter"
         else:
@@ -230,6 +290,7 @@ class Capture:
             return {tag: dict(pairs)}
         if len(set(map(saved_form, node.keys))) < len(children):
             raise InvalidTypeError("an enum key is saved as its value, and two keys would be equal")
+        self._label(join(path, classes.KEYS), classes.keys_label(node.keys))
         return {tag: [[encode_plain(key), child] for key, child in pairs]}
 
     def _tensor(self, tensor: Any, kind: TensorKind, path: str, scope: Scope) -> Json:
@@ -248,8 +309,10 @@ class Capture:
             entry = Entry(name, dtype, shape, self._origin(tensor, kind), tensor, state)
             if self._rank == 0 or scope is self._own:
                 scope.entries.append(entry)
-            if scope is self._common:
-                self._sampler.add(entry)
+            if scope is self._common and self._is_compared:
+                self._compared[name] = entry
+                # Training changes all of a weight or a slot, so a sample of those is enough.
+                self._checksums[name] = replicas.checksum(entry, whole=not self._in_stateful)
         elif scope is self._own:
             raise InvalidTypeError("it is sharded, and so saved by every rank. Leave out PerRank")
         else:
@@ -259,7 +322,7 @@ class Capture:
                 window = Window(start, shape)
                 scope.entries.append(Entry(name, dtype, part, origin, shard, state, window))
                 if may_repeat:
-                    self._sampler.add(scope.entries[-1])
+                    self.shard_checksums[name, start] = replicas.checksum(scope.entries[-1])
         node = scope.by_identity[identity] = {"tensor": name}
         return node
 

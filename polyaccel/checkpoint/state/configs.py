@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
 from typing import Any
 
 from polyaccel.checkpoint.format.values import PLAIN_TYPES
@@ -18,69 +17,21 @@ class Config(ABC):
     def values(self, config: Any) -> Any:
         """The config's contents."""
 
-    def notes(self, config: Any) -> Any:
-        """Plain values that `rebuild` needs beside those."""
-        return None
-
     @abstractmethod
-    def rebuild(self, template: Any, values: Any, notes: Any) -> Any:
+    def rebuild(self, template: Any, values: Any) -> Any:
         """A new config like `template`. It raises the library's own error for wrong values."""
 
 
-def _items(node: Any) -> Any:
-    return list(node.items() if isinstance(node, dict) else enumerate(node))
-
-
 class _OmegaConf(Config):
-    """Saved resolved, for a load without a template. The interpolations are noted."""
-
-    @staticmethod
-    def _raw(config: Any) -> Any:
-        return sys.modules["omegaconf"].OmegaConf.to_container(config, resolve=False)
-
-    def _interpolations(self, raw: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, str]]:
-        if isinstance(raw, dict | list | tuple):
-            for key, child in _items(raw):
-                yield from self._interpolations(child, (*path, key))
-        elif isinstance(raw, str) and "${" in raw:
-            yield path, raw
-
-    def _resolved(self, raw: Any, config: Any) -> Any:
-        if not isinstance(raw, dict | list | tuple):
-            return raw
-        library = sys.modules["omegaconf"]
-        result = dict(_items(raw))
-        for key, child in _items(raw):
-            # The environment may hold secrets, and is not the checkpoint's to keep.
-            if not any(self._interpolations(child)) or _reads_environment(child):
-                continue
-            try:
-                value = config[key]
-            except library.errors.OmegaConfBaseException:
-                continue
-            if library.OmegaConf.is_config(value):
-                value = self._resolved(self._raw(value), value)
-            elif not isinstance(value, (*PLAIN_TYPES, dict, list, tuple)):
-                continue
-            result[key] = value
-        return result if isinstance(raw, dict) else type(raw)(result.values())
+    """Interpolations stay as they are written: resolving one may read a secret."""
 
     def values(self, config: Any) -> Any:
-        return self._resolved(self._raw(config), config)
-
-    def notes(self, config: Any) -> Any:
-        return dict(self._interpolations(self._raw(config)))
-
-    def _unresolved(self, values: Any, notes: Any, path: tuple[Any, ...] = ()) -> Any:
-        if path in notes or not isinstance(values, dict | list | tuple):
-            return notes.get(path, values)
-        result = {k: self._unresolved(v, notes, (*path, k)) for k, v in _items(values)}
-        return result if isinstance(values, dict) else type(values)(result.values())
+        return sys.modules["omegaconf"].OmegaConf.to_container(config, resolve=False)
 
     def _assign(self, config: Any, values: Any) -> None:
         """Key by key, so that a structured config keeps its classes and checks its types."""
         library = sys.modules["omegaconf"]
-        own = self._raw(config)
+        own = self.values(config)
         with library.flag_override(config, ["readonly", "struct"], False):
             if not isinstance(own, dict):
                 config[:] = values
@@ -95,14 +46,10 @@ class _OmegaConf(Config):
                 else:
                     config[key] = value
 
-    def rebuild(self, template: Any, values: Any, notes: Any) -> Any:
+    def rebuild(self, template: Any, values: Any) -> Any:
         config = copy.deepcopy(template)
-        self._assign(config, self._unresolved(values, notes or {}))
+        self._assign(config, values)
         return config
-
-
-def _reads_environment(raw: Any) -> bool:
-    return isinstance(raw, str) and "${oc.env:" in raw
 
 
 class _Pydantic(Config):
@@ -120,7 +67,7 @@ class _Pydantic(Config):
     def values(self, config: Any) -> Any:
         return self._storable(config.model_dump(round_trip=True, by_alias=False))
 
-    def rebuild(self, template: Any, values: Any, notes: Any) -> Any:
+    def rebuild(self, template: Any, values: Any) -> Any:
         fields = type(template).model_fields
         if isinstance(values, dict):
             unsaved = {name: getattr(template, name) for name in fields if fields[name].exclude}
@@ -147,9 +94,9 @@ class _ConfigDict(Config):
             elif key not in config or not isinstance(own, PLAIN_TYPES) or own != value:
                 config[key] = value  # Assigning an equal value would cut a lazy reference.
 
-    def rebuild(self, template: Any, values: Any, notes: Any) -> Any:
+    def rebuild(self, template: Any, values: Any) -> Any:
         if hasattr(template, "as_configdict"):  # It is frozen.
-            return type(template)(self.rebuild(template.as_configdict(), values, notes))
+            return type(template)(self.rebuild(template.as_configdict(), values))
         config = copy.deepcopy(template)
         with config.unlocked(), config.ignore_type():
             for computed in (False, True):  # Lazy fields follow the others, and so go last.
@@ -161,7 +108,7 @@ class _MMEngine(Config):
     def values(self, config: Any) -> Any:
         return config.to_dict()
 
-    def rebuild(self, template: Any, values: Any, notes: Any) -> Any:
+    def rebuild(self, template: Any, values: Any) -> Any:
         return type(template)(values)
 
 

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from polyaccel.checkpoint.state.classes import find_class, label_of
 from polyaccel.checkpoint.state.kinds import TextKind, kind_of, kind_of_type, state_parts
 from polyaccel.errors import InvalidTypeError
 from polyaccel.plugin.state import KIND
@@ -31,11 +32,8 @@ def packages_of(owner: object) -> frozenset[str]:
 
 def _find(name: str, packages: Collection[str]) -> Any:
     """The class of that name, if it may be a helper's."""
-    module, _, path = name.partition(":")
-    cls: Any = sys.modules.get(module)
-    for part in path.split("."):
-        cls = getattr(cls, "__dict__", {}).get(part)
-    if not isinstance(cls, type):
+    cls = find_class(name)
+    if cls is None:
         return None
     if isinstance(kind_of_type(cls), TextKind):
         return cls
@@ -46,7 +44,7 @@ def _find(name: str, packages: Collection[str]) -> Any:
 
 def take_apart(value: Any, packages: Collection[str]) -> dict[str, Any] | None:
     """A helper, an enum or a dtype as a dict that names its class; None for anything else."""
-    name = f"{type(value).__module__}:{type(value).__qualname__}"
+    name = label_of(type(value))
     if _find(name, packages) is not type(value):
         return None
     if isinstance(value, enum.Enum):

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import partial
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -39,86 +38,77 @@ def current_state() -> dict[str, Any]:
         }
 
 
-def _set_state(state: dict[str, Any]) -> None:
-    with _selection():
-        seeding.set_rng_state(state)
-
-
-def _layout_changed(source: Source, team: Team) -> bool:
-    """Whether the same number of ranks now shares the data in another way."""
-    saved = source.rng[0].get("data_size", team.size) if source.rng else None
-    return len(source.rng) == team.size > 1 and saved != group.get_topology().data_size
+def _has_same_ranks(source: Source, team: Team) -> bool:
+    """Whether as many ranks share the data in the same way as when the checkpoint was saved."""
+    if len(source.rng) != team.size:
+        return False
+    saved = source.rng[0].get("data_size", team.size)
+    return bool(team.size == 1 or saved == group.get_topology().data_size)
 
 
 def requests(source: Source, team: Team) -> list[Request]:
-    """This rank's share of the saved random states."""
-    first = source.rng[:1] if _layout_changed(source, team) else []
+    """This rank's share of the saved random states, and the one that it would restore."""
+    first = [] if _has_same_ranks(source, team) else source.rng[:1]
     leaves = tree.flatten([source.rng[team.rank :: team.size], first]).leaves
     return [leaf.request() for leaf in leaves if isinstance(leaf, LazyTensor)]
 
 
-def _read(saved: Any) -> Any:
-    return tree.map_leaves(lambda x: np.array(x.read()) if isinstance(x, LazyTensor) else x, saved)
-
-
-def has_another_seed(source: Source, team: Team) -> bool:
-    """Whether this process was given a seed, and the one that saved is known not to have had it."""
-    if not source.rng:
-        return False
-    saved, now = source.rng[team.rank % len(source.rng)], current_state()
+def _why_not(source: Source, team: Team, *, required: bool) -> str | None:
+    """Why the saved random state cannot be restored here; None if it can."""
     with _selection():
-        seed_of = selection.get_backend().impl.seeding.seed_of
-    ours = seed_of(now["host"]) if now["seed"] is None else now["seed"]
-    theirs = saved.get("seed")
-    if ours is not None and theirs is None and saved["framework"] == now["framework"]:
-        with suppress(Exception):  # `plan_restore` reports a state that does not fit.
-            theirs = seed_of(_read(saved["host"]))
-    return ours is not None and ours != theirs and (theirs is not None or "seed" in saved)
+        backend = selection.get_backend()
+    first = source.rng[0]
+    then = f"{first['framework']} on {first['kind']} with {len(source.rng)} rank(s)"
+    now = f"{backend.framework} on {backend.kind} with {team.size} rank(s)"
+    if (first["framework"], first["kind"]) == (backend.framework, backend.kind):
+        if _has_same_ranks(source, team):
+            return None
+        if any(other.get("seed") != first.get("seed") for other in source.rng):
+            then += ", each with its own seed"
+        elif not required or then == now:
+            return None
+    return f"{source.location} was saved by {then}, and this is {now}"
 
 
 def plan_restore(source: Source, team: Team, *, required: bool) -> Callable[[], None]:
-    """Check this rank's saved random state, and return a function that restores it."""
+    """Check this rank's saved random state now, and return a function that restores it.
+
+    At another world size or layout, every rank goes on from rank 0's state, and `seeding` gives
+    the data ranks their own noise again.
+    """
     if not source.rng:
         if required:
             raise CheckpointMismatchError(
                 f"restore_rng=True, but {source.location} holds no random state."
             )
         return lambda: None
-    with _selection():
-        backend = selection.get_backend()
-    saved = source.rng[team.rank % len(source.rng)]
-    then = f"{saved['framework']} on {saved['kind']} with {len(source.rng)} rank(s)"
-    now = f"{backend.framework} on {backend.kind} with {team.size} rank(s)"
-    if then == now and _layout_changed(source, team):
-        # Ranks that share a batch must draw the same numbers, or their replicas drift apart.
-        saved = source.rng[0]
-        if any(other.get("seed", ()) != saved.get("seed") for other in source.rng):
-            then += ", each with its own seed, in another layout"
-    if then != now:
-        reason = f"{source.location} was saved by {then}, and this is {now}"
+    if reason := _why_not(source, team, required=required):
         if required:
             raise CheckpointMismatchError(
                 f"restore_rng=True, but {reason}. Pass restore_rng=False, and call set_seed."
             )
-
-        def warn() -> None:
-            if team.rank == 0:
-                logger.warning(
-                    "The random state was not restored: %s. restore_rng=False silences this.",
-                    reason,
-                )
-
-        return warn
-    state = _read(saved)
+        message = "The random state was not restored: %s. restore_rng=False silences this."
+        return lambda: None if team.rank else logger.warning(message, reason)
+    same_ranks = _has_same_ranks(source, team)
+    state = tree.map_leaves(
+        lambda leaf: np.array(leaf.read()) if isinstance(leaf, LazyTensor) else leaf,
+        source.rng[team.rank if same_ranks else 0],
+    )
     # Only the generators know what they accept, and a refusal must come before anything changes.
-    before = current_state()
-    try:
-        _set_state(state)
-    except Exception as error:
-        raise CheckpointMismatchError(
-            f"The random state in {source.location} does not fit this process's generators "
-            f"({type(error).__name__}: {error}). Pass restore_rng=False, and call set_seed."
-        ) from error
-    finally:
-        _set_state(before)
-    return partial(_set_state, state)
+    with _selection():
+        before = seeding.get_rng_state()
+        try:
+            seeding.set_rng_state(state)
+        except Exception as error:
+            raise CheckpointMismatchError(
+                f"The random state in {source.location} does not fit this process's generators "
+                f"({type(error).__name__}: {error}). Pass restore_rng=False, and call set_seed."
+            ) from error
+        finally:
+            seeding.set_rng_state(before)
+
+    def restore() -> None:
+        with _selection():
+            seeding.resume_rng_state(state, same_ranks=same_ranks)
+
+    return restore

@@ -1,13 +1,12 @@
-"""Compares the ranks' copies of a state, of which only one is saved."""
+"""Finds where a rank's state differs from rank 0's, so that the rank can save its own values."""
 
 from __future__ import annotations
 
-import json
 import logging
 import math
 import re
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from xxhash import xxh3_64_intdigest as digest
@@ -15,137 +14,145 @@ from xxhash import xxh3_64_intdigest as digest
 from polyaccel.checkpoint.format.datafile import Entry
 from polyaccel.checkpoint.format.source import join
 from polyaccel.checkpoint.format.values import Json
-from polyaccel.errors import printable
+from polyaccel.errors import CheckpointError, printable
 
 logger = logging.getLogger("polyaccel")
 
 ShardId: TypeAlias = tuple[str, tuple[int, ...]]
 """A tensor's name, and where the shard starts."""
+Pointer: TypeAlias = tuple[str | int, ...]
+"""The keys and indices that lead to a place in a JSON tree."""
 
-_TENSORS = 64  # How many are sampled under each top-level key.
-_VALUES = 4096  # How many of a tensor's are sampled, at least.
-_COPIED_WHOLE = 1 << 20
-_CHILDREN = 64  # A container with more is compared as a whole.
+ABSENT: Any = object()
+
+_SAMPLE = 4096  # How many of a large tensor's values are compared, at least.
+_COMPARED_WHOLE = 1 << 20
 _LISTED = 8
-# Each rank's batches give it other statistics, and rank 0's are as good as any.
-_STATISTICS = re.compile(
-    r"(^|\.)(batch_stats\.|(running_(mean|var)|moving_(mean|variance)|num_batches_tracked)$)"
-    r"|(activation_post_process|fake_quant)\."
+_INTERCHANGEABLE = re.compile(
+    r"(^|\.)(batch_stats\.|seeds\.|rngs\.|(mean|var)$|num_batches_tracked$)"
+    r"|(running|moving)_(mean|var|variance)$|(activation_post_process|fake_quant)\."
 )
 
 _warned: set[str] = set()
 
 
 class Fingerprint(NamedTuple):
-    """Checksums of one rank's plain values and of a sample of its tensors.
+    """What one rank's state is compared by.
 
     Attributes:
-        values: Those that should be the same on every rank, by dotted name.
-        shards: The shards that another rank may hold too. None for one that was not sampled.
+        tree: The state as JSON.
+        checksums: Of each unsharded tensor, by its name in `tree`.
+        classes: As in `Capture`.
     """
 
-    values: dict[str, int | None]
-    shards: dict[ShardId, int | None]
+    tree: Json
+    checksums: Mapping[str, int]
+    classes: Mapping[str, str]
 
 
-def _checksum(entry: Entry) -> int | None:
+def checksum(entry: Entry, *, whole: bool = False) -> int:
+    """Of a tensor's dtype, shape and values. A large one is sampled, unless `whole` on the host."""
     assert entry.state is not None
-    step = math.prod(entry.shape) // _VALUES | 1  # Odd, so as not to stay in one column.
-    if entry.origin.endswith(":host") or entry.nbytes <= _COPIED_WHOLE:
-        return digest(np.asarray(entry.to_host()).flat[::step].tobytes())
-    sample = entry.state.sample(entry.tensor, step)
-    return None if sample is None else digest(sample.tobytes())
+    step = math.prod(entry.shape) // _SAMPLE | 1  # Odd, so as not to stay in one column.
+    on_host = entry.origin.endswith(":host")
+    if entry.nbytes <= _COMPARED_WHOLE or (on_host and whole):
+        values = entry.to_host()
+    elif on_host:
+        values = np.asarray(entry.to_host()).flat[::step]
+    elif (values := entry.state.sample(entry.tensor, step)) is None:
+        values = np.empty(0)
+    data = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+    return digest(data.data, digest(f"{entry.dtype}{entry.shape}".encode()))
 
 
-def _spread(entries: list[Entry]) -> Iterator[Entry]:
-    """Some of each top-level key's. They go by a hash, as a stride could meet only frozen ones."""
-    groups: dict[str, list[Entry]] = {}
-    for entry in entries:
-        groups.setdefault(entry.name.partition(".")[0] if "." in entry.name else "", []).append(
-            entry
-        )
-    for group in groups.values():
-        yield from sorted(group, key=lambda e: digest(e.name.encode()))[:_TENSORS]
+def is_interchangeable(name: str) -> bool:
+    """Whether it is a layer's statistic or seed, of which rank 0's is as good as any rank's."""
+    return "." in name and _INTERCHANGEABLE.search(name) is not None
 
 
-class Sampler:
-    """Collects a rank's tensors while its state is captured."""
+def _children(node: Json) -> tuple[str, dict[Pointer, tuple[object, Json]]] | None:
+    """A container's layout, and its keys and children by their pointers; None for a leaf."""
+    if not isinstance(node, dict | list):
+        return None
+    tag, body = next(iter(node.items())) if isinstance(node, dict) else ("", node)
+    if tag in ("", "tuple"):
+        if not any(isinstance(child, dict | list) for child in body):
+            return None  # Plain values, which are compared as a whole.
+        above = (tag,) if tag else ()
+        return f"{tag} of {len(body)}", {(*above, i): (i, child) for i, child in enumerate(body)}
+    if tag not in ("dict", "ordered", "counter", "record"):
+        return None
+    if isinstance(body, dict):
+        return tag, {(tag, key): (key, child) for key, child in body.items()}
+    keys = [key for key, _ in body]
+    return f"{tag} of {keys}", {(tag, i, 1): (key, child) for i, (key, child) in enumerate(body)}
 
-    def __init__(self, *, enabled: bool) -> None:
-        self._enabled = enabled
-        self._whole: list[Entry] = []
-        self._shards: list[Entry] = []
-        self._skipped: list[str] = []
 
-    def add(self, entry: Entry) -> None:
-        if self._enabled:
-            (self._whole if entry.window is None else self._shards).append(entry)
+def tensor_names(node: Json) -> Iterator[str]:
+    """The name of each tensor that a part of a JSON tree refers to."""
+    if isinstance(node, list):
+        for child in node:
+            yield from tensor_names(child)
+    elif isinstance(node, dict):
+        ((tag, body),) = node.items()
+        if tag == "tensor":
+            yield body
+        else:
+            yield from tensor_names(list(body.values()) if isinstance(body, dict) else body)
 
-    def skip(self, name: str) -> None:
-        """Leave out an object that differs between the ranks by design."""
-        self._skipped.append(name)
 
-    def _is_compared(self, name: str) -> bool:
-        return not _STATISTICS.search(name) and not any(
-            not skipped or f"{name}.".startswith(f"{skipped}.") for skipped in self._skipped
-        )
+def differences(
+    ours: Fingerprint, first: Fingerprint, skipped: Collection[str]
+) -> Iterator[tuple[str, Pointer, Json]]:
+    """Each part that is not as on rank 0: its name, its place, and its JSON here or `ABSENT`."""
+    changed = {name for name, own in ours.checksums.items() if first.checksums.get(name) != own}
 
-    def _plain(self, node: Json, name: str) -> Iterator[tuple[str, int]]:
-        if not self._is_compared(name):
+    def visit(own: Json, other: Json, name: str, at: Pointer) -> Iterator[Any]:
+        if name in skipped or (own == other and changed.isdisjoint(tensor_names(own))):
             return
-        tag, body = next(iter(node.items())) if isinstance(node, dict) else ("list", node)
-        if tag in ("list", "tuple") and isinstance(body, list):
-            body = dict(enumerate(body))
-        holds_skipped = any(s.startswith(f"{name}.") or not name for s in self._skipped)
-        if isinstance(body, dict) and (len(body) <= _CHILDREN or holds_skipped):
-            for key, child in body.items():
-                yield from self._plain(child, join(name, key))
-        elif tag not in ("tensor", "per_rank"):
-            yield name, digest(json.dumps(node, sort_keys=True).encode())
+        here, there = _children(own), _children(other)
+        if here is None or there is None or here[0] != there[0]:
+            yield name, at, own
+            return
+        for step, (key, _) in (there[1] | here[1]).items():
+            pair = (side[1].get(step, (key, ABSENT))[1] for side in (here, there))
+            yield from visit(next(pair), next(pair), join(name, key), (*at, *step))
 
-    def fingerprint(self, tree: Json) -> Fingerprint:
-        if not self._enabled:
-            return Fingerprint({}, {})
-        # Flax NNX calls a batch norm's statistics `mean` and `var`, beside its `scale`.
-        norms = [e.name.removesuffix("scale") for e in self._whole if e.name.endswith("scale")]
-        statistics = {norm + name for norm in norms for name in ("mean", "var")}
-        whole = [e for e in self._whole if self._is_compared(e.name) and e.name not in statistics]
-        values: dict[str, int | None] = dict(self._plain(tree, ""))
-        values |= {entry.name: _checksum(entry) for entry in _spread(whole)}
-        sampled = set(map(id, _spread(self._shards)))
-        shards = {
-            (entry.name, entry.window.start): _checksum(entry) if id(entry) in sampled else None
-            for entry in self._shards
-            if entry.window is not None
-        }
-        return Fingerprint(values, shards)
+    return visit(ours.tree, first.tree, "", ())
 
 
-def compare(fingerprints: Sequence[Fingerprint]) -> list[set[ShardId]]:
-    """Warn, once for each name, of what differs between the ranks.
+def listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
+    return printable(", ".join(name or "the state" for name in names[:_LISTED])) + more
 
-    Returns:
-        For each rank, the shards that it must not write, as a lower rank does.
-    """
-    first = fingerprints[0].values
-    differing: set[str] = set()
-    holders: dict[ShardId, int | None] = {}
-    repeated = []
-    for values, shards in fingerprints:
-        differing |= {name for name, _ in values.items() ^ first.items()}
-        repeated.append(shards.keys() & holders.keys())
-        for shard, checksum in shards.items():
-            known = holders.setdefault(shard, checksum)
-            if None not in (known, checksum) and known != checksum:
-                differing.add(shard[0])
-    if names := sorted(differing - _warned):
+
+def announce(differing: Collection[str]) -> None:
+    """Say, once for each name, what is saved for each rank though it is not in `PerRank`."""
+    if names := sorted(name for name in {*differing} - _warned if not is_interchangeable(name)):
         _warned.update(names)
-        more = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
         logger.warning(
-            "The ranks hold different values of %s%s. Only rank 0's are saved, and a load gives "
-            "those to every rank. Wrap what should differ in PerRank. If these are weights, the "
+            "The ranks hold different values of %s. Each rank's own are saved, so an exact resume "
+            "needs as many ranks. PerRank says that this is meant. If these are weights, the "
             "replicas have drifted apart: check that their gradients are averaged.",
-            printable(", ".join(name or "the state" for name in names[:_LISTED])),
-            more,
+            listed(names),
         )
-    return repeated
+
+
+def repeated_shards(shards: Sequence[Mapping[ShardId, int]]) -> list[tuple[int, ...]]:
+    """For each rank's shards and checksums, the positions of those that a lower rank writes.
+
+    Most ranks' positions are equal. Those are one object, which is then sent once.
+    """
+    written: dict[ShardId, int] = {}
+    distinct: dict[tuple[int, ...], tuple[int, ...]] = {}
+    result = []
+    for own in shards:
+        positions = tuple(at for at, shard in enumerate(own) if shard in written)
+        result.append(distinct.setdefault(positions, positions))
+        if names := [shard[0] for shard, s in own.items() if written.setdefault(shard, s) != s]:
+            raise CheckpointError(
+                f"The ranks hold different values of {listed(names)}. Several groups of them hold "
+                "the same shards, and those replicas have drifted apart: check that their "
+                "gradients are averaged. Nothing was saved."
+            )
+    return result

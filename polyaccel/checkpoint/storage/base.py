@@ -84,7 +84,7 @@ class Storage(ABC):
     """The place of one file or folder, which need not exist. Failures are `OSError`s."""
 
     location: str
-    """The absolute path or the URL."""
+    """The absolute path, or the URL without its secrets."""
     can_list = True
     """False if `names` is empty whatever the folder holds."""
 
@@ -94,6 +94,14 @@ class Storage(ABC):
     @abstractmethod
     def child(self, name: str) -> Storage:
         """The place of an entry of this folder."""
+
+    @abstractmethod
+    def parent(self) -> Storage:
+        """The folder that holds this place."""
+
+    def keeping_permissions(self, is_replaced: Callable[[str], object]) -> Storage:
+        """This folder, whose new files get the permissions of the named ones that they replace."""
+        return self
 
     @abstractmethod
     def is_file(self) -> bool:

@@ -18,6 +18,7 @@ import numpy as np
 
 from polyaccel.checkpoint.storage.base import Blob, Storage, Write, borrowing, file_changed, loans
 from polyaccel.checkpoint.storage.mapping import map_file
+from polyaccel.checkpoint.storage.permissions import Permissions, create_file, permissions_of
 from polyaccel.checkpoint.threads import for_each
 
 _WORTH_MAPPING = 1 << 18
@@ -25,7 +26,6 @@ _WINDOW = 1 << 16  # Small tensors share one read of this much.
 # Writes are whole huge pages, which Linux caches as such. A cached 50 MB then loads 10% faster.
 _PAGE = 2 << 20
 _READ = 16 << 20  # One thread's share of a read. Less would not pay for starting it.
-_BINARY = getattr(os, "O_BINARY", 0)
 _WRITEBACK = 8 << 20
 _SYNC_FILE_RANGE_WRITE = 2
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EBADF, errno.ENOLCK}
@@ -186,15 +186,30 @@ class LocalFile(Blob):
         self._file.close()
 
 
+def expand_user(path: str | Path) -> Path:
+    """As in a shell, a ~ that names no user is a part of the name. `Path.expanduser` raises."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 class LocalStorage(Storage):
     """A path. It is made absolute at once: a background save must not follow a `chdir`."""
 
-    def __init__(self, path: str | Path) -> None:
-        self._path = Path(path).expanduser().absolute()
+    def __init__(self, path: str | Path, permissions: Permissions | None = None) -> None:
+        self._path = expand_user(path).absolute()
+        self._permissions = permissions
         self.location = str(self._path)
 
     def child(self, name: str) -> LocalStorage:
-        return LocalStorage(self._path / name)
+        return LocalStorage(self._path / name, self._permissions)
+
+    def parent(self) -> LocalStorage:
+        return LocalStorage(self._path.parent)
+
+    def keeping_permissions(self, is_replaced: Callable[[str], object]) -> LocalStorage:
+        with suppress(OSError):  # Whatever writes to the folder next reports it.
+            replaced = [self._path / name for name in self.names() if is_replaced(name)]
+            return LocalStorage(self._path, permissions_of(replaced))
+        return self
 
     def is_file(self) -> bool:
         return self._path.is_file()
@@ -228,15 +243,14 @@ class LocalStorage(Storage):
     def make_folder(self) -> None:
         if self._path.is_dir():
             return
-        parent = LocalStorage(self._path.parent)
+        parent = self.parent()
         parent.make_folder()
         self._path.mkdir(exist_ok=True)
         parent.sync()
 
     @contextmanager
     def create(self) -> Iterator[Write]:
-        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | _BINARY
-        descriptor = os.open(self._path, flags, 0o666)
+        descriptor = create_file(self._path, self._permissions)
         try:
             yield (output := _Output(descriptor)).write
             output.flush()

@@ -28,6 +28,8 @@ def open_storage(path: Location) -> Storage:
         )
     if not text:
         raise InvalidValueError("The checkpoint's path is empty. For this folder, pass '.'.")
+    if "\0" in text:
+        raise InvalidValueError("The checkpoint's path holds a null character.")
     if _URL.match(text) and "://" in text:
         return open_remote(text)
     if (match := _URL_IN_A_PATH.match(text)) and not Path(match[1]).is_dir():

@@ -10,17 +10,19 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from typing import Any, TypeVar
+from urllib.parse import unquote
 
 from polyaccel.base.arguments import read_variable, suggest
 from polyaccel.checkpoint.storage.base import Blob, FileChangedError, Storage, Write, file_changed
 from polyaccel.checkpoint.storage.local import LocalStorage
+from polyaccel.checkpoint.storage.redaction import redact, redacting
 from polyaccel.checkpoint.storage.retries import PassingError, with_retries
 from polyaccel.checkpoint.storage.spool import BLOCK, FetchedBlob, WholeBlob
 from polyaccel.errors import FrameworkUnavailableError, InvalidValueError
 
 T = TypeVar("T")
 
-# These have no folders, and no rename, but a copy replaces an object atomically.
+# These need no folders and have no rename, but a copy replaces an object atomically.
 _OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss"}
 _PART = 16 << 20  # Of an upload. S3 takes 10,000 parts to a file.
 _VERSION_FIELDS = ("size", "ETag", "etag", "generation", "blob_id", "xet_hash", "mtime", "created")
@@ -33,7 +35,6 @@ _OPEN_ATTEMPTS = 5
 _AWS = ("AWS_EC2_METADATA_DISABLED", "")
 _GOOGLE = ("NO_GCE_CHECK", "google.auth.compute_engine._metadata")
 _METADATA_SWITCHES = {"s3": _AWS, "s3a": _AWS, "gs": _GOOGLE, "gcs": _GOOGLE}
-_PASSWORD = re.compile(r"(://[^/:]*):[^/]*@")
 
 
 def _keep_off_metadata(scheme: str) -> None:
@@ -56,9 +57,9 @@ def open_remote(url: str) -> Storage:
         from polyaccel.checkpoint.storage.web import WebStorage
 
         return WebStorage(url)
-    if scheme in ("file", "local"):
-        return LocalStorage(rest)
-    shown = _PASSWORD.sub(r"\1@", url).rstrip("/")
+    if scheme.lower() in ("file", "local"):
+        return LocalStorage(unquote(re.sub(r"^localhost/", "/", rest), errors="surrogateescape"))
+    shown = redact(url).rstrip("/")
     if "::" in url:
         raise InvalidValueError(
             f"Cannot use {shown}: a chained URL puts a cache or an archive in front of the storage,"
@@ -78,50 +79,58 @@ def open_remote(url: str) -> Storage:
     except ValueError:
         hint = suggest(scheme, fsspec.available_protocols())
         raise InvalidValueError(f"fsspec has no storage called {scheme}://. {hint}") from None
-    with _as_os_error(shown):
+    with _as_os_error(url):
         system, path = fsspec.core.url_to_fs(url)
-    return RemoteStorage(system, path.rstrip("/"), shown)
+    return RemoteStorage(system, path.rstrip("/"), url, shown)
 
 
 @contextmanager
-def _as_os_error(location: str) -> Iterator[None]:
-    """Each client has errors of its own for credentials and connections."""
+def _as_os_error(url: str) -> Iterator[None]:
+    """Each client has errors of its own for credentials and connections, which may quote `url`."""
     try:
-        yield
+        with redacting(url):
+            yield
     except OSError:
         raise
     except Exception as error:
-        raise OSError(errno.EIO, f"{type(error).__name__}: {error}", location) from error
+        raise OSError(errno.EIO, f"{type(error).__name__}: {error}", redact(url)) from error
 
 
 class RemoteStorage(Storage):
-    """A path within an fsspec file system."""
+    """A path within an fsspec file system. `url` is the user's, with its secrets."""
 
-    def __init__(self, system: Any, path: str, location: str) -> None:
+    def __init__(self, system: Any, path: str, url: str, location: str) -> None:
+        self._url = url
         self._system = system
         self._path = path
         self.location = location
         self._has_folders = location.partition("://")[0] not in _OBJECT_STORES
 
     def child(self, name: str) -> RemoteStorage:
-        return RemoteStorage(self._system, f"{self._path}/{name}", f"{self.location}/{name}")
+        path, location = f"{self._path}/{name}", f"{self.location}/{name}"
+        return RemoteStorage(self._system, path, self._url, location)
+
+    def parent(self) -> RemoteStorage:
+        path, location = self._path.rpartition("/")[0], self.location.rpartition("/")[0]
+        return RemoteStorage(self._system, path, self._url, location)
 
     def _read(self, request: Callable[[], T]) -> T:
         """The answer to a request that changes nothing, and so may be repeated."""
 
         def attempt() -> T:
             try:
-                return request()
+                with redacting(self._url):
+                    return request()
             except (*_LASTING, *_MISUSE, FileChangedError, PassingError):
                 raise
             except Exception as error:
                 raise PassingError(f"{type(error).__name__}: {error}", self.location) from error
 
-        with _as_os_error(self.location):
+        with _as_os_error(self._url):
             return with_retries(attempt)
 
     def _forget_cache(self) -> None:
-        with _as_os_error(self.location):
+        with _as_os_error(self._url):
             self._system.invalidate_cache()
 
     def _info(self) -> Mapping[str, Any]:
@@ -167,7 +176,12 @@ class RemoteStorage(Storage):
         return self._open()
 
     def _open(self) -> Blob:
+        from fsspec import AbstractFileSystem
+
         opened = self._info()
+        # fsspec's own `cat_file` opens the file, which would read 5 MiB ahead.
+        reads_ahead = type(self._system).cat_file is AbstractFileSystem.cat_file
+        options = {"cache_type": "none"} if reads_ahead else {}
 
         def check() -> None:
             with suppress(FileNotFoundError):
@@ -178,7 +192,7 @@ class RemoteStorage(Storage):
 
         def fetch_once(start: int, stop: int) -> bytes:
             try:
-                data = bytes(self._system.cat_file(self._path, start=start, end=stop))
+                data = bytes(self._system.cat_file(self._path, start=start, end=stop, **options))
             except FileNotFoundError:
                 raise file_changed(self.location) from None
             if len(data) != stop - start:
@@ -202,22 +216,22 @@ class RemoteStorage(Storage):
 
     def make_folder(self) -> None:
         if self._has_folders:  # On an object store, `makedirs` would create a mistyped bucket.
-            with _as_os_error(self.location):
+            with _as_os_error(self._url):
                 self._system.makedirs(self._path, exist_ok=True)
 
     @contextmanager
     def create(self) -> Iterator[Write]:
-        with _as_os_error(self.location):
+        with _as_os_error(self._url):
             file = self._system.open(self._path, "wb", block_size=_PART)
 
         def write(data: bytes | memoryview) -> None:
-            with _as_os_error(self.location):
+            with _as_os_error(self._url):
                 for start in range(0, len(data), BLOCK):  # The client buffers all it is given.
                     file.write(data[start : start + BLOCK])
 
         try:
             yield write
-            with _as_os_error(self.location):
+            with _as_os_error(self._url):
                 file.close()
         except BaseException:
             with suppress(Exception):
@@ -232,7 +246,7 @@ class RemoteStorage(Storage):
         from fsspec import AbstractFileSystem
 
         assert isinstance(draft, RemoteStorage)
-        with _as_os_error(self.location):
+        with _as_os_error(self._url):
             # fsspec's own `mv` is a copy that takes the [ ] * ? of a path for a pattern.
             if self._has_folders and type(self._system).mv is not AbstractFileSystem.mv:
                 self._system.mv(draft._path, self._path)
@@ -255,10 +269,25 @@ class RemoteStorage(Storage):
             time.sleep(min(2, 0.05 + waited / 4))
 
     def remove(self) -> None:
-        with suppress(FileNotFoundError), _as_os_error(self.location):
-            self._system.rm_file(self._path)
+        try:
+            with suppress(FileNotFoundError), _as_os_error(self._url):
+                self._system.rm_file(self._path)
+        except OSError:
+            if self.is_file():  # The Hugging Face hub has an error of its own for "not found".
+                raise
 
     def remove_folder(self) -> None:
-        if self._has_folders and not self.names():
-            with suppress(FileNotFoundError), _as_os_error(self.location):
+        if self.names():
+            return
+        if self._has_folders:
+            with suppress(FileNotFoundError), _as_os_error(self._url):
                 self._system.rmdir(self._path)
+            return
+        # A bucket with a hierarchical namespace keeps an empty folder. Clients differ on which
+        # call removes it, and one that stays only costs each later save a listing.
+        for remove in (self._system.rmdir, self._system.rm_file):
+            self._forget_cache()
+            with suppress(Exception):
+                if not self._system.isdir(self._path):
+                    return
+                remove(self._path)

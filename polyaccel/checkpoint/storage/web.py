@@ -20,6 +20,7 @@ from urllib.parse import quote, unquote, urlsplit
 from urllib.request import HTTPRedirectHandler, Request, build_opener, urlopen
 
 from polyaccel.checkpoint.storage.base import Blob, Storage, file_changed
+from polyaccel.checkpoint.storage.redaction import has_password, redact, redacting
 from polyaccel.checkpoint.storage.retries import PassingError, with_retries
 from polyaccel.checkpoint.storage.spool import BLOCK, FetchedBlob, WholeBlob, spool
 from polyaccel.errors import InvalidValueError, UnsupportedError
@@ -64,10 +65,17 @@ class WebStorage(Storage):
     can_list = False
 
     def __init__(self, url: str) -> None:
+        self._given = url
         try:
-            self._parts = urlsplit(url)
+            with redacting(url):
+                self._parts = urlsplit(url)
         except ValueError as error:
             raise InvalidValueError(f"The checkpoint's URL is malformed: {error}.") from None
+        if has_password(url) and self._parts.password is None:
+            raise InvalidValueError(
+                f"The password in {redact(url)} holds a /, a ? or a #. Write those as %2F, %3F "
+                "and %23."
+            )
         public = self._parts._replace(
             netloc=self._parts.netloc.rpartition("@")[2],
             path=quote(self._parts.path, safe="/%:@!$&'()*+,;="),
@@ -75,15 +83,24 @@ class WebStorage(Storage):
             fragment="",
         )
         self._url = public.geturl()
-        self.location = public._replace(query="").geturl()
+        self.location = redact(self._url)
 
     def child(self, name: str) -> WebStorage:
         path = f"{self._parts.path.rstrip('/')}/{quote(name)}"
         return WebStorage(self._parts._replace(path=path).geturl())
 
+    def parent(self) -> WebStorage:
+        path = self._parts.path.rstrip("/").rpartition("/")[0]
+        return WebStorage(self._parts._replace(path=path).geturl())
+
     def _get(self, start: int, stop: int, read: Callable[[HTTPResponse], T]) -> T:
         """What `read` makes of the answer to a request for a range."""
-        return with_retries(lambda: self._get_once(start, stop, read))
+
+        def attempt() -> T:
+            with redacting(self._given):
+                return self._get_once(start, stop, read)
+
+        return with_retries(attempt)
 
     def _get_once(self, start: int, stop: int, read: Callable[[HTTPResponse], T]) -> T:
         request = Request(self._url)

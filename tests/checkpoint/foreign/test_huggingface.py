@@ -273,6 +273,15 @@ def test_the_base_models_folder_goes_under_the_adapters(tmp_path):
     torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("kind", ["lora", "head"])
+def test_a_folder_with_a_base_model_and_its_adapter_loads_both(kind, tmp_path):
+    make("LlamaForCausalLM", 0).save_pretrained(tmp_path)
+    (saved := adapted(kind, 1)).save_pretrained(tmp_path)
+    assert_same(load_checkpoint(tmp_path, into=randomise(adapted(kind, 2), 3)), saved)
+    with pytest.raises(CheckpointMismatchError, match="a model and an adapter"):
+        load_checkpoint(tmp_path, into=make("LlamaForCausalLM", 0))
+
+
 def test_a_diffusers_model(tmp_path):
     import diffusers
 

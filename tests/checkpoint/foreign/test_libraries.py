@@ -239,3 +239,19 @@ def test_mindspore(tmp_path):
     run([ROOT / ".venv-mindspore/bin/python", script, tmp_path])
     with pytest.raises(CheckpointFormatError, match=r"MindSpore format.*pip install mindspore"):
         load_checkpoint(tmp_path / "all.ckpt")
+
+
+@pytest.mark.integration
+def test_a_keras_files_vocabulary_is_loaded(tmp_path):
+    set_backend("tensorflow", "cpu")
+    import keras
+
+    def model(words):
+        lookup = keras.layers.StringLookup()
+        lookup.adapt(words)
+        layers = [keras.Input((1,), dtype="string"), lookup, keras.layers.Embedding(3, 2)]
+        return keras.Sequential(layers)
+
+    (saved := model(["cat", "cat", "dog"])).save(tmp_path / "a.keras")
+    loaded = load_checkpoint(tmp_path / "a.keras", into=model(["dog", "dog", "cat"]))
+    assert loaded.layers[0].get_vocabulary() == saved.layers[0].get_vocabulary()

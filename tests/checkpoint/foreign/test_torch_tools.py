@@ -197,11 +197,15 @@ def test_a_state_resumes_from_the_last_step_beside_a_final_model(tool, tmp_path,
     assert main(["checkpoint", "verify", str(tmp_path)]) == 1
 
 
-def test_an_adapter_beside_a_model_is_not_passed_over_in_silence(tmp_path, caplog):
+def test_an_adapter_beside_a_model_is_not_passed_over_in_silence(tmp_path):
     for name in ("model", "adapter_model"):
         safetensors.torch.save_file({name: torch.ones(1)}, tmp_path / f"{name}.safetensors")
-    assert list(load_checkpoint(tmp_path)) == ["model"]
-    assert f"pass {tmp_path / 'adapter_model.safetensors'}" in caplog.text
+    model = torch.nn.ParameterDict({"model": torch.zeros(1)})
+    for into in (None, model, {"model": model}):
+        with pytest.raises(CheckpointMismatchError, match="a model and an adapter"):
+            load_checkpoint(tmp_path, into=into)
+    assert main(["checkpoint", "export", str(tmp_path), str(tmp_path / "out.pt")]) != 0
+    assert list(load_checkpoint(tmp_path / "model.safetensors")) == ["model"]
 
 
 def test_a_dcp_folder_of_raw_tensors_is_not_called_damaged(tmp_path):

@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from collections import deque
+from collections import OrderedDict, deque
 
 import pytest
 
@@ -55,3 +55,10 @@ def test_each_leaf_gets_its_new_name_and_no_two_get_the_same():
 def test_a_container_that_no_rule_touches_keeps_its_type():
     mapped = apply_mapping({"recent": deque([1], 3), "old": 2}, {"old": "new"})
     assert (mapped["recent"].maxlen, mapped["new"]) == (3, 2)
+
+
+def test_the_containers_around_a_renamed_key_keep_their_classes():
+    def tree(key):
+        return OrderedDict(layers=[{key: 1}, ({"w": 2}, [])])
+
+    assert repr(apply_mapping(tree("w"), {"layers.0.w": "layers.0.k"})) == repr(tree("k"))

@@ -192,6 +192,39 @@ def test_rules_pair_other_layers_and_flattened_overrides_the_guess(on_jax, tmp_p
         assert loaded["c"]["kernel"][:, 0].tolist() == [weight[i] for i in order]
 
 
+@pytest.mark.parametrize(
+    ("sources", "targets", "order"),
+    [
+        ("query key out_proj", "key query out", [1, 0, 2]),
+        ("blocks.0.q blocks.0.k blocks.1.q blocks.1.k", "h.0.k h.0.q h.1.k h.1.q", [1, 0, 3, 2]),
+        ("net.encoder.fc net.decoder.fc", "decoder.fc encoder.fc", [1, 0]),
+        ("fc1 fc2 fc3", "fc2 fc1 head", [1, 0, 2]),
+        ("fc1 fc2 fc3", "fc0 fc1 fc2", [0, 1, 2]),
+        ("layers.0 layers.2 layers.4", "layers.0 layers.1 layers.2", [0, 1, 2]),
+    ],
+)
+def test_layers_are_paired_by_name_before_order(on_jax, tmp_path, sources, targets, order):
+    source = nn.Module()
+    for number, name in enumerate(sources.split()):
+        *above, last = name.split(".")
+        parent = source
+        for part in above:
+            parent.add_module(part, parent := getattr(parent, part, nn.Module()))
+        parent.add_module(last, nn.Linear(1, 1))
+        getattr(parent, last).bias.data.fill_(number)
+    target = {name: pa.to_device(dense(1, 1)) for name in targets.split()}
+    pa.save_checkpoint(tmp_path, source)
+    loaded = pa.load_checkpoint(tmp_path, into=target, mapping=pa.pair_models(source, target))
+    assert [loaded[name]["bias"].item() for name in targets.split()] == order
+
+
+def test_a_twin_whose_norm_has_another_epsilon_is_refused(on_jax):
+    from flax import nnx
+
+    with pytest.raises(InvalidValueError, match="epsilon=1e-05"):
+        pa.pair_models(nn.LayerNorm(2), nnx.LayerNorm(2, rngs=nnx.Rngs(0)))
+
+
 def test_models_and_files_that_do_not_pair_are_refused(on_jax, tmp_path):
     source = nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 1))
     for target, message in (

@@ -102,25 +102,40 @@ STATES = {
 
 @pytest.mark.parametrize("seed", [polyaccel.set_seed, torch.manual_seed])
 @pytest.mark.parametrize("kind", STATES)
-def test_models_alone_under_another_seed_keep_that_seed(tmp_path, kind, seed):
-    build, only_models = STATES[kind]
+def test_weights_alone_restore_the_random_state_only_in_a_resume(tmp_path, kind, seed):
+    build, weights_only = STATES[kind]
     state = build(torch.nn.BatchNorm1d(2))
     seed(1)
     torch.rand(3)
     save_checkpoint(tmp_path, state)
     savers = torch.rand(3).tolist()
-    own = torch.rand(3, generator=torch.Generator().manual_seed(2)).tolist()
-    for number, options, expected in [
-        (1, {}, savers),
-        (2, {}, own if only_models else savers),
-        (2, {"restore_rng": True}, savers),
-    ]:
+    for number in (1, 2):
+        own = torch.rand(3, generator=torch.Generator().manual_seed(number)).tolist()
+        for options, expected in [
+            ({}, own if weights_only else savers),
+            ({"missing_ok": True}, savers),
+            ({"restore_rng": True}, savers),
+        ]:
+            seed(number)
+            load_checkpoint(tmp_path, into=state, **options)
+            assert torch.rand(3).tolist() == expected
         seed(number)
-        load_checkpoint(tmp_path, into=state, **options)
-        assert torch.rand(3).tolist() == expected
+        resume(tmp_path, state)
+        assert torch.rand(3).tolist() == savers
 
 
-def test_a_key_that_the_state_does_not_have_yet_is_not_lost_in_silence(tmp_path, caplog):
-    save_checkpoint(tmp_path, {"step": 3, "best": 0.9})
-    assert resume(tmp_path, {"step": 0})
-    assert "also holds best" in caplog.text
+@pytest.mark.parametrize("save", [save_checkpoint, lambda path, state: torch.save(state, path)])
+def test_a_key_that_the_run_added_comes_back(tmp_path, caplog, save):
+    saved = {"step": 3, "best": 0.9, "best_weights": {"w": torch.ones(2)}}
+    save(tmp_path / "saved", saved)
+    resume(tmp_path / "saved", state := {"step": 0})
+    assert repr(state) == repr(saved) and not caplog.records
+
+
+def test_an_object_or_a_field_that_the_state_lacks_is_refused(tmp_path):
+    save_checkpoint(tmp_path, {"epoch": 3, "noise": torch.Generator()})
+    for state in ({"epoch": 0}, Progress(0)):
+        with pytest.raises(CheckpointMismatchError, match="left over in the checkpoint: noise"):
+            resume(tmp_path, state)
+    resume(tmp_path, state := {"epoch": 0}, mapping={"noise": None})
+    assert state == {"epoch": 3}

@@ -98,8 +98,14 @@ def differing(path):
         save_checkpoint(path, state)
         seen.append(warnings())
     local = torch.full((1,), float(RANK))
-    save_checkpoint(path, {"norm": DTensor.from_local(local, GRID["data"], [Shard(0)])})
-    return [*seen, warnings(), load_checkpoint(path)["norm"].tolist()]
+    try:
+        save_checkpoint(path, {"norm": DTensor.from_local(local, GRID["data"], [Shard(0)])})
+    except polyaccel.errors.CheckpointError as error:
+        seen.append([str(error)])
+    weights = model[0].weight.clone()
+    model[0].reset_parameters()
+    polyaccel.resume(path, state)
+    return [*seen, torch.equal(model[0].weight, weights)]
 
 
 def random_state(path):

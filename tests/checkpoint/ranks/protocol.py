@@ -21,7 +21,7 @@ relay._CHUNK = 1 << 18
 
 def state(value, size=LARGE):
     own = PerRank({"data": np.full(size + RANK, value + RANK), "name": f"rank {RANK}"})
-    return {"shared": np.full(3, value + RANK), "own": own}
+    return {"shared": np.full(3, value), "own": own}
 
 
 def summary(loaded):
@@ -154,6 +154,25 @@ def only_rank_1_sees_it(path):
     load_checkpoint(path / f"host{RANK}", missing_ok=True)
 
 
+def differing_state(n, size):
+    """Nothing in it is wrapped in PerRank. With `n` 0 it is as a script starts."""
+    mask = np.zeros(size, bool)
+    mask[7] = n and RANK
+    state = {"same": np.full(2, n), "total": n * (RANK + 1), "mask": mask, "box": Box(n * RANK)}
+    state |= {"log": [np.full(1, n)] * (n and 1 + RANK), "by_class": {RANK: 1} if n else {}}
+    return state | ({f"only on {RANK}": n} if n else {})
+
+
+def differing(path):
+    results = []
+    for size, blocking in ((10, True), (2_000_000, False)):
+        save_checkpoint(path, saved := differing_state(5, size), blocking=blocking)
+        polyaccel.resume(path, state := differing_state(0, size))
+        results.append(state.pop("box").value == saved.pop("box").value)
+        np.testing.assert_equal(state, saved)
+    return results
+
+
 def unpickled(path):
     """How many of the ranks' proposals and file records each rank is handed."""
     with mock.patch("pickle.loads", wraps=pickle.loads) as loads:
@@ -163,7 +182,7 @@ def unpickled(path):
 
 
 run(
-    *(alone, only_rank_1_sees_it, unpickled),
+    *(differing, alone, only_rank_1_sees_it, unpickled),
     *(small, large, background, apart, stale, fallback),
     *(*full_disks(), unstorable, other_steps, other_keys, misfit),
     only_rank_0_saves,

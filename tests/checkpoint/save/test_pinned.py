@@ -79,5 +79,12 @@ def test_it_is_opt_in(tmp_path, monkeypatch, device):
     save_checkpoint(tmp_path, torch.randn(256))
     assert not device
     monkeypatch.setenv("POLYACCEL_PINNED_CHECKPOINTS", "maybe")
-    with pytest.raises(InvalidValueError, match="0 or 1"):
+    with pytest.raises(InvalidValueError, match="on or off"):
         save_checkpoint(tmp_path, torch.randn(256))
+
+
+def test_a_snapshot_pins_little_more_than_the_state_though_sizes_are_rounded_up():
+    sizes = [4 * 5120 * 5120] * 4 + [4 * 13824 * 5120] * 3  # A layer of a 13B Llama.
+    slabs = list(staging._pack(sizes, pinned=True))
+    assert sorted(item for _, offsets in slabs for item in offsets) == [*range(7)]
+    assert sum(1 << (size - 1).bit_length() for size, _ in slabs) < 1.1 * sum(sizes)

@@ -11,6 +11,8 @@ from omegaconf import MISSING, OmegaConf
 
 import polyaccel
 from polyaccel import load_checkpoint, save_checkpoint
+from polyaccel.checkpoint.format.manifest import MANIFEST, encode_manifest, read_manifest
+from polyaccel.checkpoint.storage.locations import open_storage
 from polyaccel.errors import CheckpointMismatchError
 
 
@@ -34,6 +36,7 @@ def everything_written(path):
 def test_omegaconf_keeps_unset_values_and_interpolations(tmp_path, monkeypatch, locked):
     monkeypatch.setenv("TOKEN", "hunter2")
     raw = {"lr": 0.1, "out": "???", "token": "${oc.env:TOKEN}", "lost": "${nowhere}"}
+    raw["url"] = "db://me:${token}@host"
     raw["net"] = {"rates": ["${lr}", 2], "name": "${out}"}
     template = OmegaConf.create(dict.fromkeys(raw, 0) | {"net": {"rates": [], "other": 1}})
     OmegaConf.set_struct(template, locked)
@@ -41,8 +44,20 @@ def test_omegaconf_keeps_unset_values_and_interpolations(tmp_path, monkeypatch, 
     loaded = through(tmp_path, OmegaConf.create(raw), template)
     assert OmegaConf.to_container(loaded) == raw
     assert (OmegaConf.is_readonly(loaded), template.lr) == (locked, 0)
-    assert load_checkpoint(tmp_path)["config"]["net"]["rates"] == [0.1, 2]
+    assert load_checkpoint(tmp_path)["config"]["net"]["rates"] == ["${lr}", 2]
     assert b"hunter2" not in everything_written(tmp_path)
+
+
+def test_a_config_that_a_release_saved_resolved_gets_its_interpolations_back(tmp_path):
+    save_checkpoint(tmp_path, {"config": {"root": "old", "out": ["old/logs"]}})
+    noted = {"dict": [[{"tuple": ["out", 0]}, "${root}/logs"]]}
+    content = read_manifest(open_storage(tmp_path)) | {"notes": {"config": noted}}
+    del content["format"], content["checksum"]
+    (tmp_path / MANIFEST).write_bytes(encode_manifest(content))
+    for key, mapping in (("config", None), ("new", {"config": "new"})):
+        into = {key: OmegaConf.create({"root": "", "out": []})}
+        loaded = load_checkpoint(tmp_path, into=into, mapping=mapping)[key]
+        assert OmegaConf.to_container(loaded) == {"root": "old", "out": ["${root}/logs"]}
 
 
 class Colour(enum.Enum):

@@ -9,6 +9,7 @@ import polyaccel
 from polyaccel import load_checkpoint, save_checkpoint
 from polyaccel.errors import CheckpointMismatchError, InvalidTypeError
 from tests.checkpoint.comparing import assert_identical
+from tests.processes import python
 
 
 @pytest.fixture(autouse=True)
@@ -166,3 +167,21 @@ def test_only_what_keras_trains_is_saved(tmp_path):
     load_checkpoint(tmp_path, into=polyaccel.Trainable(fresh))
     assert_identical(values(fresh.layers[1:]), values(trained.layers[1:]))
     assert_identical(fresh.layers[0].kernel.numpy(), kernel)
+
+
+@pytest.mark.integration
+def test_a_fresh_optimizer_is_built_under_its_strategy(tmp_path):
+    python(f"""
+import keras, tensorflow as tf, polyaccel as pa
+two = [tf.config.LogicalDeviceConfiguration()] * 2
+tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], two)
+pa.set_backend("tensorflow", "cpu")
+with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+    models = [keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)]) for _ in range(2)]
+    saved, fresh = ({{"model": model, "adam": keras.optimizers.Adam()}} for model in models)
+    saved["adam"].build(models[0].trainable_variables)
+    saved["adam"].variables[2].assign([[3.0], [4.0]])
+pa.save_checkpoint({str(tmp_path)!r}, saved)
+pa.resume({str(tmp_path)!r}, fresh)
+assert [v.numpy().tolist() for v in fresh["adam"].variables[2].value.values] == [[[3], [4]]] * 2
+""")

@@ -382,6 +382,41 @@ def test_small_non_persistent_buffers_come_back_where_they_were_lost(dtype, tmp_
         assert load_checkpoint(tmp_path, into=model).table.tolist() == [0, 2, 4]
 
 
+class Gain(nn.Module):
+    """Version 1 stored percent."""
+
+    _version = 2
+
+    def __init__(self, value=0.0):
+        super().__init__()
+        self.gain = nn.Parameter(torch.tensor(value))
+
+    def _load_from_state_dict(self, state, prefix, metadata, *rest):
+        state[prefix + "gain"] = state[prefix + "gain"] / (100 if metadata["version"] == 1 else 1)
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+
+@pytest.mark.parametrize(
+    ("mapping", "place"),
+    [
+        ({"iter": "step"}, lambda gain: {"net": nn.ModuleDict({"old": gain})}),
+        ({"net": "model"}, lambda gain: {"model": nn.ModuleDict({"old": gain})}),
+        ({"net.old": "net.new"}, lambda gain: {"net": nn.ModuleDict({"new": gain})}),
+        ({"net.old": "part"}, lambda gain: {"part": gain}),
+        ({"net": "a.b"}, lambda gain: {"a": nn.ModuleDict({"b": nn.ModuleDict({"old": gain})})}),
+        (
+            lambda name: name.replace("old", "new"),
+            lambda gain: {"net": nn.ModuleDict({"new": gain})},
+        ),
+    ],
+)
+def test_a_modules_saved_version_follows_it_through_a_mapping(tmp_path, mapping, place):
+    old = type("Old", (Gain,), {"_version": 1})(50.0)
+    save_checkpoint(tmp_path, {"net": nn.ModuleDict({"old": old}), "iter": 3})
+    load_checkpoint(tmp_path, into=place(gain := Gain()), mapping=mapping)
+    assert gain.gain.item() == 0.5
+
+
 def test_large_non_persistent_buffers_are_never_left_as_garbage_in_silence(tmp_path, caplog):
     save_checkpoint(tmp_path, Positions())
     for sound in (Positions(), copy.deepcopy(Positions())):
@@ -393,7 +428,9 @@ def test_large_non_persistent_buffers_are_never_left_as_garbage_in_silence(tmp_p
         load_checkpoint(tmp_path, into=model)
     assert model.weight.is_meta
     model.to_empty(device="cpu").table.numpy()[:] = 7  # Or the memory might hold an old table.
-    load_checkpoint(tmp_path, into=model)
+    with pytest.raises(CheckpointMismatchError, match=r"buffers, and table.*to_empty"):
+        load_checkpoint(tmp_path, into=model)
+    load_checkpoint(tmp_path, into=model, allow_missing="table")
     assert "non-persistent buffers, such as table" in caplog.text
 
 

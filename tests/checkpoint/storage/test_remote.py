@@ -118,7 +118,7 @@ def test_what_is_forbidden_does_not_count_as_missing(site, step):
 
 def test_only_an_absent_file_counts_as_missing(tmp_path):
     with serve(tmp_path) as site:
-        assert load_checkpoint(f"{site.url}/nothing", missing_ok=True) is None
+        assert load_checkpoint(f"{site.url}/nothing.pt", missing_ok=True) is None
         site.status = 503
         with pytest.raises(CheckpointError, match="503"):
             load_checkpoint(f"{site.url}/nothing", missing_ok=True)
@@ -186,10 +186,10 @@ def test_a_password_follows_a_redirect_within_its_server_only(site):
 
 
 @pytest.mark.parametrize("look", [latest_step, partial(load_checkpoint, missing_ok=True)])
-def test_a_run_folder_on_a_web_server_is_never_silently_absent(site, caplog, look):
+def test_a_run_folder_on_a_web_server_is_never_silently_absent(site, look):
     save_checkpoint(site.root / "run", SMALL, step=7)
-    assert look(f"{site.url}/run") is None
-    assert "pass step=" in caplog.text
+    with pytest.raises(CheckpointError, match=r"may be a run folder\. Pass step="):
+        look(f"{site.url}/run")
     site.indexes = True
     with pytest.raises(CheckpointError, match="Pass step="):
         look(f"{site.url}/run")
@@ -304,3 +304,32 @@ def test_a_password_stays_out_of_messages(chain):
     with pytest.raises(PolyaccelError, match="memory://ada@host/run") as caught:
         load_checkpoint(f"{chain}memory://ada:s3cr@t@host/run")
     assert "s3cr" not in str(caught.value)
+
+
+class Hierarchical(MemoryFileSystem):
+    """As in ADLS Gen2, a folder stays until it is removed. As on the hub, errors are its own."""
+
+    protocol, store, pseudo_dirs = "abfs", {}, [""]
+    cat_file = fsspec.AbstractFileSystem.cat_file
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return "/" + path.removeprefix("abfs://").strip("/")
+
+    def _open(self, path, mode="rb", **options):
+        if "w" in mode and (folder := path.rpartition("/")[0]) not in self.pseudo_dirs:
+            self.pseudo_dirs.append(folder)
+        return super()._open(path, mode, **options)
+
+    def rm_file(self, path):
+        if path not in self.store:
+            raise OSError("404 Client Error")
+        super().rm_file(path)
+
+
+def test_a_bucket_with_real_folders_is_left_with_none_that_is_empty(monkeypatch):
+    monkeypatch.setitem(sys.modules["fsspec.registry"]._registry, "abfs", Hierarchical)
+    Hierarchical().pipe("abfs://box/run/step-00000001/saving-1-000000000000.open", b"")
+    for step in range(1, 5):
+        save_checkpoint("abfs://box/run", step, step=step, keep=1)
+    assert Hierarchical().ls("abfs://box/run", detail=False) == ["/box/run/step-00000004"]

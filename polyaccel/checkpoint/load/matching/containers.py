@@ -5,19 +5,21 @@ from __future__ import annotations
 import enum
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from functools import partial
 from typing import Any
 
 from polyaccel import tree
 from polyaccel.checkpoint.format.source import NOT_STORED, LazyTensor, entries, join
-from polyaccel.checkpoint.format.values import MAX_DEPTH
+from polyaccel.checkpoint.format.values import MAX_DEPTH, are_scalars
 from polyaccel.checkpoint.load.matching.filling import Build, Misfit, build_all
 from polyaccel.checkpoint.load.matching.report import Report
 from polyaccel.checkpoint.load.pairing import ABSENT, pair
 from polyaccel.checkpoint.state.kinds import holds_state, split
 from polyaccel.errors import InvalidTypeError
 from polyaccel.plugin import Node
+
+_ANY_VALUE = 0  # As a template, a plain value takes whatever was saved.
 
 
 class Mode(enum.Enum):
@@ -54,6 +56,14 @@ class ContainerMatcher(ABC):
     def as_saved(self, saved: Any, name: str, mode: Mode | None) -> Build:
         """Load a value that has no template. `mode` is None if there is no `into` at all."""
 
+    @abstractmethod
+    def saved_keys(self, keys: Iterable[Any], name: str) -> list[Any]:
+        """The saved keys of the dict at `name`, as members of their enum if they were that."""
+
+    @abstractmethod
+    def take_unasked(self, extra: dict[Any, Any], *, can_grow: bool) -> dict[Any, Any]:
+        """Of the top-level entries that the template lacks, those to load. Reports the rest."""
+
     def container(self, template: Any, saved: Any, name: str, mode: Mode) -> Build:
         node = split(template)
         if node is None:
@@ -87,11 +97,13 @@ class ContainerMatcher(ABC):
             if grows and is_list and not isinstance(saved, dict):
                 return self._sequence(template, saved, name, below)
             found, extra = pair(node.keys, saved)
+            if extra and is_root and mode is Mode.USER:
+                extra = self.take_unasked(extra, can_grow=is_dict)
+                grows = grows or bool(extra)
             if grows and is_dict:
                 return self._mapping(template, node, found, extra, name, mode)
             if extra:
-                skips = is_root and mode is Mode.USER
-                names = self.report.skipped if skips else self.report.left_over
+                names = self.report.left_over
                 names += [
                     join(name, key) for key, value in extra.items() if value is not NOT_STORED
                 ]
@@ -105,14 +117,18 @@ class ContainerMatcher(ABC):
 
     def _sequence(self, template: Any, saved: Any, name: str, mode: Mode) -> Build:
         """A list that takes the saved length, such as a history of losses."""
-        items = list(template) if len(template) == len(saved) else [None] * len(saved)
+        rebuild: Callable[[list[Any]], Any] = tuple if isinstance(template, tuple) else list
+        if isinstance(template, deque):
+            rebuild = partial(deque, maxlen=template.maxlen)
+        if are_scalars(template) and type(saved) is list and are_scalars(saved):
+            make = self.as_saved(saved, name, mode)
+            return lambda: rebuild(make())
+        items = list(template) if len(template) == len(saved) else [_ANY_VALUE] * len(saved)
         makes = [
             self.match(item, value, join(name, index), mode)
             for index, (item, value) in enumerate(zip(items, saved, strict=True))
         ]
-        if isinstance(template, deque):
-            return partial(assemble, partial(deque, maxlen=template.maxlen), makes)
-        return partial(assemble, tuple if isinstance(template, tuple) else list, makes)
+        return partial(assemble, rebuild, makes)
 
     def _mapping(
         self,
@@ -133,7 +149,8 @@ class ContainerMatcher(ABC):
             for key, child, value in zip(node.keys, node.children, found, strict=True)
             if value is not ABSENT or not shrinks or (mode is not Mode.HINT and holds_state(child))
         }
-        for key, value in extra.items():
+        added = self.saved_keys(extra, name)
+        for key, value in zip(added, extra.values(), strict=True):
             makes[key] = self.as_saved(value, join(name, key), below)
 
         def make() -> Any:
@@ -142,7 +159,7 @@ class ContainerMatcher(ABC):
             for key in node.keys:
                 if key not in values:
                     del result[key]
-            for key in extra:
+            for key in added:
                 result[key] = values[key]
             return result
 

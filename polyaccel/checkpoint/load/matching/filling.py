@@ -23,9 +23,10 @@ from polyaccel.plugin.state import Region, State
 from polyaccel.registry import table
 
 Build = Callable[[], Any]
+"""Loads one part of a template, and gives the result. It is called once all is verified."""
 
 _WORTH_A_READ = 1 << 16
-# What one loan covers, in bytes and in tensors. Whoever wants to write the file waits for its end.
+# What one `borrowing` block covers. Whoever wants to write the file waits for its end.
 _LOAN_BYTES, _LOAN_TENSORS = 16 << 20, 256
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 
@@ -97,6 +98,8 @@ class _Reader:
 
 @dataclass(slots=True)
 class _Fill(_Reader):
+    """Overwrites one tensor of the template in place."""
+
     state: State
     tensor: Any
     name: str
@@ -142,7 +145,7 @@ class _Fill(_Reader):
 
 
 def build_all(makes: Iterable[Build]) -> list[Any]:
-    """Call each in order. Neighbouring fills share a loan, as each loan costs system calls."""
+    """Call each in order. Neighbouring fills share a `borrowing`, which costs system calls."""
     results, pending = [], deque(makes)
     while pending:
         if type(pending[0]) is not _Fill:

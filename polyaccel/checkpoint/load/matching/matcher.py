@@ -1,15 +1,21 @@
-"""Walks a template beside a checkpoint: its values, configs and stateful objects."""
+"""Walks a template beside a checkpoint: its values, configs and stateful objects.
+
+`Matcher` is in three files: `containers` walks, `tensors` decides how each tensor is loaded, and
+this one does the rest. Matching changes nothing. Each method checks a part of the template,
+records any difference in the `Report`, and returns a function that fills that part later.
+"""
 
 from __future__ import annotations
 
 import copy
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
+from polyaccel.checkpoint.format import migrations
 from polyaccel.checkpoint.format.source import (
     NOT_STORED,
     ByRank,
@@ -20,12 +26,14 @@ from polyaccel.checkpoint.format.source import (
     join,
     named_leaves,
 )
+from polyaccel.checkpoint.format.values import are_scalars
 from polyaccel.checkpoint.load.matching.containers import Mode, assemble, constant
 from polyaccel.checkpoint.load.matching.filling import Build, Misfit, ReadPlan
 from polyaccel.checkpoint.load.matching.report import Report
 from polyaccel.checkpoint.load.matching.tensors import TensorMatcher, kind_saved
 from polyaccel.checkpoint.load.pairing import ABSENT
-from polyaccel.checkpoint.state import helpers
+from polyaccel.checkpoint.load.renames import Renames
+from polyaccel.checkpoint.state import classes, helpers
 from polyaccel.checkpoint.state.configs import Config
 from polyaccel.checkpoint.state.kinds import (
     UNSAVED,
@@ -77,6 +85,7 @@ class Matcher(TensorMatcher):
         self,
         into: Any,
         source: Source,
+        renames: Renames,
         team: Team,
         reads: ReadPlan,
         report: Report,
@@ -86,12 +95,14 @@ class Matcher(TensorMatcher):
         super().__init__(into, reads, report, in_place=in_place)
         self.undoable: list[UndoableLoad] = []
         self.before_filling: list[Callable[[], object]] = []
-        self._source, self._team = source, team
+        self._source, self._renames, self._team = source, renames, team
+        self._classes = {} if into is None else renames.renamed(source.classes)
         self._peers = cache(lambda: list(objects(into)))
         self._maybe_tied: list[tuple[TensorKind, Any, str]] = []
         self._owners: list[Any] = []
 
     def run(self, saved: Any) -> Build:
+        """Match the whole template, and return a function that fills it."""
         if self._into is None:
             return self.as_saved(saved, "", None)
         make = self.match(self._into, saved, "", Mode.USER)
@@ -124,14 +135,14 @@ class Matcher(TensorMatcher):
                 self.report.lacks(name, template)
             return constant(template)
         try:
-            return self._present(template, kind, saved, name, mode)
+            return self._match_present(template, kind, saved, name, mode)
         except Misfit as misfit:
             self.report.misfits.append(f"{name or 'the state'} {misfit}")
         except InvalidTypeError as error:
             self.report.misfits.append(f"{name or 'the state'} cannot be loaded into: {error}")
         return constant(template)
 
-    def _present(
+    def _match_present(
         self, template: Any, kind: Kind | None, saved: Any, name: str, mode: Mode
     ) -> Build:
         if type(saved) is Placeholder:
@@ -155,7 +166,7 @@ class Matcher(TensorMatcher):
             make = self.match(template.model, saved, name, mode)
             return partial(assemble, lambda _: template, [make])
         if mode is Mode.USER and not holds_state(template):
-            self.only_models = False
+            self.weights_only = False
         if kind_saved(saved) == UNSAVED and (own := unsaved_name(template)):
             if own != saved.get("name"):
                 raise Misfit(f"is {own} here, and was {saved.get('name')}. Code is not saved")
@@ -174,6 +185,8 @@ class Matcher(TensorMatcher):
             isinstance(template, PurePath) and isinstance(saved, PurePath)
         ):
             convert = type(template)
+        elif template is None and mode is Mode.USER and not self._in_place:
+            return self._without_classes(saved, name)
         else:
             return self.as_saved(saved, name, mode)
         try:
@@ -181,6 +194,14 @@ class Matcher(TensorMatcher):
         except (ValueError, TypeError, RuntimeError) as error:
             what = type(template).__name__
             raise Misfit(f"is a {what} here, and was saved as {saved!r} ({error})") from None
+
+    def _without_classes(self, saved: Any, name: str) -> Build:
+        """`load_checkpoint` gives a None in its template the saved data, with no class of yours."""
+        labels, self._classes = self._classes, {}
+        try:
+            return self.as_saved(saved, name, Mode.USER)
+        finally:
+            self._classes = labels
 
     def _config(self, template: Any, kind: Config, saved: Any, name: str) -> Build:
         own = kind.values(template)
@@ -190,7 +211,8 @@ class Matcher(TensorMatcher):
 
         def rebuild() -> None:
             try:
-                made.append(kind.rebuild(template, make(), self._source.notes.get(name)))
+                values = migrations.unresolved(make(), self._notes(name))
+                made.append(kind.rebuild(template, values))
             except Exception as error:
                 self.report.misfits.append(f"{name or 'the state'} refuses its values: {error}")
                 self.report.check()
@@ -206,7 +228,7 @@ class Matcher(TensorMatcher):
         return lambda: helpers.put_together(cls, contents())
 
     def _stateful(self, owner: Any, adapter: Stateful, saved: Any, name: str, outer: Mode) -> Build:
-        self.only_models &= adapter.is_model or outer is not Mode.USER
+        self.weights_only &= adapter.is_model or outer is not Mode.USER
         if isinstance(adapter, StateDictAdapter):
             return self._state_dict_object(owner, adapter, saved, name)
         try:
@@ -221,10 +243,13 @@ class Matcher(TensorMatcher):
         if isinstance(adapter, TrialLoad):
             self.report.undecided += 1
             self.undoable.append(
-                UndoableLoad(partial(self._try, adapter, make, name), adapter.undo)
+                UndoableLoad(partial(self._load_on_trial, adapter, make, name), adapter.undo)
             )
             return constant(owner)
         return partial(_load, owner, adapter, make)
+
+    def _notes(self, name: str) -> Any:
+        return self._renames.notes_for(name, self._source.notes)
 
     def _context(self, saved: Any, name: str) -> LoadContext:
         leaves = cache(
@@ -235,10 +260,10 @@ class Matcher(TensorMatcher):
             kept = isinstance(saved, dict) and saved.get(key) is NOT_STORED
             return kept or not self.report.strict or self.report.allows(join(name, key))
 
-        notes = self._source.notes.get(name)
+        notes = self._notes(name)
         return LoadContext(leaves, self._peers, saved, notes, may_lack, self.before_filling.append)
 
-    def _try(self, adapter: TrialLoad, make: Build, name: str) -> None:
+    def _load_on_trial(self, adapter: TrialLoad, make: Build, name: str) -> None:
         try:
             adapter.load(make())
         except CheckpointMismatchError as error:
@@ -282,11 +307,75 @@ class Matcher(TensorMatcher):
             except (Misfit, InvalidTypeError) as error:
                 self.report.misfits.append(f"{name or 'the state'} {error}")
         children = entries(saved)
-        if children is None:
-            return constant(saved)
+        label = self._classes.get(name)
+        if label is not None and label.startswith(classes.OBJECT) and mode is not Mode.USER:
+            label = None
+        if children is None or (label and not isinstance(saved, dict | ByRank)):
+            return constant(self._with_class(saved, name, label))
+        if type(saved) is list and are_scalars(saved) and not self._has_classes(name, saved):
+            return constant(saved.copy())
+        if isinstance(saved, dict) and join(name, classes.KEYS) in self._classes:
+            keys = self.saved_keys(saved, name)
+            saved = type(saved)(dict(zip(keys, saved.values(), strict=True)))
+            children = saved.items()
         makes = [self.as_saved(child, join(name, key), mode) for key, child in children]
+        return partial(assemble, self._rebuilder(saved, name, label), makes)
+
+    def _has_classes(self, name: str, items: list[Any]) -> bool:
+        labels = self._classes
+        return bool(labels) and any(join(name, index) in labels for index in range(len(items)))
+
+    def _made(self, name: str, make: Callable[[], Any], plain: Any) -> Any:
+        """What `make` gives. If the class cannot be made, `plain`, unless the load is strict."""
+        try:
+            return make()
+        except InvalidTypeError as error:
+            self.report.loses_class(name, error)
+            return plain
+
+    def _with_class(self, saved: Any, name: str, label: str | None) -> Any:
+        """A saved leaf, as a member of its enum or a set of those if it was that."""
+        if isinstance(saved, set | frozenset):
+            return type(saved)(self.saved_keys(saved, name))
+        if label is None:
+            return saved
+        return self._made(name, partial(classes.make_value, label, saved), saved)
+
+    def _rebuilder(self, saved: Any, name: str, label: str | None) -> Callable[[list[Any]], Any]:
+        """What makes a container of the saved class from its loaded children."""
         node = None if isinstance(saved, ByRank) else split(saved)
-        return partial(assemble, list if node is None else node.rebuild, makes)
+        if node is None:
+            return list
+        if label is not None:
+            return self._made(name, partial(classes.record_maker, label, node.keys), node.rebuild)
+        return node.rebuild
+
+    def saved_keys(self, keys: Iterable[Any], name: str) -> list[Any]:
+        keys = list(keys)
+        if (label := self._classes.get(join(name, classes.KEYS))) is None:
+            return keys
+        return list(self._made(name, lambda: [classes.make_value(label, k) for k in keys], keys))
+
+    def take_unasked(self, extra: dict[Any, Any], *, can_grow: bool) -> dict[Any, Any]:
+        """A resume takes the keys that the run added to its state. Any other load skips them."""
+        taken = {}
+        for key, value in extra.items():
+            name = str(key)
+            if value is NOT_STORED:
+                continue
+            if not self._in_place or key in self._source.optional_keys or _is_unreadable(value):
+                self.report.skipped.append(name)
+            elif not can_grow or self._was_object(value, name):
+                self.report.left_over.append(name)
+            else:
+                taken[key] = value
+        return taken
+
+    def _was_object(self, saved: Any, name: str) -> bool:
+        label = self._classes.get(name, "")
+        return label.startswith(classes.OBJECT) or migrations.looks_like_an_object(
+            saved, self._notes(name)
+        )
 
     def _special(self, saved: Any, name: str, mode: Mode) -> Build | None:
         """For a value without a template that is not what it seems: a stand-in, or parts."""
@@ -301,6 +390,10 @@ class Matcher(TensorMatcher):
             if saved[KIND].startswith(f"{framework.name}."):
                 return self.from_parts(state, None, saved, name, in_place=False)
         return None
+
+
+def _is_unreadable(saved: Any) -> bool:
+    return any(type(leaf) is Placeholder for _, leaf in named_leaves(saved))
 
 
 def _load(owner: Any, adapter: Stateful, make: Build) -> Any:

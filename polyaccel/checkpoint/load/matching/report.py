@@ -41,6 +41,7 @@ class Report:
         patterns: What may be missing, as the user gave it.
         frozen: The names that may be missing, as their model is `Trainable`.
         skipped: The checkpoint's top-level keys that the template does not ask for.
+        plain: What a load that is not strict gives as plain values, without its class.
         matched: Whether any tensor of the template is loaded.
         undecided: How many parts will tell their differences only when they are loaded.
     """
@@ -53,6 +54,7 @@ class Report:
     left_over: list[str] = field(default_factory=list)
     misfits: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
+    plain: list[str] = field(default_factory=list)
     matched: bool = False
     undecided: int = 0
     _unfilled: list[Any] = field(default_factory=list)
@@ -72,6 +74,13 @@ class Report:
         if not self.allows(name):
             self.missing.append(name + remark)
 
+    def loses_class(self, name: str, reason: Exception) -> None:
+        """Record that a part can be loaded only as plain values."""
+        if self.strict:
+            self.misfits.append(f"{name or 'the state'} {reason}")
+        else:
+            self.plain.append(name)
+
     def check(self) -> None:
         """Raise `CheckpointMismatchError` unless the load may go ahead."""
         lines = [_listed(self.misfits, "\n  ")] if self.misfits else []
@@ -89,24 +98,17 @@ class Report:
                 "changed.\n  " + "\n  ".join(lines) + f"\n{advice}."
             )
 
-    def warn(self, casts: Sequence[str]) -> None:
-        """Log what a load that is not strict has let pass."""
-        if lines := self._differences() + ([f"converted: {_listed(casts)}"] if casts else []):
+    def warn(self, casts: Sequence[str], *, is_resume: bool) -> None:
+        """Log what a load that is not strict has let pass, and what a resume has not read."""
+        lines = self._differences() + ([f"converted: {_listed(casts)}"] if casts else [])
+        if is_resume and self.skipped and not self.missing:
+            lines.append(f"not asked for: {_listed(self.skipped)}")
+        if lines:
             logger.warning(
                 "Loaded %s in part.\n  %s",
                 printable(self.location),
                 "\n  ".join(map(printable, lines)),
                 extra={"missing": self.missing, "left_over": self.left_over},
-            )
-
-    def warn_of_skipped(self) -> None:
-        """A resume is meant to be whole, and a key that the script adds later is easily lost."""
-        if self.skipped:
-            logger.warning(
-                "%s also holds %s, which the state lacks, so this is no exact resume. Give the "
-                "state those keys from the start, or use load_checkpoint to load a part.",
-                printable(self.location),
-                printable(_listed(self.skipped)),
             )
 
     def _differences(self) -> list[str]:
@@ -115,6 +117,7 @@ class Report:
             for label, names in (
                 ("missing from the checkpoint", self.missing),
                 ("left over in the checkpoint", self.left_over),
+                ("loaded as plain values", self.plain),
                 ("not asked for", self.skipped if self.missing else []),
             )
             if names

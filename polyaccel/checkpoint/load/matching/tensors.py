@@ -43,12 +43,12 @@ class TensorMatcher(ContainerMatcher):
     """The part of the `Matcher` that handles tensors.
 
     Attributes:
-        only_models: Whether the template holds nothing but models and their weights.
+        weights_only: Whether the template holds nothing but models and their weights.
     """
 
     def __init__(self, into: Any, reads: ReadPlan, report: Report, *, in_place: bool) -> None:
         super().__init__(into, report)
-        self.only_models = True
+        self.weights_only = True
         self._reads, self._in_place = reads, in_place
         self._reshaped = 0
 
@@ -78,7 +78,7 @@ class TensorMatcher(ContainerMatcher):
             return self._reads.slot(kind, like, dtype, saved, name)
         if mode is Mode.USER and not name.endswith("num_batches_tracked"):
             own, shape = state.describe(like)
-            self.only_models &= bool(shape) or dtypes.is_floating(own)  # Or it counts steps.
+            self.weights_only &= bool(shape) or dtypes.is_floating(own)  # Or it counts steps.
         if shared or (self._in_place and mutability == "writable"):
             return self._reads.in_place(kind, like, saved, name, may_replace=not shared)
         return self._reads.new(kind, like, saved, name)
