@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import os
 from collections.abc import Callable
@@ -14,7 +15,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from polyaccel.plugin import Array, DeviceSpec, errors
-from polyaccel.plugin.collectives import MAX_TIMEOUT, Collectives, Rendezvous
+from polyaccel.plugin.collectives import MAX_TIMEOUT, Collectives, Rendezvous, RunningGroup
 from polyaccel_jax import gpus, private
 from polyaccel_jax.meshes import computing_on, is_key, without_mesh
 
@@ -74,12 +75,14 @@ class JaxCollectives(Collectives):
         if rendezvous.shares_device:
             jax.config.update("jax_platforms", "cpu")
         # A job can have one of XLA's CPU clients, and a vendor's simulator may be built on it.
-        private.start_cpu_last()
+        private.start_cpu_last(rendezvous.hosts[rendezvous.rank])
+        if rendezvous.local_size == rendezvous.size:
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         seconds = math.ceil(rendezvous.timeout)
         gpu = _own_gpu(rendezvous.local_rank, rendezvous.local_size)
         try:
             jax.distributed.initialize(
-                rendezvous.address(0),
+                rendezvous.addresses[0],
                 rendezvous.size,
                 rendezvous.rank,
                 local_device_ids=None if gpu is None else [gpu],
@@ -88,7 +91,7 @@ class JaxCollectives(Collectives):
                 cluster_detection_method="deactivate",  # It would ask a cloud's metadata service.
                 initialization_timeout=seconds,
                 shutdown_timeout_seconds=seconds,
-                coordinator_bind_address=rendezvous.address(0),
+                coordinator_bind_address=rendezvous.addresses[0],
             )
         except RuntimeError as error:
             if "must be called before" not in str(error):
@@ -115,9 +118,14 @@ class JaxCollectives(Collectives):
         jax.distributed.shutdown()
         self._rank = self._order = None
 
-    def running(self) -> tuple[int, int] | None:
+    def abandon(self) -> None:
+        # JAX's exit handler, and the destructors of these, would wait for every rank.
+        for part in private.detach_job():
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(part))
+
+    def running(self) -> RunningGroup | None:
         if jax.distributed.is_initialized():
-            return self._own_rank(), jax.process_count()
+            return RunningGroup(self._own_rank(), jax.process_count())
         return None
 
     def gather(self, buffer: Array) -> Array:
@@ -187,7 +195,9 @@ def _own_gpu(local_rank: int, local_size: int) -> int | None:
     """One GPU each for ranks that share a host; a rank that has its host to itself takes all."""
     if local_size == 1 or os.environ.get("JAX_LOCAL_DEVICE_IDS"):
         return None
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES") or os.environ.get("HIP_VISIBLE_DEVICES")
+    # The first two choose among those that ROCm's own variable leaves, which is all Slurm sets.
+    names = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+    visible = next(filter(None, map(os.environ.get, names)), None)
     count = len(gpus.visible_gpus()) or (len(visible.split(",")) if visible else local_size)
     return local_rank % count
 

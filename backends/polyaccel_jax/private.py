@@ -1,8 +1,11 @@
 """Every private name of JAX's that this backend uses. A test checks that each exists."""
 
+import dataclasses
 from typing import Any
 
+import jax
 from jax._src import distributed, xla_bridge
+from jax._src.lib import _jax
 from jax._src.mesh import get_concrete_mesh, thread_resources
 
 has_started = xla_bridge.backends_are_initialized
@@ -15,12 +18,29 @@ def legacy_mesh() -> Any:
     return thread_resources.env.physical_mesh
 
 
-def start_cpu_last() -> None:
-    """JAX starts its platforms in the order of their registration."""
-    factories = xla_bridge._backend_factories
-    factories["cpu"] = factories.pop("cpu")
+def start_cpu_last(address: str) -> None:
+    """Have the CPU start after the other platforms, and its collectives listen at `address`.
+
+    Left to itself, gloo listens where the host's name resolves.
+    """
+
+    def make_client() -> Any:
+        if jax.config.values["jax_cpu_collectives_implementation"] != "gloo":
+            return xla_bridge.make_cpu_client()
+        return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(job_store(), address))
+
+    factories = xla_bridge._backend_factories  # They start in the order of their registration.
+    factories["cpu"] = dataclasses.replace(factories.pop("cpu"), factory=make_client)
 
 
 def job_store() -> Any:
     """The client of the key-value store that `jax.distributed` runs in rank 0."""
     return distributed.global_state.client
+
+
+def detach_job() -> list[Any]:
+    """Make `jax.distributed` forget its client and its service, and return them."""
+    state = distributed.global_state
+    parts = [state.client, state.service]
+    state.client = state.service = None
+    return parts

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from polyaccel_keras.importing import when_imported
 
 if TYPE_CHECKING:
-    from polyaccel.plugin.layers import Layers
+    from polyaccel.plugin.files import Layers
     from polyaccel.plugin.layouts import Options, Setup
     from polyaccel.plugin.state import Stateful
     from polyaccel_keras.fit.callback import Checkpoint

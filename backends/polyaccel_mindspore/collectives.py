@@ -15,7 +15,7 @@ import numpy as np
 from mindspore import communication, ops
 
 from polyaccel.plugin import Array, DeviceSpec
-from polyaccel.plugin.collectives import Collectives, DeviceCollectives, Rendezvous
+from polyaccel.plugin.collectives import Collectives, DeviceCollectives, Rendezvous, RunningGroup
 from polyaccel_mindspore import scheduler
 
 
@@ -94,10 +94,10 @@ class MindSporeCollectives(Collectives):
             )
         os.environ.update(MS_ROLE="MS_WORKER", MS_NODE_ID=str(rendezvous.rank))
 
-    def running(self) -> tuple[int, int] | None:
+    def running(self) -> RunningGroup | None:
         if not communication.GlobalComm.INITED:
             return None
-        return communication.get_rank(), communication.get_group_size()
+        return RunningGroup(communication.get_rank(), communication.get_group_size())
 
     def adopt(self, row: DeviceSpec | None, index: int, timeout: float) -> None:
         self.set_timeout(timeout)

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import os
+import re
 import sys
 import time
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from polyaccel.plugin import Array, DeviceSpec, errors
-from polyaccel.plugin.collectives import Collectives, Directory, Rendezvous
+from polyaccel.plugin.collectives import Collectives, Rendezvous, RunningGroup, ShareAddress
 
 _ADDRESS_BYTES = 512
 _SET_UP_MPI = ("mpi", "slurm", "polyaccel")
+# Where UCX and libfabric listen. Otherwise they do on every network interface.
+_INTERFACE_VARIABLES = ("UCX_NET_DEVICES", "FI_TCP_IFACE", "FI_SOCKETS_IFACE")
 _POLLED_BYTES = 4096
 _SPIN_SECONDS = 0.001
 
@@ -25,7 +31,7 @@ def _start_mpi(rank: int, size: int) -> Any:
         import mpi4py
 
         if "mpi4py.MPI" not in sys.modules:
-            mpi4py.rc(initialize=False, finalize=True)
+            mpi4py.rc(initialize=False, finalize=False)
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise errors.FrameworkUnavailableError(
@@ -63,23 +69,14 @@ def _initialize(mpi: Any) -> None:
     mpi.COMM_WORLD.Set_errhandler(mpi.ERRORS_RETURN)
 
 
-class _Announcement:
-    """Rank 0's address, by a broadcast."""
+def _unlink_shared_memory() -> None:
+    """Remove the names of MPICH's segments, as it does itself only when a job ends well.
 
-    def __init__(self, mpi: Any) -> None:
-        self._world = mpi.COMM_WORLD
-        self._text = bytearray(_ADDRESS_BYTES)
-        self._request = self._world.Ibcast(self._text) if self._world.rank else None
-
-    def publish(self, address: str) -> None:
-        self._world.Ibcast(bytearray(address.encode().ljust(_ADDRESS_BYTES))).Wait()
-
-    def look_up(self) -> str | None:
-        return (
-            self._text.decode().strip()
-            if self._request is not None and self._request.Test()
-            else None
-        )
+    Every rank has mapped them by now, and the memory goes when the last has ended.
+    """
+    with suppress(OSError):
+        for name in re.findall(r"/dev/shm/mpich_\S+$", Path("/proc/self/maps").read_text(), re.M):
+            Path(name).unlink(missing_ok=True)
 
 
 class MpiCollectives(Collectives):
@@ -100,32 +97,65 @@ class MpiCollectives(Collectives):
             )
 
     def join(self, rendezvous: Rendezvous, row: DeviceSpec | None, index: int) -> None:
-        self._start(rendezvous.rank, rendezvous.size)
+        self._start(rendezvous.rank, rendezvous.size, rendezvous.local_size == rendezvous.size)
         self.adopt(row, index, rendezvous.timeout)
+        self._world.Barrier()
+        _unlink_shared_memory()
+        # Finalising waits for every rank. Without it a rank's exit code shows at once, but any
+        # other launcher would take its exit for a crash.
+        self.leaves_together = rendezvous.launcher != "polyaccel"
 
-    def _start(self, rank: int, size: int) -> Any:
-        self._started_here = True
-        return _start_mpi(rank, size)
+    def _start(self, rank: int, size: int, is_one_host: bool) -> Any:
+        if is_one_host and sys.platform == "linux":
+            for name in _INTERFACE_VARIABLES:
+                os.environ.setdefault(name, "lo")
+        is_first, self._started_here = not self._started_here, True
+        mpi = _start_mpi(rank, size)
+        if is_first:
+            atexit.register(self._finalize, mpi, os.getpid())
+        return mpi
+
+    def _finalize(self, mpi: Any, pid: int) -> None:
+        if (
+            self._world is not None
+            and self.leaves_together
+            and pid == os.getpid()
+            and not mpi.Is_finalized()
+        ):
+            mpi.Finalize()
 
     def adopt(self, row: DeviceSpec | None, index: int, timeout: float) -> None:
         self._mpi = sys.modules["mpi4py.MPI"]
         self._world = self._mpi.COMM_WORLD.Dup()  # Apart from the script's own messages.
 
     def leave(self) -> None:
-        # MPI cannot start twice, so it is finalised only at exit, by mpi4py.
+        # MPI cannot start twice, so it is finalised only at exit.
         self._world.Free()
 
-    def running(self) -> tuple[int, int] | None:
+    def abandon(self) -> None:
+        self._world = None
+
+    def running(self) -> RunningGroup | None:
         mpi = sys.modules.get("mpi4py.MPI")
         if mpi is None or self._started_here or not mpi.Is_initialized() or mpi.Is_finalized():
             return None
         world = mpi.COMM_WORLD
-        return (world.rank, world.size) if world.size > 1 else None
+        return RunningGroup(world.rank, world.size) if world.size > 1 else None
 
     def open_directory(
         self, host: str | None, port: int, rank: int, size: int, timeout: float
-    ) -> Directory:
-        return _Announcement(self._start(rank, size))
+    ) -> ShareAddress:
+        """A broadcast from rank 0."""
+        world = self._start(rank, size, host == "127.0.0.1").COMM_WORLD
+        text = bytearray(_ADDRESS_BYTES)
+        request = world.Ibcast(text) if rank else None
+
+        def share(address: str | None) -> str | None:
+            if address:
+                world.Ibcast(bytearray(address.encode().ljust(_ADDRESS_BYTES))).Wait()
+            return text.decode().strip() if request is not None and request.Test() else None
+
+        return share
 
     def _wait(self, request: Any) -> None:
         """MPI's own wait spins, and takes a core from the very rank that it waits for."""

@@ -1,9 +1,10 @@
-"""Collectives on TensorFlow's collective ops, eagerly and inside `tf.function`."""
+"""Collectives for TensorFlow, eagerly and inside `tf.function`. Between hosts, on its own ops."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,14 +12,16 @@ import tensorflow as tf
 from tensorflow.core.protobuf import tensorflow_server_pb2
 
 from polyaccel.plugin import Array, DeviceSpec, errors
-from polyaccel.plugin.collectives import Collectives, Rendezvous
+from polyaccel.plugin.collectives import Collectives, Rendezvous, RunningGroup
 from polyaccel_tensorflow import private
 from polyaccel_tensorflow.devices import grow_gpu_memory
+from polyaccel_tensorflow.loopback import LoopbackGroup
 from polyaccel_tensorflow.replicas import refuse_in_replica
 
 # Far from the keys that a tf.distribute strategy counts up from 1.
 _FIRST_KEY = 2**30
 _MERGES = {"sum": "Add", "mean": "Add", "max": "Max", "min": "Min"}
+_UFUNCS = {"Add": np.add, "Max": np.maximum, "Min": np.minimum}
 
 Agree = Callable[[Sequence[tuple[str, tuple[int, ...]]]], None]
 
@@ -58,24 +61,33 @@ class TensorFlowCollectives(Collectives):
     def __init__(self) -> None:
         self._rank, self._size, self._timeout = 0, 1, 0.0
         self._is_guest = True
+        self._loopback: LoopbackGroup | None = None
         self._keys: dict[tuple[object, ...], int] = {}
 
     def join(self, rendezvous: Rendezvous, row: DeviceSpec | None, index: int) -> None:
-        # This is how MultiWorkerMirroredStrategy starts its server. The strategy also starts a
-        # coordination service, which swallows SIGTERM and aborts ranks that outlive rank 0.
-        runtime = private.runtime()
-        task = f"/job:worker/task:{rendezvous.rank}"
-        try:
-            runtime.configure_collective_ops(
-                collective_leader="/job:worker/replica:0/task:0", device_filters=(task,)
-            )
-        except RuntimeError as error:
+        # One host could do without this, but a script should fail there as it would on two.
+        if private.has_started(private.runtime()):
             raise errors.DistributedError(
                 "TensorFlow has started already, so it cannot join the other ranks. Call "
                 "polyaccel.set_backend or init_distributed before the first tensor is made."
-            ) from error
+            )
         grow_gpu_memory()
-        workers = [rendezvous.address(rank) for rank in range(rendezvous.size)]
+        if rendezvous.local_size == rendezvous.size:
+            self._loopback = LoopbackGroup(rendezvous, self.check_job)
+        else:
+            self._start_server(rendezvous)
+        self._rank, self._size, self._timeout = rendezvous.rank, rendezvous.size, rendezvous.timeout
+        self._is_guest, self.leaves_together = False, self._loopback is None
+
+    def _start_server(self, rendezvous: Rendezvous) -> None:
+        # This is how MultiWorkerMirroredStrategy starts its server. The strategy also starts a
+        # coordination service, which swallows SIGTERM and aborts ranks that outlive rank 0.
+        runtime = private.runtime()
+        runtime.configure_collective_ops(
+            collective_leader="/job:worker/replica:0/task:0",
+            device_filters=(f"/job:worker/task:{rendezvous.rank}",),
+        )
+        workers = list(rendezvous.addresses)
         runtime.enable_collective_ops(
             tensorflow_server_pb2.ServerDef(
                 cluster=tf.train.ClusterSpec({"worker": workers}).as_cluster_def(),
@@ -86,11 +98,9 @@ class TensorFlowCollectives(Collectives):
             )
         )
         runtime.ensure_initialized()
-        self.adopt(row, index, rendezvous.timeout)
-        self._is_guest = False
 
     def adopt(self, row: DeviceSpec | None, index: int, timeout: float) -> None:
-        self._rank, self._size = self.running() or (0, 1)
+        self._rank, self._size, _ = self.running() or RunningGroup(0, 1)
         self.set_timeout(timeout)
 
     def set_timeout(self, timeout: float) -> None:
@@ -100,9 +110,12 @@ class TensorFlowCollectives(Collectives):
         return True  # The collectives run on the CPU, and a GPU's memory is taken as needed.
 
     def leave(self) -> None:
-        """The server cannot be stopped. It ends with the process."""
+        # The gRPC server cannot be stopped. It ends with the process.
+        if self._loopback:
+            self._loopback.close()
+        self._loopback = None
 
-    def running(self) -> tuple[int, int] | None:
+    def running(self) -> RunningGroup | None:
         runtime = private.runtime_if_made()
         server = runtime and private.cluster_server(runtime)
         if not server:
@@ -113,7 +126,9 @@ class TensorFlowCollectives(Collectives):
             if job.name in ("chief", "worker")
             for task in job.tasks
         )
-        return tasks.index((server.job_name != "chief", server.task_index)), len(tasks)
+        return RunningGroup(
+            tasks.index((server.job_name != "chief", server.task_index)), len(tasks)
+        )
 
     def _key(self, *instance: object) -> int:
         """TensorFlow binds a key to one op and shape for good. Ranks ask in the same order."""
@@ -129,6 +144,8 @@ class TensorFlowCollectives(Collectives):
         }
 
     def gather(self, buffer: Array) -> Array:
+        if self._loopback:
+            return self._loopback.gather(buffer)
         with private.eager_mode(), tf.device("CPU:0"):
             rows = tf.raw_ops.CollectiveGatherV2(
                 input=buffer.view(np.int64),
@@ -139,6 +156,8 @@ class TensorFlowCollectives(Collectives):
         return gathered
 
     def gather_to_main(self, buffer: Array) -> Array:
+        if self._loopback:
+            return self._loopback.gather(buffer, to_main=True)
         # Each rank broadcasts in a group of two, with rank 0.
         values, rows = buffer.view(np.int64), [buffer]
         key = self._key("to main", buffer.size)
@@ -158,11 +177,17 @@ class TensorFlowCollectives(Collectives):
         return self.sum(buffer.view(np.int64)).view(np.uint8)
 
     def sum(self, buffer: Array) -> Array:
+        if self._loopback:
+            return self._loopback.reduce(buffer, np.add)
         with private.eager_mode(), tf.device("CPU:0"):
             key = self._key("Add", buffer.dtype.name, buffer.size)
             return np.asarray(self._reduce(buffer, "Add", key))
 
     def _reduce(self, buffer: Any, merge: str, key: Any) -> Any:
+        if self._loopback:
+            reduce = partial(self._loopback.reduce, combine=_UFUNCS[merge])
+            with tf.control_dependencies([key]):  # The ranks have agreed on the shapes.
+                return tf.numpy_function(reduce, [buffer], buffer.dtype, stateful=True)
         return tf.raw_ops.CollectiveReduceV2(
             input=buffer, ordering_token=[], merge_op=merge, final_op="Id", **self._arguments(key)
         )

@@ -7,6 +7,8 @@ keys never waits for the device.
 
 from __future__ import annotations
 
+import ctypes
+import ipaddress
 import logging
 import os
 import socket
@@ -24,35 +26,19 @@ from polyaccel.plugin.collectives import (
     MAX_TIMEOUT,
     Collectives,
     DeviceCollectives,
-    Directory,
     Rendezvous,
+    RunningGroup,
+    ShareAddress,
 )
 from polyaccel_torch.tensors import TENSORS
 
 _HOST_ENGINE = "gloo"
+_ADDRESS_KEY = "polyaccel/rank0"
 _POLL = timedelta(seconds=0.25)
 # HCCL's own wait for a collective is 1836 s by default, and torch's must not be shorter.
 _LEAST_TIMEOUT = {"hccl": 1836.0}
 # What every vendor's engine takes. Other dtypes go through the host.
 _CARRIED = (torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64)
-
-
-class _AgentStore:
-    """The key-value store of torchrun's agent, which holds MASTER_PORT."""
-
-    _KEY = "polyaccel/rank0"
-
-    def __init__(self, host: str | None, port: int, timeout: float) -> None:
-        wait = timedelta(seconds=timeout)
-        self._store = dist.TCPStore(  # type: ignore[attr-defined]
-            host or "localhost", port, is_master=False, timeout=wait
-        )
-
-    def publish(self, address: str) -> None:
-        self._store.set(self._KEY, address)
-
-    def look_up(self) -> str | None:
-        return self._store.get(self._KEY).decode() if self._store.check([self._KEY]) else None
 
 
 class _OnDevice(DeviceCollectives):
@@ -128,6 +114,7 @@ def _timeout_of(engine: str, seconds: float) -> timedelta:
 class TorchCollectives(Collectives):
     summable = frozenset(map(np.dtype, (np.float32, np.float64, np.int64)))
     joins_alone = True  # FSDP and device meshes need a group, even of one.
+    is_tied_to_device = True
     leaves_together = False
     needs_all_addresses = False
     tracing_advice = (
@@ -137,7 +124,7 @@ class TorchCollectives(Collectives):
 
     _host: Any = None
     _default: Any = None
-    _joined_for: tuple[str | None, str, int] | None = None
+    _is_guest = True
     _subgroups: tuple[Any, ...] = ()
     _timeout: float | None = None
 
@@ -150,6 +137,8 @@ class TorchCollectives(Collectives):
         for interface, addresses in psutil.net_if_addrs().items():
             if any((entry.family, entry.address) == own for entry in addresses):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+                if ipaddress.ip_address(own[1]).is_loopback:  # All ranks are on this host.
+                    os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
         engine = row.collectives or _HOST_ENGINE
         if rendezvous.shares_device and not row.shareable:
             engine = _HOST_ENGINE  # NCCL and its kin refuse two ranks on one device.
@@ -159,8 +148,10 @@ class TorchCollectives(Collectives):
             rank=rendezvous.rank,
             world_size=rendezvous.size,
             timeout=_timeout_of(engine, rendezvous.timeout),
+            # From torch 2.16 NCCL ignores the current device, and would guess one from the rank.
+            device_id=row.native(index) if engine == "nccl" else None,
         )
-        self._joined_for = (row.collectives, row.kind, index)
+        self._is_guest = False
         self.adopt(row, index, rendezvous.timeout)
         # gloo's clock runs on while the job is suspended, so `check_job` does the timing.
         self._host.set_timeout(timedelta(seconds=MAX_TIMEOUT))
@@ -176,9 +167,9 @@ class TorchCollectives(Collectives):
 
     def set_timeout(self, timeout: float) -> None:
         self._timeout = timeout
-        if self._joined_for is None:  # The default group is not ours.
+        if self._is_guest:  # The default group is not ours.
             self._host.set_timeout(timedelta(seconds=timeout))
-        own = [self._default] if self._joined_for else []
+        own = [] if self._is_guest else [self._default]
         self._apply_timeout([*own, *self._subgroups], timeout)
 
     def share_timeout(self, groups: Sequence[Any]) -> None:
@@ -200,9 +191,6 @@ class TorchCollectives(Collectives):
                 error,
             )
 
-    def is_still_adopted(self) -> bool:
-        return self._default is not None and self._default is dist.group.WORLD
-
     def can_share(self, row: DeviceSpec) -> bool:
         return dist.is_available() and row.kind in dist.Backend.backend_capability[_HOST_ENGINE]
 
@@ -220,23 +208,35 @@ class TorchCollectives(Collectives):
         return " ".join(str(getattr(properties, name)) for name in names)
 
     def leave(self) -> None:
-        self._host = self._default = self.on_device = self._joined_for = None
-        self._subgroups, self._timeout = (), None
+        self._host = self._default = self.on_device = None
+        self._subgroups, self._timeout, self._is_guest = (), None, True
         if dist.is_initialized():
             dist.destroy_process_group()
 
-    def running(self) -> tuple[int, int] | None:
-        if dist.is_available() and dist.is_initialized():
-            return dist.get_rank(), dist.get_world_size()
-        return None
+    def abandon(self) -> None:
+        # A group's destructor joins its threads, which wait for the others or were not forked.
+        for group in (self._host, self._default, *self._subgroups):
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
 
-    def serves(self, row: DeviceSpec, index: int) -> bool:
-        return self._joined_for == (row.collectives, row.kind, index)
+    def running(self) -> RunningGroup | None:
+        if dist.is_available() and dist.is_initialized():
+            return RunningGroup(dist.get_rank(), dist.get_world_size(), dist.group.WORLD)
+        return None
 
     def open_directory(
         self, host: str | None, port: int, rank: int, size: int, timeout: float
-    ) -> Directory:
-        return _AgentStore(host, port, timeout)
+    ) -> ShareAddress:
+        """The key-value store of torchrun's agent, which holds MASTER_PORT."""
+        store = dist.TCPStore(  # type: ignore[attr-defined]
+            host or "localhost", port, is_master=False, timeout=timedelta(seconds=timeout)
+        )
+
+        def share(address: str | None) -> str | None:
+            if address:
+                store.set(_ADDRESS_KEY, address)
+            return store.get(_ADDRESS_KEY).decode() if store.check([_ADDRESS_KEY]) else None
+
+        return share
 
     def _wait(self, work: Any) -> None:
         while True:

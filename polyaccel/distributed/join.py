@@ -3,32 +3,36 @@
 from __future__ import annotations
 
 import os
+from datetime import timedelta
 
 from polyaccel.devices import selection
 from polyaccel.devices.request import choose_device, choose_framework
 from polyaccel.errors import DistributedError, InvalidValueError
 from polyaccel.job import joining
 from polyaccel.job.calls import current_call, named, public_call
-from polyaccel.job.children import is_child_of_rank
-from polyaccel.job.group import find_running, get_world, live_group
+from polyaccel.job.children import find_running, is_child_of_rank, read_launch
+from polyaccel.job.group import get_world, live_group
 from polyaccel.job.layout import CHOICE, VARIABLE, find_layout, parse_argument
 from polyaccel.job.state import JOB, Group
+from polyaccel.job.timeout import read_timeout
 from polyaccel.job.topology import laid_out
 from polyaccel.job.world import World
-from polyaccel.launchers.detect import ALONE, detect
+from polyaccel.launchers.detect import ALONE
 from polyaccel.registry import table
 
 
 @public_call
-def init_distributed(*, timeout: float | None = None, parallel: str | None = None) -> World:
+def init_distributed(
+    *, timeout: float | str | timedelta | None = None, parallel: str | None = None
+) -> World:
     """Join the other ranks, on the selected framework's own engine.
 
     With no launcher the world has size 1. A group that the script started itself is adopted.
     A second call returns the same world.
 
     Args:
-        timeout: Seconds to wait for the other ranks, now and in each collective. The default
-            is POLYACCEL_TIMEOUT, or else 1800.
+        timeout: How long to wait for the other ranks, now and in each collective: seconds, or a
+            time such as "30m". The default is POLYACCEL_TIMEOUT, or else 1800.
         parallel: The layout for `parallelize`, such as "shard" or "shard=4,tensor=2".
             `POLYACCEL_PARALLEL` overrides it. Without either, every device has the whole model.
 
@@ -36,12 +40,12 @@ def init_distributed(*, timeout: float | None = None, parallel: str | None = Non
         DistributedTimeoutError: A rank did not join in time.
         InvalidValueError: The layout does not fit the devices.
     """
-    seconds = joining.read_timeout(timeout)
+    seconds = read_timeout(timeout)
     argument = None if parallel is None else parse_argument(parallel)
     was_asked = CHOICE.request().source is not None
     JOB.was_shut_down = False
     if live_group() is None:
-        launch = detect(os.environ)
+        launch = read_launch()
         if find_running() or (launch.name and not is_child_of_rank()):
             if selection.current() is None:  # Selecting would join too, without this timeout.
                 framework = choose_framework()[0]
@@ -82,8 +86,8 @@ def join_alone() -> None:
     """Give a single process a group of one, if its framework needs that to make a mesh."""
     if get_world().size == 1 and live_group() is None:
         backend = selection.get_backend()
-        timeout = joining.read_timeout(None)
-        launch = ALONE if is_child_of_rank() else detect(os.environ)
+        timeout = read_timeout(None)
+        launch = ALONE if is_child_of_rank() else read_launch()
         joining.join(launch, backend.impl, backend.row, backend.index, timeout)
 
 

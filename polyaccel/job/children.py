@@ -10,14 +10,18 @@ import hashlib
 import logging
 import os
 import sys
+from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
 from polyaccel.base.arguments import read_variable
+from polyaccel.errors import InvalidValueError, UnsupportedError
 from polyaccel.job.state import JOB
 from polyaccel.launchers import device_use
 from polyaccel.launchers.detect import ALONE, detect
+from polyaccel.plugin import Framework
 from polyaccel.plugin.launchers import Launch
+from polyaccel.registry import table
 
 MARK_VARIABLE = "POLYACCEL_JOINED"
 
@@ -30,10 +34,34 @@ class _Rank(NamedTuple):
     family: str
 
 
+def find_running() -> Framework | None:
+    """An imported framework in which the script has started a group itself."""
+    for framework in table.imported_frameworks():
+        with suppress(UnsupportedError):  # It has no collectives.
+            if framework.collectives.running():
+                return framework
+    return None
+
+
+def read_launch() -> Launch:
+    """What the launcher's variables say. They may be partial where a group is running already."""
+    try:
+        return detect(os.environ)
+    except (InvalidValueError, UnsupportedError):
+        framework = find_running()
+        group = framework and framework.collectives.running()
+        if not group:
+            raise
+    for name in ("LOCAL_RANK", "PJRT_LOCAL_PROCESS_RANK"):
+        if (local_rank := read_variable(name) or "").isdecimal():
+            return Launch(None, group.rank, group.size, int(local_rank))
+    return ALONE
+
+
 def mark_as_rank(has_joined: bool = False) -> None:
     """Record in the environment that this process is the rank, for its children to see."""
     device_use.record()
-    launch = detect(os.environ)
+    launch = read_launch()
     if (
         launch.name is None
         or is_child_of_rank()
@@ -55,14 +83,14 @@ def is_separate_script() -> bool:
     parent = _parent_rank()
     if parent is None or _is_worker(parent):
         return False
-    if not parent.has_joined and detect(os.environ).size > 1:
+    if not parent.has_joined and read_launch().size > 1:
         _warn_of_running_alone()
     return True
 
 
 def own_launch() -> Launch:
     """What the launcher says, and what the roll call has added to it."""
-    launch, place = ALONE if is_separate_script() else detect(os.environ), JOB.place
+    launch, place = ALONE if is_separate_script() else read_launch(), JOB.place
     if place is None or launch.size == 1:
         return launch
     if not launch.knows_local_rank:
@@ -83,7 +111,7 @@ def _parent_rank() -> _Rank | None:
     """The rank's own process, unless this is that process."""
     match (read_variable(MARK_VARIABLE) or "").split(" ", 3):
         case [pid, state, family, identity] if pid.isdecimal() and int(pid) != os.getpid():
-            if identity == _identity(detect(os.environ)):
+            if identity == _identity(read_launch()):
                 return _Rank(int(pid), state == "joined", family)
     return None
 

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
-
-from polyaccel.errors import DistributedError, UnsupportedError
+from polyaccel.errors import DistributedError
 from polyaccel.job.batch_check import Batch
-from polyaccel.job.children import mark_as_rank, own_launch
+from polyaccel.job.children import find_running, mark_as_rank, own_launch
 from polyaccel.job.state import JOB, Group
 from polyaccel.job.topology import Topology, find_topology
 from polyaccel.job.world import World
-from polyaccel.plugin import Framework
 from polyaccel.plugin.launchers import Launch
-from polyaccel.registry import table
 
 
 def get_world() -> World:
@@ -21,8 +17,8 @@ def get_world() -> World:
         return group.world
     launch = own_launch()
     framework = find_running()
-    place = framework.collectives.running() if framework else None
-    return world_of(launch, *(place or (launch.rank, launch.size)))
+    place = (framework and framework.collectives.running()) or launch
+    return world_of(launch, place.rank, place.size)
 
 
 def get_topology() -> Topology:
@@ -90,19 +86,10 @@ def world_of(launch: Launch, rank: int, size: int) -> World:
     return World(rank, size, rank)  # Started by the script, as torch.multiprocessing does.
 
 
-def find_running() -> Framework | None:
-    """An imported framework in which the script has started a group itself."""
-    for framework in table.imported_frameworks():
-        with suppress(UnsupportedError):  # It has no collectives.
-            if framework.collectives.running():
-                return framework
-    return None
-
-
 def live_group() -> Group | None:
     """The group, if the ranks have joined and it still runs."""
     group = JOB.group
-    if group and group.hosts is None and not group.engine.is_still_adopted():
+    if group and group.hosts is None and group.engine.running() != group.adopted:
         shutdown()  # Its owner has destroyed it, and may have started another.
     return JOB.group
 

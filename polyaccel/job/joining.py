@@ -5,30 +5,34 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 from functools import partial
-from numbers import Real
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from polyaccel.base.arguments import read_variable
-from polyaccel.errors import DistributedError, InvalidValueError, UnsupportedError
+from polyaccel.errors import DistributedError, UnsupportedError
 from polyaccel.job import exit_policy, sharing
 from polyaccel.job.calls import current_call
-from polyaccel.job.children import is_child_of_rank, mark_as_rank, own_launch
-from polyaccel.job.group import find_running, live_group, shutdown, world_of
+from polyaccel.job.children import (
+    find_running,
+    is_child_of_rank,
+    mark_as_rank,
+    own_launch,
+    read_launch,
+)
+from polyaccel.job.group import live_group, shutdown, world_of
 from polyaccel.job.monitor.inquiry import POLL_SECONDS
 from polyaccel.job.monitor.rollcall import Place, call_roll
 from polyaccel.job.monitor.watchdog import Watchdog
 from polyaccel.job.state import JOB, Group
-from polyaccel.launchers.detect import detect
-from polyaccel.launchers.record import free_port
+from polyaccel.job.timeout import read_timeout
+from polyaccel.launchers.detect import LIGHTNING
+from polyaccel.launchers.record import LOOPBACK, free_port
 from polyaccel.plugin import DeviceSpec, Framework
-from polyaccel.plugin.collectives import MAX_TIMEOUT, Directory, Rendezvous
+from polyaccel.plugin.collectives import Rendezvous, ShareAddress
 from polyaccel.plugin.launchers import Launch
 from polyaccel.registry import table
 
-DEFAULT_TIMEOUT = 1800.0
 # The watchdog names the rank at fault, so it should time out before the engine.
 ENGINE_SLACK = 2 * POLL_SECONDS
 
@@ -44,19 +48,25 @@ def join(
         _adopt(launch, framework, row, index, timeout)
     elif launch.size == 1 and (other := find_running()):
         _adopt(launch, other, None, 0, timeout)
+    elif launch.name == LIGHTNING:
+        raise UnsupportedError(
+            "WORLD_SIZE, LOCAL_RANK and NODE_RANK are set without RANK, as Lightning sets them, "
+            "but its group has not started. Make this call after fabric.launch(), or in a hook of "
+            "the Trainer. Without Lightning, set RANK."
+        )
     elif launch.size > 1 or engine.joins_alone:
         engine.check_launcher(launch.name or "")
         group = _connect(launch, framework, row, timeout)
         try:
             _join_engine(group, framework, row, index)
         except Exception as error:
-            group.watchdog.report(f"Rank {launch.rank} could not join: {_summary(error)}")
+            group.watchdog.report(error, "could not join:")
             raise
 
 
 def join_before_start(framework: Framework, timeout: float | None = None) -> None:
     """Join now, if there are other ranks and the framework could not join once it has started."""
-    launch, group = detect(os.environ), JOB.group
+    launch, group = read_launch(), JOB.group
     if not framework.joins_first or launch.size == 1 or is_child_of_rank() or JOB.was_shut_down:
         return
     if group and (framework in group.joined or framework is group.framework):
@@ -74,7 +84,7 @@ def follow_selection(framework: Framework, row: DeviceSpec, index: int) -> None:
         return
     engine = framework.collectives
     if framework in group.joined:
-        if engine.serves(row, index):
+        if not engine.is_tied_to_device or group.devices[framework] == (row, index):
             group.framework = framework
             return
         group.watchdog.exchange("set_backend", None, len)
@@ -96,7 +106,7 @@ def claim_device(framework: Framework, row: DeviceSpec, index: int) -> None:
 
 def find_place(row: DeviceSpec) -> Place | None:
     """Who shares this host and its devices. It calls the roll, unless this process must not."""
-    launch = detect(os.environ)
+    launch = read_launch()
     if JOB.place is None and not (JOB.group or find_running() or is_child_of_rank()):
         _call_roll(launch, row, read_timeout(None))
     return JOB.place
@@ -120,7 +130,7 @@ def _connect(launch: Launch, framework: Framework, row: DeviceSpec | None, timeo
     hosts[launch.rank] = JOB.place.address
     JOB.group = Group(world_of(own_launch(), launch.rank, launch.size), watchdog, framework, hosts)
     JOB.group.own_port = launch.own_port
-    exit_policy.watch_group(_report_failure, _leave_at_exit)
+    exit_policy.watch_group(_leave_at_exit)
     mark_as_rank(has_joined=True)
     while JOB.early_batches:
         watchdog.announce(JOB.early_batches.pop(0))
@@ -159,11 +169,13 @@ def _join_engine(group: Group, framework: Framework, row: DeviceSpec | None, ind
         watchdog.timeout + ENGINE_SLACK,
         launch.local_size or 1,
         bool(plan["pair"]),
+        [f"[{h}]:{p}" if ":" in h else f"{h}:{p}" for h, p in zip(hosts, ports, strict=True)],
     )
     engine.check_job = watchdog.check
     with watchdog.step(_joining()):
         engine.join(rendezvous, row, index)
     group.joined.append(framework)
+    group.devices[framework] = (row, index)
     group.framework = framework
     watchdog.exchange(_joining(), None, len)
     exit_policy.run_first()
@@ -203,11 +215,14 @@ def _adopt(
 ) -> None:
     """Become a guest in a group that something else started, whose process is not ours to end."""
     engine = framework.collectives
-    rank, size = engine.running() or (0, 1)
+    running = engine.running()
+    assert running is not None
+    rank, size = running.rank, running.size
     watchdog = Watchdog(rank, size, timeout, {}, is_guest=True)
     if JOB.group:
         JOB.group.watchdog.close()
     JOB.group = Group(world_of(own_launch(), rank, size), watchdog, framework, None)
+    JOB.group.adopted = running
     JOB.early_batches.clear()
     mark_as_rank(has_joined=True)
     engine.check_job = watchdog.check
@@ -222,7 +237,7 @@ def _adopt(
         sharing.warn_of_sharing(f"Ranks {pair[0]} and {pair[1]} share one {row.kind} device")
 
 
-def _open_directory(launch: Launch, timeout: float) -> Directory | None:
+def _open_directory(launch: Launch, timeout: float) -> ShareAddress | None:
     if launch.directory is None:
         return None
     engine = table.get_framework(launch.directory).collectives
@@ -230,9 +245,8 @@ def _open_directory(launch: Launch, timeout: float) -> Directory | None:
     watchdog = Watchdog(launch.rank, launch.size, timeout, {})
     try:
         with watchdog.step(_joining()):
-            return engine.open_directory(
-                launch.host, launch.port, launch.rank, launch.size, timeout
-            )
+            host = launch.host or (LOOPBACK if launch.local_size == launch.size else None)
+            return engine.open_directory(host, launch.port, launch.rank, launch.size, timeout)
     finally:
         watchdog.close()
 
@@ -241,36 +255,24 @@ def _joining() -> str:
     return f"joining ({current_call().name or 'set_backend'})"
 
 
-def read_timeout(timeout: float | None) -> float:
-    """The argument if one is given, or else POLYACCEL_TIMEOUT, or else the default."""
-    source, value = "timeout", timeout
-    if timeout is None:
-        source, text = "POLYACCEL_TIMEOUT", read_variable("POLYACCEL_TIMEOUT")
-        try:
-            value = DEFAULT_TIMEOUT if text is None else float(text)
-        except ValueError:
-            raise InvalidValueError(f"{source} must be seconds, but is {text!r}.") from None
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < value <= MAX_TIMEOUT:
-        raise InvalidValueError(
-            f"{source} must be seconds, above 0 and at most {MAX_TIMEOUT}, but is {value!r}."
-        )
-    return float(value)
-
-
-def _summary(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}"[:1000]
-
-
-def _report_failure(error: BaseException, code: int) -> None:
-    group = JOB.own_group()
-    if group and group.world.size > 1:
-        is_exit = isinstance(error, SystemExit)
-        event = f"exited with code {code}." if is_exit else f"raised {_summary(error)}"
-        group.watchdog.report(f"Rank {group.world.rank} {event}", code)
-
-
-def _leave_at_exit() -> int:
-    group = JOB.own_group()
-    with suppress(DistributedError):  # The watchdog has shown the reason.
-        shutdown()
-    return group.watchdog.failure.code if group and group.watchdog.failure else 0
+def _leave_at_exit(error: BaseException | None) -> bool:
+    """Leave the group, or abandon it. Returns whether the exit code must be 1."""
+    group = JOB.group
+    if group is None or group.hosts is None:
+        return False
+    watchdog, has_failed = group.watchdog, False
+    if group.pid == os.getpid():  # A forked child must not leave in its parent's name.
+        watchdog.is_exiting = True
+        if error is not None and group.world.size > 1:
+            watchdog.report(error)
+        with suppress(DistributedError):  # The watchdog has shown the reason.
+            shutdown()
+        if watchdog.failure is None:
+            return False
+        exit_policy.limit_exit()
+        # A rank that may go by itself keeps the code that it gave to sys.exit.
+        went_first = watchdog.failure.left_early == group.world.rank
+        has_failed = group.engine.leaves_together or not went_first
+    for framework in {group.framework, *group.joined}:
+        framework.collectives.abandon()
+    return has_failed

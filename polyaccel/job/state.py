@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from polyaccel.job.monitor.watchdog import Watchdog
     from polyaccel.job.world import World
     from polyaccel.plugin import DeviceSpec, Framework
-    from polyaccel.plugin.collectives import Collectives
+    from polyaccel.plugin.collectives import Collectives, RunningGroup
 
 
 @dataclass(repr=False, eq=False)
@@ -26,6 +26,9 @@ class Group:
     hosts: list[str] | None  # Rank 0's address and this rank's. None for a guest.
     own_port: int | None = None
     joined: list[Framework] = field(default_factory=list)  # The engines that are ours to stop.
+    # The device that each engine was joined for.
+    devices: dict[Framework, tuple[DeviceSpec | None, int]] = field(default_factory=dict)
+    adopted: RunningGroup | None = None  # A guest's.
     pid: int = field(default_factory=os.getpid)
 
     @property

@@ -14,7 +14,7 @@ class World:
         size: The number of ranks.
         local_rank: This process among those on its host.
         launcher: "torchrun", "polyaccel", "mpi", "slurm", "ascend", "tf_config", "msrun", "jax",
-            "tpu" or a plugin's name; None without one.
+            "tpu", "lightning" or a plugin's name; None without one.
         ranks_per_batch: How many ranks in a row get the same data, as those do that split
             layers under tensor parallelism.
     """

@@ -12,6 +12,7 @@ from functools import cache, partial
 
 from polyaccel.errors import InvalidValueError, PluginError, UnsupportedError
 from polyaccel.launchers.cluster_files import read_address, read_rank_table, read_tf_config
+from polyaccel.launchers.record import is_loopback
 from polyaccel.launchers.variables import (
     Environment,
     on_one_host,
@@ -25,6 +26,7 @@ from polyaccel.plugin.launchers import Launch
 from polyaccel.registry import table
 
 PLUGIN_GROUP = "polyaccel.launchers"
+LIGHTNING = "lightning"
 ALONE = Launch(local_size=1)
 _Reader = Callable[[Environment], Launch | None]
 
@@ -43,6 +45,8 @@ def detect(environ: Environment) -> Launch:
         return ALONE
     launch = next(_launches(environ), ALONE)
     _check_sizes(environ, launch)
+    if launch.name in (None, "tpu"):
+        _refuse_xla_launch(environ)
     if launch is ALONE:
         _refuse_unknown_launcher(environ)
     return launch._replace(knows_local_rank=True) if launch.size == 1 else launch
@@ -51,7 +55,7 @@ def detect(environ: Environment) -> Launch:
 @cache
 def _encoded_names() -> frozenset[object]:
     """Every variable that can start a launch or an error, as os.environ keeps its keys."""
-    names = [*dict(_readers()), *dict(_SIZES), *_SIGNS, "LOCAL_RANK"]
+    names = [*dict(_readers()), *dict(_SIZES), *_SIGNS, "LOCAL_RANK", _XLA_PROCESSES]
     return frozenset(map(os.environ.encodekey, names))
 
 
@@ -95,13 +99,25 @@ def _torchrun(environ: Environment) -> Launch:
     launch = with_address(environ, launch, job=read_text(environ, "POLYACCEL_RUN_ID") or "")
     if read_text(environ, "TORCHELASTIC_USE_AGENT_STORE") == "True":
         launch = launch._replace(directory="torch")
-    if read_text(environ, "LOCAL_RANK"):
+    has_local_rank = bool(read_text(environ, "LOCAL_RANK"))
+    if has_local_rank and (launch.local_size or not is_loopback(launch.host or "localhost")):
         return launch
-    # RANK was exported by hand, perhaps from the variables of a launcher that knows more.
+    # A script, or the import of Gaudi's package, may have copied a launcher that knows more.
     for outer in _launches(environ, skip=1):
-        if (outer.rank, outer.size) == (launch.rank, launch.size) and outer.knows_local_rank:
+        is_same = (outer.rank, outer.size) == (launch.rank, launch.size)
+        spans_hosts = (outer.local_size or outer.size) < outer.size
+        if is_same and outer.knows_local_rank and (spans_hosts or not has_local_rank):
             return outer
-    return on_one_host(launch)
+    return launch if has_local_rank else on_one_host(launch)
+
+
+def _lightning(environ: Environment) -> Launch | None:
+    """Lightning starts a host's other ranks itself. Only on the first host is their rank known."""
+    names = ("LOCAL_RANK", "WORLD_SIZE")
+    if read_text(environ, "NODE_RANK") != "0" or not all(read_text(environ, n) for n in names):
+        return None
+    launch = read_ranks(environ, LIGHTNING, *names, local_rank="LOCAL_RANK")
+    return launch if launch.size > 1 else None
 
 
 def _mpi(environ: Environment, *names: str) -> Launch:
@@ -259,6 +275,7 @@ _OUTER_LAUNCHERS: tuple[tuple[str, _Reader], ...] = (
     *((name, partial(_pmi, name)) for name in ("PALS_RANKID", "FLUX_TASK_RANK", "PMIX_RANK")),
     ("SLURM_STEP_NUM_TASKS", _slurm),
     ("TPU_WORKER_ID", _tpu),
+    ("NODE_RANK", _lightning),
 )
 _SIZES = (
     ("WORLD_SIZE", "RANK"),
@@ -267,6 +284,7 @@ _SIZES = (
     ("PMI_SIZE", "PMI_RANK"),
     ("JAX_NUM_PROCESSES", "JAX_PROCESS_ID"),
 )
+_XLA_PROCESSES = "PJRT_LOCAL_PROCESS_COUNT"
 # Variables that show several processes but give no whole launch, and their values for one.
 _SIGNS = {
     **dict.fromkeys(("NODE_RANK", "PET_NODE_RANK", "TPU_WORKER_ID", "SLURM_PROCID"), "0"),
@@ -275,6 +293,15 @@ _SIGNS = {
     "PET_NNODES": "1|1:1",
     "SM_HOSTS": "[^,]*",
 }
+
+
+def _refuse_xla_launch(environ: Environment) -> None:
+    if (count := read_text(environ, _XLA_PROCESSES)) not in (None, "1"):
+        raise UnsupportedError(
+            f"{_XLA_PROCESSES}={count} shows that torch_xla.launch started several processes, but "
+            "only torch_xla knows their ranks. Make torch.distributed.init_process_group('xla', "
+            "init_method='xla://') the function's first call, or start the script with torchrun."
+        )
 
 
 def _refuse_unknown_launcher(environ: Environment) -> None:

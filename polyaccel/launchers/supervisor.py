@@ -225,7 +225,10 @@ class _Attempt:
                 self._running.remove(rank)
                 self._signal_group(rank, signal.SIGKILL)  # Whatever it left behind.
                 ended[rank] = code
-        # Of ranks that ended at once, those that gave 1 are the likelier to have only followed.
+        # A rank that gave 1 is the likelier to have only followed, even if it ended a little sooner.
+        for rank, code in ended.items():
+            if code > 1 and self._ending.code == 1 and self._escalation:
+                self._ending = Ending(code, f"rank {rank} exited with code {code}", rank)
         for rank, code in sorted(ended.items(), key=lambda item: item[1] == 1):
             if code:
                 self._pump(0)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 from polyaccel.plugin.device import DeviceSpec
 from polyaccel.plugin.tensors import Array, DType
@@ -30,10 +30,11 @@ class Rendezvous:
         hosts: Each rank's IP address.
         ports: A free port of each rank.
         timeout: The limit, in seconds, for joining and for each collective.
-        local_size: The number of ranks on this host.
+        local_size: The number of ranks on this host. If it is `size`, listen on the loopback alone.
         shares_device: Somewhere in the job two ranks have one device. An engine that `can_share`
             takes a route that allows it. One that joins before a device is selected leaves the
             accelerators alone.
+        addresses: Each rank's `host:port`.
     """
 
     launcher: str
@@ -45,21 +46,23 @@ class Rendezvous:
     timeout: float
     local_size: int = 1
     shares_device: bool = False
-
-    def address(self, rank: int) -> str:
-        """A rank's `host:port`."""
-        host = self.hosts[rank]
-        return f"[{host}]:{self.ports[rank]}" if ":" in host else f"{host}:{self.ports[rank]}"
+    addresses: Sequence[str] = ()
 
 
-class Directory(Protocol):
-    """A launcher's own service, through which rank 0 tells the others where it listens."""
+class RunningGroup(NamedTuple):
+    """A group that the user started. `handle` tells it from a later one of the same size."""
 
-    def publish(self, address: str) -> None:
-        """Called once, on rank 0."""
+    rank: int
+    size: int
+    handle: object = None
 
-    def look_up(self) -> str | None:
-        """What rank 0 published (perhaps before a restart), or None if it has not yet."""
+
+ShareAddress = Callable[[str | None], str | None]
+"""A launcher's own service, through which rank 0 tells the others where it listens.
+
+Rank 0 calls it once, with its address. The others call it with None, and get that address (perhaps
+one from before a restart), or None if there is none yet.
+"""
 
 
 class DeviceCollectives(ABC):
@@ -92,6 +95,7 @@ class Collectives(ABC):
         summable: The dtypes that `sum` takes. Others are gathered and added on each rank.
         on_device: Set by `join` if tensors can travel without passing through the host.
         joins_alone: Under a launcher, `join` is called even in a world of size 1.
+        is_tied_to_device: The engine must be left and joined anew when another device is selected.
         leaves_together: A rank that is done must wait for the others before it exits.
         tracing_advice: What to use in compiled code, where a collective cannot be traced.
         needs_all_addresses: If False, a `Rendezvous` gives only rank 0's address and this rank's,
@@ -103,6 +107,7 @@ class Collectives(ABC):
     summable: Set[DType] = frozenset()
     on_device: DeviceCollectives | None = None
     joins_alone = False
+    is_tied_to_device = False
     leaves_together = True
     tracing_advice = "Call it outside the compiled function."
     needs_all_addresses = True
@@ -123,6 +128,12 @@ class Collectives(ABC):
         `buffer` is uint8, and its length is the same multiple of 8 on every rank.
         """
 
+    def abandon(self) -> None:
+        """Let the process exit without the other ranks: the job has failed, or this is a fork.
+
+        Python's exit follows, and nothing of the engine's may then wait for them.
+        """
+
     def gather_to_main(self, buffer: Array) -> Array:
         """As `gather`, but only rank 0's result is used, so the others need receive nothing."""
         return self.gather(buffer)
@@ -136,16 +147,12 @@ class Collectives(ABC):
         """The sum over the ranks of a `summable` buffer, which may be overwritten."""
         raise NotImplementedError
 
-    def running(self) -> tuple[int, int] | None:
-        """The rank and size of a group that the user started, if any. It starts nothing."""
+    def running(self) -> RunningGroup | None:
+        """A group that the user started, if any. It starts nothing."""
         return None
 
     def adopt(self, row: DeviceSpec | None, index: int, timeout: float) -> None:
         """Prepare to use the `running` group. Every rank calls it."""
-
-    def is_still_adopted(self) -> bool:
-        """Whether the group that `adopt` found is the one that runs now."""
-        return self.running() is not None
 
     def can_share(self, row: DeviceSpec) -> bool:
         """Whether ranks can train together on one such device, although it is not `shareable`."""
@@ -163,13 +170,9 @@ class Collectives(ABC):
     def set_timeout(self, timeout: float) -> None:
         """Change the engine's own limit for a collective, if it has one."""
 
-    def serves(self, row: DeviceSpec, index: int) -> bool:
-        """Whether the joined engine suits a newly selected device. If not, it is joined anew."""
-        return True
-
     def open_directory(
         self, host: str | None, port: int, rank: int, size: int, timeout: float
-    ) -> Directory:
+    ) -> ShareAddress:
         """The service of the launcher that belongs to this framework."""
         raise NotImplementedError
 

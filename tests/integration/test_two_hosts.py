@@ -142,7 +142,8 @@ def test_rank_0_behind_a_service_with_one_port(hosts, launcher):
 
 
 def test_rank_0_that_is_told_localhost_and_ranks_that_are_told_no_local_rank(hosts):
-    environments = [plain(0, 3) | {"MASTER_ADDR": "localhost"}, plain(1, 3), plain(2, 3)]
+    kubeflow = {"MASTER_ADDR": "localhost", "KUBERNETES_SERVICE_HOST": "127.0.0.1"}
+    environments = [plain(0, 3) | kubeflow, plain(1, 3), plain(2, 3)]
     words = [sys.executable, SCRIPTS / "hello.py", "jax"]
     ranks = [hosts(min(rank, 1), *words, env=env) for rank, env in enumerate(environments)]
     assert [rank.wait() for rank in ranks] == [0, 0, 0], ranks[0].output

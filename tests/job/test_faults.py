@@ -28,7 +28,7 @@ REASONS = {
     "killed": ["Rank 1 died", "signal 9"],
     "stalls": ["waiting for all_reduce(op='sum'): rank 1 did not reach it"],
     "disagrees": ["tree['loss'] is float32[2] on rank 0, but float32[3] on rank 1"],
-    "gives_up": ["Rank 1 exited with code 7"],
+    "gives_up": ["Rank 1 has exited, or called shutdown(), without calling all_reduce"],
     "leaves": ["Rank 1 has exited, or called shutdown(), without calling all_reduce"],
     "leaves_unseen": ["Rank 1 has exited, or called shutdown(), without calling global_batch"],
     "raises_exit": ["Rank 1 has exited, or called shutdown(), without calling all_reduce"],
@@ -107,8 +107,54 @@ def test_the_job_ends(endings, name, fault):
     assert ending.seconds < TIMEOUT + 15
     assert ending.pids
     wait_until(lambda: not any(map(is_alive, ending.pids)), 5)
-    if fault == "gives_up" and name != "numpy":  # mpiexec mixes in the ranks that it kills.
-        assert ending.codes == [7, 7]
+
+
+ENDS_WITH_AN_OPEN_FILE = """
+import atexit, sys, threading, time, polyaccel as pa
+folder, name, fault = sys.argv[1:]
+hooks = lambda: (sys.exit, sys.gettrace(), name == "torch" or sys.excepthook)  # torch has its own.
+before = hooks()
+atexit.register(lambda: time.sleep(0.5))  # As a logger that uploads, while the others wait.
+pa.set_backend(name, "cpu")
+pa.barrier()
+assert hooks() == before
+log = open(f"{folder}/{pa.get_rank()}.log", "w")
+log.write("kept")
+if pa.get_rank() == 1:
+    if fault == "thread":
+        threading.Thread(target=time.sleep, args=[600]).start()
+    sys.exit(7) if fault == "exits" else 1 / 0
+if fault != "raises":
+    time.sleep(600)
+try:
+    pa.barrier()
+except pa.errors.DistributedError:
+    pass
+"""
+slow = functools.partial(pytest.param, marks=pytest.mark.integration)
+
+
+@pytest.mark.parametrize(
+    ("name", "launcher", "fault"),
+    [
+        ("numpy", "polyaccel", "raises"),
+        ("numpy", "polyaccel", "exits"),
+        ("numpy", "mpiexec", "raises"),
+        slow("numpy", "polyaccel", "thread"),
+        slow("torch", "polyaccel", "exits"),
+        slow("torch", "torchrun", "raises"),
+        slow("jax", "polyaccel", "raises"),
+        slow("tensorflow", "polyaccel", "raises"),
+    ],
+)
+def test_a_failing_rank_ends_the_job_by_pythons_own_exit(tmp_path, name, launcher, fault):
+    (script := tmp_path / "job.py").write_text(ENDS_WITH_AN_OPEN_FILE)
+    with Process([*launcher_command(launcher, 2), script, tmp_path, name, fault]) as job:
+        code = job.wait(100)
+        assert code == 7 if fault == "exits" else code, job.output
+        assert fault == "exits" or "Rank 1 raised ZeroDivisionError" in job.output
+    if fault != "thread":  # Python itself would wait for that thread for ever.
+        assert (tmp_path / "1.log").read_text() == "kept"
 
 
 def test_a_frozen_rank_is_named_and_killed_by_the_launcher(tmp_path):

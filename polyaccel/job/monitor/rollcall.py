@@ -7,6 +7,7 @@ tells each rank which address it has, and how many ranks share its host.
 from __future__ import annotations
 
 import errno
+import os
 import selectors
 import socket
 import time
@@ -32,7 +33,7 @@ from polyaccel.launchers.record import (
     machine_id,
     own_addresses,
 )
-from polyaccel.plugin.collectives import Directory
+from polyaccel.plugin.collectives import ShareAddress
 from polyaccel.plugin.launchers import Launch
 
 GREETING = "polyaccel-2"
@@ -86,7 +87,7 @@ class _Patience:
 
 
 def call_roll(
-    launch: Launch, what: str, timeout: float, directory: Directory | None, view: str = ""
+    launch: Launch, what: str, timeout: float, directory: ShareAddress | None, view: str = ""
 ) -> tuple[dict[int, Peer], Place]:
     """Connect the ranks. Rank 0's peers are all the others; theirs is rank 0.
 
@@ -109,14 +110,15 @@ def call_roll(
     if limit:
         raise _too_few_files(launch.size, f"may open only {limit} files")
     host = host or socket.gethostname()
-    # Kubeflow gives rank 0 "localhost", and the other ranks its real name.
-    is_private = is_loopback(host) and host != "localhost"
-    is_private &= launch.local_size in (None, launch.size)
+    is_private = is_loopback(host) and launch.local_size in (None, launch.size)
+    if host == "localhost":  # Kubeflow says that to rank 0, and its real name to the other ranks.
+        is_private &= "KUBERNETES_SERVICE_HOST" not in os.environ
+        host = LOOPBACK if is_private else host
     with _listen(host if is_private else None, 0 if directory else launch.port) as listener:
         if directory:
             # The host's name may be a Kubernetes Service's, which forwards only the store's port.
             hosts = dict.fromkeys([host, *([] if is_private else own_addresses())])
-            directory.publish(" ".join([str(listener.getsockname()[1]), *hosts]))
+            directory(" ".join([str(listener.getsockname()[1]), *hosts]))
         roll = _Roll(launch, host if is_private else None)
         roll.collect(listener, patience)
     # Only now that the port is free again may the others go on: an engine may want it.
@@ -252,6 +254,8 @@ class _Roll:
         if is_loopback(main) and any(one.host != own.host for one in origins):
             addresses = (one.address for one in origins if not is_loopback(one.address))
             main = address_towards(next(addresses, None))
+        if all(one.host == own.host for one in origins):
+            main = LOOPBACK  # However they reached rank 0, the engines need no other interface.
         sizes = Counter(one.host for one in origins), Counter(one[:2] for one in origins)
         seen: Counter[object] = Counter()
         places = []
@@ -270,13 +274,13 @@ def _connect(
     host: str | None,
     origin: Origin,
     patience: _Patience,
-    directory: Directory | None,
+    directory: ShareAddress | None,
 ) -> tuple[Peer, Place]:
     trouble, pause = "it has not published its address", 0.005
     seconds = 1.0  # Short at first, since an address may swallow what is sent to it.
     while patience.elapsed() < patience.timeout:
         # After a restart the directory holds the old rank 0's address until the new one is up.
-        published = directory.look_up() if directory else f"{launch.port} {host}"
+        published = directory(None) if directory else f"{launch.port} {host}"
         port, *hosts = (published or "0").split()
         troubles = []
         for one in hosts:

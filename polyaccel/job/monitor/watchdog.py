@@ -6,7 +6,6 @@ Rank 0 hears from every rank, decides which is at fault and tells the others.
 
 from __future__ import annotations
 
-import os
 import selectors
 import threading
 import time
@@ -16,10 +15,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from polyaccel.errors import DistributedError, DistributedTimeoutError, PolyaccelError
+from polyaccel.job import exit_policy
 from polyaccel.job.batch_check import Batch, Matcher
 from polyaccel.job.calls import Call, current_call
 from polyaccel.job.clock import Clock
-from polyaccel.job.exit_policy import exit_now
 from polyaccel.job.monitor import peers as connections
 from polyaccel.job.monitor.inquiry import POLL_SECONDS, Inquiry, Question
 from polyaccel.job.monitor.peers import Message, Peer, name_ranks, say, say_waiting, send_to
@@ -31,7 +30,7 @@ _TICK_SECONDS = 0.1
 class Failure(NamedTuple):
     reason: str
     timed_out: bool
-    code: int = 1  # Every rank exits with it, so it does not matter whom the launcher sees first.
+    left_early: int | None = None  # The rank that caused it by leaving.
 
     def error(self) -> DistributedError:
         return (DistributedTimeoutError if self.timed_out else DistributedError)(self.reason)
@@ -59,6 +58,7 @@ class Watchdog:
     ) -> None:
         self.rank, self.size, self.timeout, self.is_guest = rank, size, timeout, is_guest
         self.failure: Failure | None = None
+        self.is_exiting = False  # Set once Python's exit has begun.
         self.call = Call("")  # What the latest step is part of.
         self._peers = peers
         self._matchers = {peer: Matcher(rank, peer) for peer in peers}
@@ -68,6 +68,7 @@ class Watchdog:
         self._inquiry: Inquiry | None = None
         self._departures: dict[int, int] = {}  # Rank -> the steps that it took.
         self._earliest: tuple[int, int] | None = None  # The fewest such steps, and whose.
+        self._last_words: tuple[int, str, float] | None = None  # A failed rank, why, and when.
         self._values: dict[int, Any] = {}
         self._combine: Callable[[list[Any]], Any] = list
         self._answer: list[Any] = []
@@ -141,13 +142,26 @@ class Watchdog:
                 self._await(lambda: self._all_left)
                 self._wait = None
 
-    def report(self, reason: str, code: int = 1) -> None:
-        """End the job because of this rank, which has shown its own error already."""
+    def report(self, error: BaseException, verb: str = "raised") -> None:
+        """End the job because of this rank's error, which it shows by itself.
+
+        The others stop once this rank is gone, or has had its time to go. If they went first, a
+        launcher would kill this one before it had flushed its files.
+        """
+        reason = f"Rank {self.rank} {verb} {type(error).__name__}: {error}"[:1000]
         with self._changed:
-            gone = set(self._departures) - {self.rank}
-            if gone:  # An engine's own error, as in DDP's backward, gives only an address.
+            if self.failure:
+                return
+            if self._last_words:  # This error only follows from that rank's.
+                self._fail(Failure(reason, False))
+                return
+            if gone := set(self._departures) - {self.rank}:
+                # An engine's own error, as in DDP's backward, gives only an address.
                 reason = f"After {name_ranks(gone)} had left the job: {reason}"
-            self._fail(Failure(reason, False, code), quiet=not gone)
+                say(f"rank {self.rank} stops. {reason}")
+            self.failure = Failure(reason, False)
+            send_to(self._peers.values(), "failing", reason)
+            self._changed.notify_all()
 
     def close(self) -> None:
         """Stop watching."""
@@ -184,19 +198,22 @@ class Watchdog:
         if reason := self._matchers[peer].add(rank, batch):
             self._fail(Failure(reason, False))
 
-    def _fail(self, failure: Failure, quiet: bool = False) -> None:
+    def _fail(self, failure: Failure) -> None:
         if self.failure:
             return
-        self.failure = failure
-        send_to(self._peers.values(), "failed", *failure)
-        if not quiet:
+        self.failure = Failure(self._last_words[1], False) if self._last_words else failure
+        send_to(self._peers.values(), "failed", *self.failure)
+        if not self._last_words:
             say(f"rank {self.rank} {'gives up' if self.is_guest else 'stops'}. {failure.reason}")
         self._changed.notify_all()
 
     def _hear(self, sender: int, message: Message) -> None:
         match message:
-            case ["failed", reason, timed_out, code]:
-                self._fail(Failure(reason, timed_out, code))
+            case ["failed", *fields]:
+                self._fail(Failure(*fields))
+            case ["failing", reason] if self._last_words is None:
+                self._last_words = (sender, reason, self._clock.seconds)
+                say(f"rank {self.rank} stops. {reason}")  # An engine may abort once it is gone.
             case ["batch", batch]:
                 self._match(sender, sender, batch and Batch(*batch))
             # To rank 0.
@@ -248,7 +265,7 @@ class Watchdog:
                 f"{self.call.name}. Every rank must make the same collective calls. "
                 f"{self.call.advice}"
             )
-            self._fail(Failure(reason.rstrip(), False))
+            self._fail(Failure(reason.rstrip(), False, self._earliest[1]))
 
     def _check_wait(self, now: float) -> None:
         """Ask rank 0 who is missing, once a wait has lasted a minute and again at the timeout."""
@@ -282,6 +299,13 @@ class Watchdog:
             else:
                 self._hear(0, ["missing", question.step, blame])
 
+    def _check_failing_ranks(self, now: float) -> None:
+        if self._last_words and now > self._last_words[2] + GRACE_SECONDS:
+            self._fail(Failure(self._last_words[1], False))
+        # Before its exit handlers Python waits for the script's threads, which may never end.
+        if self._peers and (error := exit_policy.uncaught_error()):
+            self.report(error)
+
     def _conclude(self, wait: _Wait, blame: str) -> None:
         wait.asked_at = None
         if wait.is_overdue:
@@ -312,13 +336,20 @@ class Watchdog:
                     self._check_departures()
                     self._check_inquiry(now)
                     self._check_wait(now)
-        if self.is_guest:
-            return
+                    self._check_failing_ranks(now)
+        if not self.is_guest:
+            self._end_process()
+
+    def _end_process(self) -> None:
+        """Give the script time to raise and Python time to exit, and then use force."""
         time.sleep(GRACE_SECONDS)
-        # exit_now takes locks that a stuck thread may hold.
-        threading.Thread(target=exit_now, args=[self.failure.code], daemon=True).start()
-        time.sleep(1)
-        os._exit(self.failure.code)
+        if (
+            self.is_exiting
+            or exit_policy.uncaught_error()
+            or not threading.main_thread().is_alive()
+        ):
+            time.sleep(exit_policy.EXIT_SECONDS - GRACE_SECONDS)
+        exit_policy.exit_by_force()
 
     def _read(self, rank: int) -> bool:
         messages = self._peers[rank].receive()
