@@ -69,7 +69,7 @@ class MindSporeCollectives(Collectives):
         self._scheduler: subprocess.Popen[bytes] | None = None
 
     def join(self, rendezvous: Rendezvous, row: DeviceSpec | None, index: int) -> None:
-        self.set_timeout(rendezvous.timeout)
+        self.timeout = rendezvous.timeout
         # msrun has started a scheduler, and HCCL can do without one if it has a rank table.
         from_table = "RANK_TABLE_FILE" in os.environ and row is not None and not row.is_host
         if "MS_ROLE" not in os.environ and not from_table:
@@ -100,10 +100,15 @@ class MindSporeCollectives(Collectives):
         return RunningGroup(communication.get_rank(), communication.get_group_size())
 
     def adopt(self, row: DeviceSpec | None, index: int, timeout: float) -> None:
-        self.set_timeout(timeout)
+        self.timeout = timeout
         self.on_device = None if row is None or row.is_host else _OnDevice()
 
-    def set_timeout(self, timeout: float) -> None:
+    @property
+    def timeout(self) -> float:
+        return float(os.environ.get("MS_CPU_COMM_OP_TIMEOUT", 0))
+
+    @timeout.setter
+    def timeout(self, timeout: float) -> None:
         # The CPU engine reads this once, at its first collective. Its default is 30.
         os.environ["MS_CPU_COMM_OP_TIMEOUT"] = str(math.ceil(timeout))
 

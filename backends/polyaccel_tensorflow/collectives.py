@@ -56,10 +56,11 @@ def _shaped_like(total: Any, tensor: Any, op: str) -> Any:
 
 class TensorFlowCollectives(Collectives):
     summable = frozenset(map(np.dtype, (np.float32, np.float64, np.int64)))
+    shared_kinds = None  # The collectives run on the CPU, and a GPU's memory is taken as needed.
     tracing_advice = "Call it outside tf.function. Inside, all_reduce works."
 
     def __init__(self) -> None:
-        self._rank, self._size, self._timeout = 0, 1, 0.0
+        self._rank, self._size = 0, 1
         self._is_guest = True
         self._loopback: LoopbackGroup | None = None
         self._keys: dict[tuple[object, ...], int] = {}
@@ -76,7 +77,7 @@ class TensorFlowCollectives(Collectives):
             self._loopback = LoopbackGroup(rendezvous, self.check_job)
         else:
             self._start_server(rendezvous)
-        self._rank, self._size, self._timeout = rendezvous.rank, rendezvous.size, rendezvous.timeout
+        self._rank, self._size, self.timeout = rendezvous.rank, rendezvous.size, rendezvous.timeout
         self._is_guest, self.leaves_together = False, self._loopback is None
 
     def _start_server(self, rendezvous: Rendezvous) -> None:
@@ -101,13 +102,7 @@ class TensorFlowCollectives(Collectives):
 
     def adopt(self, row: DeviceSpec | None, index: int, timeout: float) -> None:
         self._rank, self._size, _ = self.running() or RunningGroup(0, 1)
-        self.set_timeout(timeout)
-
-    def set_timeout(self, timeout: float) -> None:
-        self._timeout = timeout
-
-    def can_share(self, row: DeviceSpec) -> bool:
-        return True  # The collectives run on the CPU, and a GPU's memory is taken as needed.
+        self.timeout = timeout
 
     def leave(self) -> None:
         # The gRPC server cannot be stopped. It ends with the process.
@@ -140,7 +135,7 @@ class TensorFlowCollectives(Collectives):
             "group_key": _FIRST_KEY,
             "instance_key": key,
             # Its clock runs on while the job is suspended, so polyaccel times what it can.
-            "timeout_seconds": self._timeout if self._is_guest or self.is_tracing() else 0,
+            "timeout_seconds": self.timeout if self._is_guest or self.is_tracing() else 0,
         }
 
     def gather(self, buffer: Array) -> Array:

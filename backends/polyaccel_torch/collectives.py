@@ -165,7 +165,12 @@ class TorchCollectives(Collectives):
         if str(row.collectives) in str(dist.get_backend_config()):
             self.on_device = _OnDevice(row.native(index))
 
-    def set_timeout(self, timeout: float) -> None:
+    @property
+    def timeout(self) -> float:
+        return self._timeout or 0.0
+
+    @timeout.setter
+    def timeout(self, timeout: float) -> None:
         self._timeout = timeout
         if self._is_guest:  # The default group is not ours.
             self._host.set_timeout(timedelta(seconds=timeout))
@@ -191,8 +196,10 @@ class TorchCollectives(Collectives):
                 error,
             )
 
-    def can_share(self, row: DeviceSpec) -> bool:
-        return dist.is_available() and row.kind in dist.Backend.backend_capability[_HOST_ENGINE]
+    @property
+    def shared_kinds(self) -> frozenset[str]:  # type: ignore[override]
+        known = dist.Backend.backend_capability[_HOST_ENGINE] if dist.is_available() else ()
+        return frozenset(known)
 
     def identify_device(
         self, row: DeviceSpec | None, index: int, local_rank: int, local_size: int

@@ -57,7 +57,7 @@ def init_distributed(
                 joining.join(launch, backend.impl, backend.row, backend.index, seconds)
     if JOB.group and timeout is not None:
         JOB.group.watchdog.timeout = seconds
-        JOB.group.engine.set_timeout(seconds + joining.ENGINE_SLACK)
+        JOB.group.engine.timeout = seconds + joining.ENGINE_SLACK
     if argument is None:
         return _world_in_layout()
     earlier, CHOICE.argument = CHOICE.argument, argument

@@ -54,7 +54,8 @@ def find_pair(devices: Sequence[object]) -> tuple[int, int] | None:
 
 
 def can_share(framework: Framework, row: DeviceSpec) -> bool:
-    return row.shareable or framework.collectives.can_share(row)
+    kinds = framework.collectives.shared_kinds
+    return row.shareable or kinds is None or row.kind in kinds
 
 
 def refusal(framework: Framework, kind: str, fact: str) -> DeviceUnavailableError:

@@ -225,7 +225,7 @@ class _Attempt:
                 self._running.remove(rank)
                 self._signal_group(rank, signal.SIGKILL)  # Whatever it left behind.
                 ended[rank] = code
-        # A rank that gave 1 is the likelier to have only followed, even if it ended a little sooner.
+        # A rank that gave 1 has likely only followed, even if it ended a little sooner.
         for rank, code in ended.items():
             if code > 1 and self._ending.code == 1 and self._escalation:
                 self._ending = Ending(code, f"rank {rank} exited with code {code}", rank)

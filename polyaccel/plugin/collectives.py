@@ -31,9 +31,9 @@ class Rendezvous:
         ports: A free port of each rank.
         timeout: The limit, in seconds, for joining and for each collective.
         local_size: The number of ranks on this host. If it is `size`, listen on the loopback alone.
-        shares_device: Somewhere in the job two ranks have one device. An engine that `can_share`
-            takes a route that allows it. One that joins before a device is selected leaves the
-            accelerators alone.
+        shares_device: Somewhere in the job two ranks have one device. An engine with
+            `shared_kinds` takes a route that allows it. One that joins before a device is selected
+            leaves the accelerators alone.
         addresses: Each rank's `host:port`.
     """
 
@@ -97,6 +97,9 @@ class Collectives(ABC):
         joins_alone: Under a launcher, `join` is called even in a world of size 1.
         is_tied_to_device: The engine must be left and joined anew when another device is selected.
         leaves_together: A rank that is done must wait for the others before it exits.
+        shared_kinds: The kinds of device on which ranks can train together, although the row is
+            not `shareable`; None for every kind.
+        timeout: Set by polyaccel when the script changes the limit for a collective.
         tracing_advice: What to use in compiled code, where a collective cannot be traced.
         needs_all_addresses: If False, a `Rendezvous` gives only rank 0's address and this rank's,
             and joining takes a time that is linear in the number of ranks.
@@ -109,6 +112,8 @@ class Collectives(ABC):
     joins_alone = False
     is_tied_to_device = False
     leaves_together = True
+    shared_kinds: Set[str] | None = frozenset()
+    timeout = 0.0
     tracing_advice = "Call it outside the compiled function."
     needs_all_addresses = True
     check_job: Callable[[], None] = staticmethod(lambda: None)
@@ -154,10 +159,6 @@ class Collectives(ABC):
     def adopt(self, row: DeviceSpec | None, index: int, timeout: float) -> None:
         """Prepare to use the `running` group. Every rank calls it."""
 
-    def can_share(self, row: DeviceSpec) -> bool:
-        """Whether ranks can train together on one such device, although it is not `shareable`."""
-        return False
-
     def identify_device(
         self, row: DeviceSpec | None, index: int, local_rank: int, local_size: int
     ) -> str | None:
@@ -167,17 +168,11 @@ class Collectives(ABC):
         """
         return None
 
-    def set_timeout(self, timeout: float) -> None:
-        """Change the engine's own limit for a collective, if it has one."""
-
     def open_directory(
         self, host: str | None, port: int, rank: int, size: int, timeout: float
     ) -> ShareAddress:
         """The service of the launcher that belongs to this framework."""
         raise NotImplementedError
-
-    def check_launcher(self, launcher: str) -> None:
-        """Raise if the engine cannot start under this launcher."""
 
     def copy(self, tensor: Any) -> Any | None:
         """A copy made on the tensor's device, outside autodiff; None to copy through the host."""

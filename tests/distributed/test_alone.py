@@ -77,6 +77,6 @@ def test_bad_input_is_refused_on_one_rank_too(call, error, message):
 
 
 def test_a_bad_timeout_variable_is_named(monkeypatch):
-    monkeypatch.setenv("POLYACCEL_TIMEOUT", "30m")
-    with pytest.raises(errors.InvalidValueError, match=r"POLYACCEL_TIMEOUT.*'30m'"):
+    monkeypatch.setenv("POLYACCEL_TIMEOUT", "30 weeks")
+    with pytest.raises(errors.InvalidValueError, match=r"POLYACCEL_TIMEOUT.*'30 weeks'"):
         pa.init_distributed()
