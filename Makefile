@@ -7,12 +7,14 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 TESTING := tensorflow-cpu keras optax flax equinox mpich attrs safetensors cryptography \
 	transformers peft diffusers datasets torchdata torchao tensordict torch-geometric addict yapf \
 	omegaconf ml_collections pydantic msgspec madgrad pytorch_optimizer schedulefree \
-	accelerate lightning-fabric orbax-checkpoint matplotlib scikit-learn tqdm \
+	accelerate lightning-fabric pytorch-lightning libcst expecttest \
+	orbax-checkpoint matplotlib scikit-learn tqdm \
 	pytest pytest-xdist pytest-timeout hypothesis hatchling
 # The tests use a few files of these, which need neither torchvision nor OpenCV.
 WITHOUT_DEPENDENCIES := timm mmengine
 DEVELOPMENT := $(TESTING) 'mlx[cpu]' ipykernel jupyter_client \
-	'moto[s3]' flask flask-cors s3fs aiobotocore boto3 ruff mypy import-linter build
+	'moto[s3]' flask flask-cors s3fs aiobotocore boto3 ruff mypy import-linter build \
+	mkdocs mkdocstrings-python
 
 .DEFAULT_GOAL := demo
 .PHONY: demo test test-integration lint bench wheel

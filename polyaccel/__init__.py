@@ -54,6 +54,7 @@ if TYPE_CHECKING:
     from polyaccel.job.group import is_main_process as is_main_process
     from polyaccel.job.group import shutdown as shutdown
     from polyaccel.job.world import World as World
+    from polyaccel.redirect import redirect_cuda as redirect_cuda
     from polyaccel.tensors.gradients import Clipped as Clipped
     from polyaccel.tensors.gradients import all_finite as all_finite
     from polyaccel.tensors.gradients import clip_grad as clip_grad
@@ -94,6 +95,7 @@ _EXPORTS = {
     "errors": "PolyaccelError",
     "job.group": "get_local_rank get_rank get_world_size is_main_process shutdown",
     "job.world": "World",
+    "redirect": "redirect_cuda",
     "tensors.gradients": "Clipped all_finite clip_grad find_nonfinite grad_norm value_and_grad",
     "tensors.placement": "run_on_host to_device to_numpy",
     "training.data": "Loader Mean",

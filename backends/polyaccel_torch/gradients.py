@@ -46,6 +46,11 @@ def _is_canonical(grad: Tensor) -> bool:
     return not grad.is_sparse or bool(grad.is_coalesced())
 
 
+def stored_values(grad: Tensor) -> Tensor:
+    """The elements that this process stores of any gradient, to be changed in place."""
+    return private.sparse_values(grad) if grad.is_sparse else GRADIENTS.values(grad)
+
+
 def _shards_of(grads: Sequence[Tensor]) -> Shards:
     alike = shards.are_split_alike(grads)
     listed = grads[:1] if alike else grads

@@ -83,6 +83,11 @@ def _local_version(tensor: Any) -> int:
     return int(getattr(tensor, "_local_tensor", tensor)._version)
 
 
+def nll_divisor(node: Any) -> Any:
+    """The count that the graph node of an `nll_loss` divided by; None unless it took the mean."""
+    return node._saved_total_weight if node._saved_reduction == 1 else None
+
+
 def has_step_pre_hooks(optimizer: Any) -> bool:
     shared = sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks
     return bool(optimizer._optimizer_step_pre_hooks or shared)

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, Protocol
 from polyaccel.errors import UnsupportedError
 from polyaccel.plugin.collectives import Collectives, Rendezvous
 from polyaccel.plugin.device import Devices, DeviceSpec
-from polyaccel.plugin.layers import Layers
+from polyaccel.plugin.files import Layers
 from polyaccel.plugin.layouts import Layouts
 from polyaccel.plugin.parallel import Parallel
 from polyaccel.plugin.precision import Precision

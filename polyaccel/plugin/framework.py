@@ -15,9 +15,8 @@ from polyaccel.plugin.version import API_VERSION as API_VERSION
 if TYPE_CHECKING:
     from polyaccel.plugin.collectives import Collectives
     from polyaccel.plugin.device import Devices
-    from polyaccel.plugin.files import Files
+    from polyaccel.plugin.files import Files, Layers
     from polyaccel.plugin.gradients import Gradients
-    from polyaccel.plugin.layers import Layers
     from polyaccel.plugin.layouts import Layouts
     from polyaccel.plugin.parallel import Parallel
     from polyaccel.plugin.precision import Precision

@@ -19,6 +19,23 @@ T = TypeVar("T")
 ORDINARY_SQUARES = (1e-20, 1e38)
 
 
+def is_optimizer(value: object) -> bool:
+    """Whether it looks like a torch optimizer. Wrappers of one need not share its class."""
+    if type(value) in (dict, list, tuple) or hasattr(type(value), "shape"):
+        return False
+    return hasattr(value, "step") and hasattr(value, "param_groups")
+
+
+def optimizer_parameters(optimizer: Any) -> list[Tensor]:
+    """The parameters in `param_groups`."""
+    parameters: list[Tensor] = []
+    for group in optimizer.param_groups:
+        # mmengine adds a group whose "params" is a bare tensor, to keep the base settings in.
+        if not hasattr(group["params"], "shape"):
+            parameters += group["params"]
+    return parameters
+
+
 class Differentiated(NamedTuple):
     """A function's scalar value, what else it returned, and one gradient per input."""
 

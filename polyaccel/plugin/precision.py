@@ -8,7 +8,6 @@ from contextlib import AbstractContextManager, ContextDecorator
 from typing import Any, NamedTuple
 
 from polyaccel.base.dtypes import by_name
-from polyaccel.errors import UnsupportedError
 from polyaccel.plugin.device import DeviceSpec
 from polyaccel.plugin.gradients import Tensor
 
@@ -28,18 +27,6 @@ class Cell:
         self._value = value
 
 
-class Scaling(ABC):
-    """Scales a loss and unscales parameters' gradients, in place of the core: a vendor's scaler."""
-
-    @abstractmethod
-    def scale(self, loss: Tensor, scale: float) -> Tensor:
-        """`loss` times `scale`."""
-
-    @abstractmethod
-    def unscale(self, parameters: Sequence[Tensor], scale: float) -> bool:
-        """Divide each `.grad` by `scale`. False if the device saw an overflow."""
-
-
 class Growth(NamedTuple):
     """How a loss scale changes: up by `factor` after `interval` good steps, down by `backoff`."""
 
@@ -50,37 +37,113 @@ class Growth(NamedTuple):
     highest: float
 
 
-class DeviceScale(ABC):
-    """A loss scale that lives on the device, and is updated there.
+class Clipping(NamedTuple):
+    """The arguments of `clip_grad`, checked. A `limit` of None only measures."""
+
+    limit: Tensor | float | None
+    mode: str
+    norm_type: float
+
+
+class Step(NamedTuple):
+    """What `LossScaler.step` returns.
 
     Attributes:
-        tensor: The scale, as a float32 scalar that is written in place.
-        cells: The scale and the number of good steps. Reading them waits.
+        norm: The norm of the unscaled gradients before clipping, as a native scalar.
+        stepped: Whether the gradients were applied. It is the same on every rank. Where the
+            device decided it, this is a stand-in for a bool, which waits only when it is read.
     """
 
-    tensor: Tensor
-    cells: tuple[Cell, Cell]
+    norm: Tensor
+    stepped: bool
+
+
+class StepSetup(NamedTuple):
+    """What a `LossScaler` lends to its framework's `Steps`.
+
+    Attributes:
+        row: The selected device's row.
+        average: The scaler's argument.
+        cells: The loss scale, and the number of good steps since it changed.
+        growth: The rule for the scale.
+        update_scale: Applies that rule to the cells, given whether the gradients were finite.
+        report: Takes whether each step's gradients were finite. It logs, and may raise.
+        clip: `(parameters, the model's own clip or None, Clipping) -> norm`, in place.
+        measure: `(gradients, norm_type) -> norm`.
+        world_size: polyaccel's `get_world_size`.
+        data_size: Gives the number of ranks that read different data.
+        all_reduce: polyaccel's `all_reduce`.
+        averaged: Says of each parameter whether a parallel model averages its gradient.
+        no_sync: polyaccel's `no_sync`.
+        current_batch: Gives the `count`, `total` and `ranks` of the `Loader`'s batch, or None.
+        share_applied: A region in which a parallel model leaves the batch's share to the caller.
+    """
+
+    row: DeviceSpec
+    average: bool
+    cells: Sequence[Cell]
+    growth: Growth
+    update_scale: Callable[[bool], None]
+    report: Callable[[bool], None]
+    clip: Callable[[Sequence[Tensor], Any, Clipping], Tensor]
+    measure: Callable[[Sequence[Tensor], float], Tensor]
+    world_size: Callable[[], int]
+    data_size: Callable[[], int]
+    all_reduce: Callable[..., Any]
+    averaged: Callable[[Sequence[Tensor]], list[bool]]
+    no_sync: Callable[[Any, bool], AbstractContextManager[object]]
+    current_batch: Callable[[], Any]
+    share_applied: Callable[[], AbstractContextManager[object]]
+
+
+class Steps(ABC):
+    """One scaler's backward passes and steps, where parameters hold their gradients.
+
+    Most methods are `LossScaler`'s of the same names.
+    """
 
     @abstractmethod
-    def update(self, overflow: Tensor, empty: Tensor | None) -> None:
-        """Count a step. The flags are float32 0 or 1, and an `empty` step changes nothing."""
+    def start_scaling(self) -> None:
+        """Scale every loss from now on."""
+
+    @abstractmethod
+    def scale(self, loss: Tensor) -> Tensor:
+        """The loss for a backward pass that the script runs itself."""
+
+    @abstractmethod
+    def backward(self, loss: Tensor, weight: Any) -> None:
+        """Add a micro-batch's gradient."""
+
+    @abstractmethod
+    def accumulate(self, model: Any, every: int, last: bool) -> AbstractContextManager[None]:
+        """A region for one micro-batch."""
+
+    @abstractmethod
+    def step(
+        self, loss: Tensor, optimizer: Any, clipping: Clipping, weight: Any, model: Any
+    ) -> Step:
+        """Add the last micro-batch's gradient, and apply the mean."""
+
+    @abstractmethod
+    def unscale(
+        self, given: Any, parameters: Sequence[Tensor] | None, scale: float
+    ) -> tuple[float, bool]:
+        """Unscale the gradients of the `parameters` in `given`. With None, `given` lists a tree's.
+
+        Returns:
+            What the gradients still have to be divided by, and False if the device overflowed.
+        """
+
+    @abstractmethod
+    def after_unscale(self, parameters: Sequence[Tensor] | None) -> None:
+        """Those gradients have been clipped too, and are now the script's."""
+
+    @abstractmethod
+    def settle(self) -> int:
+        """Report the steps whose outcome is unread, and count the micro-batches that wait."""
 
 
-class Reach(NamedTuple):
-    """The tensors whose `.grad` a backward pass writes.
-
-    Attributes:
-        leaves: All that can be seen.
-        parameters: Those of them that are parameters, and not inputs.
-        complete: No part of the graph is made only as the pass runs.
-    """
-
-    leaves: Sequence[Tensor] = ()
-    parameters: Sequence[Tensor] = ()
-    complete: bool = False
-
-
-class _Unchanged(ContextDecorator, AbstractContextManager[None]):
+class _NoAutocast(ContextDecorator, AbstractContextManager[None]):
     def __exit__(self, *error: object) -> None:
         return None
 
@@ -103,7 +166,7 @@ class Precision:
 
     def autocast(self, device: str, precision: str) -> AbstractContextManager[object]:
         """A region in "fp32", or in "bf16" or "fp16" on a device that supports it and autocast."""
-        return _Unchanged()
+        return _NoAutocast()
 
     def has_autocast(self) -> bool:
         """Whether `autocast` can lower the precision."""
@@ -143,97 +206,6 @@ class Precision:
         """Whether a flag holds on all replicas, where the framework runs several in a process."""
         return finite
 
-    def scale_loss(self, loss: Tensor, scale: Any) -> Tensor | None:
-        """A quicker `loss * scale`, in 32 bits or more. None leaves it to the core."""
+    def steps(self, setup: StepSetup) -> Steps | None:
+        """What runs a scaler's backward passes. None if parameters do not hold their gradients."""
         return None
-
-    def scaling(self, row: DeviceSpec) -> Scaling | None:
-        """The vendor's scaler, if the row names one."""
-        return None
-
-    def backward(self, loss: Tensor) -> None:
-        """Add the gradient of `loss` to each parameter's `.grad`."""
-        raise UnsupportedError(
-            "This framework's parameters do not hold their gradients, so LossScaler cannot run "
-            "the backward pass. Differentiate scaler.scale(loss), and pass the gradients to "
-            "scaler.unscale."
-        )
-
-    def backward_nothing(self, loss: Tensor) -> None:
-        """A backward pass that adds zeros. The other ranks wait for this one's collectives."""
-        self.backward(loss * 0)
-
-    def multiply_grads(self, parameters: Sequence[Tensor], factor: float) -> None:
-        """Multiply each parameter's `.grad`, in place."""
-        raise NotImplementedError
-
-    def step_optimizer(self, optimizer: Any) -> None:
-        """Apply the gradients."""
-        optimizer.step()
-
-    def zero_grad(self, optimizer: Any) -> None:
-        """Clear the gradients of an optimizer's parameters."""
-        optimizer.zero_grad()
-
-    # Telling apart the passes that wrote to `.grad`. With the defaults, only None is noticed.
-
-    def reach(self, loss: Tensor) -> Reach:
-        """What a backward pass from `loss` writes to."""
-        return Reach()
-
-    def version(self, grad: Tensor) -> int:
-        """A number that goes up by one whenever `grad` is written in place."""
-        return 0
-
-    def are_zero(self, grads: Sequence[Tensor]) -> Sequence[bool]:
-        """For each gradient, whether all that this process stores of it is zero."""
-        return [False] * len(grads)
-
-    def fill_with_zeros(self, grad: Tensor) -> None:
-        """Zero a gradient of which `are_zero` was once true, in place."""
-        raise NotImplementedError
-
-    def copy(self, tensor: Tensor) -> Tensor:
-        """The same values, in memory of their own."""
-        return tensor * 1
-
-    def scalar(self, value: Any, like: Tensor) -> Tensor:
-        """A number or a scalar tensor as a float32 scalar on the device of `like`, or a float."""
-        return float(value)
-
-    # Steps that never wait. The others here are called only after the first two have agreed.
-
-    def unread_weight(self, weight: object, row: DeviceSpec) -> Tensor | None:
-        """A weight that is on the device as a float32 scalar, NaN if negative. None reads it."""
-        return None
-
-    def can_fuse(
-        self, optimizers: Sequence[Any], parameters: Sequence[Tensor], row: DeviceSpec, skips: bool
-    ) -> bool:
-        """Whether `fused_step` serves these optimizers, with a flag to skip if `skips`."""
-        return False
-
-    def backward_share(self, loss: Tensor, share: Tensor) -> None:
-        """`backward(loss * share)`, which adds zeros if `share` is 0, even for a NaN loss."""
-        raise NotImplementedError
-
-    def overflow_flag(self, norm: Tensor) -> Tensor:
-        """A float32 scalar: 0 if `norm` is finite, and otherwise 1."""
-        raise NotImplementedError
-
-    def fused_step(
-        self,
-        optimizers: Sequence[Any],
-        norm: Tensor | float,
-        divisor: Tensor | float,
-        limit: float | None,
-        skip: Tensor | None,
-    ) -> None:
-        """Unless `skip` is 1, step on `.grad` over `divisor`, clipped from `norm` to `limit`."""
-        raise NotImplementedError
-
-    def device_scale(
-        self, scale: float, good_steps: float, growth: Growth, like: Tensor
-    ) -> DeviceScale:
-        """A scaler's state, moved to the device of `like`."""
-        raise NotImplementedError

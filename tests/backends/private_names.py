@@ -54,6 +54,7 @@ def torch_holders():
         torch.nn.parallel.DistributedDataParallel,
     ]
     modules += [torch.ops.aten.add.Tensor]
+    modules.append(torch.nn.functional.nll_loss(layer.weight, torch.tensor([0])).grad_fn)
     modules.append(pkgutil.resolve_name("torch.utils.data._utils.worker"))
     return [*modules, layer, layer.state_dict(), compiled, checkpoint_wrapper(layer)]
 

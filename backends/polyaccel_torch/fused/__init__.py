@@ -1,4 +1,4 @@
-"""Clipping and stepping in few kernels. A clip gives None for what it cannot get right."""
+"""Clipping in few kernels. A clip gives None for what it cannot get right."""
 
 from polyaccel_torch.fused.device import clip_on_device
 from polyaccel_torch.fused.host import clip_on_host

@@ -45,6 +45,12 @@ class Shards(NamedTuple):
     alike: bool
 
 
+def is_capturing(device: torch.device) -> bool:
+    """Whether the device's work is being recorded into a graph."""
+    asks = getattr(getattr(torch, device.type, None), "is_current_stream_capturing", None)
+    return asks is not None and bool(asks())
+
+
 def _has_no_gaps(x: Tensor) -> bool:
     layout = _CHANNELS_LAST.get(x.dim(), torch.contiguous_format)
     return x.is_contiguous() or x.is_contiguous(memory_format=layout)

@@ -17,8 +17,7 @@ import torch
 from torch import Tensor
 
 from polyaccel.plugin import Array
-from polyaccel_torch.fused.device import DTYPES, Shards, clip_on_device, have_no_gaps
-from polyaccel_torch.fused.optimizers import is_capturing
+from polyaccel_torch.fused.device import DTYPES, Shards, clip_on_device, have_no_gaps, is_capturing
 
 # The elements that one program serves, and those that it holds at a time.
 _CHUNK, BLOCK, WARPS = 2**15, 2**11, 8

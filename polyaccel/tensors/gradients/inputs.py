@@ -8,7 +8,7 @@ from typing import Any
 from polyaccel import tree
 from polyaccel.base.tracing import constant, fetch, store
 from polyaccel.errors import InvalidTypeError, InvalidValueError
-from polyaccel.plugin.gradients import Gradients, Tensor
+from polyaccel.plugin.gradients import Gradients, Tensor, is_optimizer, optimizer_parameters
 from polyaccel.registry import dispatch
 
 _parts: dict[type, str] = {}
@@ -31,23 +31,6 @@ def part_of(leaf: object) -> Gradients | None:
     return part
 
 
-def is_optimizer(value: object) -> bool:
-    """Whether it looks like a torch optimizer. Wrappers of one need not share its class."""
-    if type(value) in (dict, list, tuple) or hasattr(type(value), "shape"):
-        return False
-    return hasattr(value, "step") and hasattr(value, "param_groups")
-
-
-def optimizer_parameters(optimizer: Any) -> list[Tensor]:
-    """The parameters in `param_groups`."""
-    parameters: list[Tensor] = []
-    for group in optimizer.param_groups:
-        # mmengine adds a group whose "params" is a bare tensor, to keep the base settings in.
-        if not hasattr(group["params"], "shape"):
-            parameters += group["params"]
-    return parameters
-
-
 def _parameters_in(leaf: object) -> tuple[Gradients, Sequence[Tensor]] | None:
     """The parameters of a model, an optimizer or a wrapper of one, or a parameter alone."""
     part = part_of(leaf)
@@ -62,18 +45,6 @@ def _shares_no_norm(what: str) -> InvalidTypeError:
         f"{what} shards its gradients and clips them itself, so it cannot share a norm with "
         "others. Pass it alone."
     )
-
-
-def own_clip_of(
-    part: Gradients, model: object, optimizers: Sequence[object]
-) -> Callable[[float, float], Tensor] | None:
-    """The sharded clip of the model, or else of the one optimizer."""
-    for owner in optimizers if model is None else (model, *optimizers):
-        if clip := part.own_clip(owner):
-            if owner is not model and len(optimizers) > 1:
-                raise _shares_no_norm(f"This {type(owner).__name__}")
-            return clip
-    return None
 
 
 class GradSet:

@@ -2,6 +2,5 @@
 
 from polyaccel.training.precision.regions import autocast, compute_dtype
 from polyaccel.training.precision.scaler import LossScaler
-from polyaccel.training.precision.stepping import Step, Unscaled
 
-__all__ = ["LossScaler", "Step", "Unscaled", "autocast", "compute_dtype"]
+__all__ = ["LossScaler", "autocast", "compute_dtype"]

@@ -22,12 +22,28 @@ _BEST_FIRST = ("bf16", "fp16")
 _heeded: set[str | None] = {None}
 
 
+class _Clock:
+    """Tells whether fp16 was chosen for a forward pass, or for an earlier run in this process.
+
+    Attributes:
+        passes: How many losses have been given to any scaler.
+        fp16_at: What `passes` was at the latest region in 16 bits, if that was in fp16; or else -1.
+    """
+
+    passes = 0
+    fp16_at = -1
+
+
+CLOCK = _Clock()
+
+
 class _Request(NamedTuple):
     name: str
     text: str
 
 
-def _parse(word: str, text: str) -> _Request:
+def parse(word: str, text: str) -> _Request:
+    """A precision's name. `text` says where the word came from, for the error."""
     name = word.strip().lower()
     name = _ALIASES.get(name, name)
     if name not in _NAMES:
@@ -36,9 +52,9 @@ def _parse(word: str, text: str) -> _Request:
 
 
 def _read(argument: str | None, variable: str | None) -> _Request:
-    asked = _Request("fp32", "") if argument is None else _parse(argument, repr(argument))
+    asked = _Request("fp32", "") if argument is None else parse(argument, repr(argument))
     if variable and (argument is None or asked.name == "auto"):
-        return _parse(variable, f"{VARIABLE}={variable}")
+        return parse(variable, f"{VARIABLE}={variable}")
     return asked
 
 
@@ -67,6 +83,11 @@ def _check_type(precision: object) -> None:
         )
 
 
+def leaves_choice(precision: str | None) -> bool:
+    """Whether an argument names no precision of its own."""
+    return precision is None or parse(precision, repr(precision)).name == "auto"
+
+
 def resolve(backend: Backend, precision: str | None) -> str:
     """The precision that an argument and the environment mean here: fp32, bf16 or fp16."""
     _check_type(precision)
@@ -93,7 +114,7 @@ def _region(backend: Backend, argument: str | None, variable: str | None) -> tup
 
 def _heed(argument: str | None, variable: str | None, chosen: str) -> None:
     if variable not in _heeded:
-        follows = argument is None or _read(argument, None).name == "auto"
+        follows = leaves_choice(argument)
         if follows or _ALIASES.get(str(variable).lower(), str(variable).lower()) == chosen:
             _heeded.add(variable)
 
@@ -121,6 +142,8 @@ def _selected_region(precision: str | None) -> tuple[str, ...]:
     variable = read_variable(VARIABLE)
     region = _region(get_backend(), precision, variable)
     _heed(precision, variable, region[-1])
+    if region[-1] != "fp32":
+        CLOCK.fp16_at = CLOCK.passes if region[-1] == "fp16" else -1
     return region
 
 

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 from polyaccel.errors import InvalidValueError
 from polyaccel.plugin.device import DeviceSpec
-from polyaccel.plugin.gradients import Tensor
-from polyaccel.plugin.precision import Cell, DeviceScale, Growth, Precision, Scaling
+from polyaccel.plugin.precision import Cell, Growth, Precision
 
 # A scale that reached 0 or infinity could never come back.
 MIN_SCALE, MAX_SCALE = 2.0**-24, 2.0**64
@@ -19,9 +18,10 @@ _MAX_INTERVAL = 2**24
 
 
 class Settings(NamedTuple):
+    """All of a scaler that a compiled step does not change."""
+
     part: Precision
     row: DeviceSpec
-    vendor: Scaling | None
     enabled: bool
     growth: Growth
 
@@ -44,28 +44,18 @@ def check_growth(interval: int, factor: float, backoff: float) -> Growth:
 
 
 class Scale:
-    """The scale, and the number of steps since it changed. Fused steps move both to the device."""
+    """The scale, and the number of steps since it changed."""
 
     def __init__(self, settings: Settings, cells: Sequence[Cell]) -> None:
-        self._settings = settings
+        self.settings = settings
         self.cells = tuple(cells)
-        self._on_device: DeviceScale | None = None
 
     def read(self) -> tuple[Any, ...]:
         return tuple(cell.read() for cell in self.cells)
 
-    def current(self) -> Any:
-        """The scale, without waiting for the device."""
-        return self.cells[0].read() if self._on_device is None else self._on_device.tensor
-
-    def frozen(self) -> Any:
-        """`current`, safe from later updates."""
-        scale = self.current()
-        return scale if self._on_device is None else self._settings.part.copy(scale)
-
     def update(self, before: Sequence[Any], finite: Any) -> None:
         """Write the state that follows `before`."""
-        choose, growth = self._settings.part.choose, self._settings.growth
+        choose, growth = self.settings.part.choose, self.settings.growth
         scale, good = before
         good = choose(finite, good + 1, 0.0)
         grow = good >= growth.interval
@@ -75,12 +65,8 @@ class Scale:
         self.cells[0].write(scale)
         self.cells[1].write(choose(grow, 0.0, good))
 
-    def update_on_device(self, overflow: Tensor, empty: Tensor | None) -> None:
-        if self._on_device is None:
-            settings, (scale, good) = self._settings, self.read()
-            self._on_device = settings.part.device_scale(scale, good, settings.growth, overflow)
-            self.cells = self._on_device.cells
-        self._on_device.update(overflow, empty)
+    def count_step(self, finite: bool) -> None:
+        self.update(self.read(), finite)
 
     def state(self) -> dict[str, float]:
         scale, good = self.read()
@@ -102,7 +88,7 @@ class Scale:
         if not {"scale", "_growth_tracker"} <= saved.keys():
             return saved
         names = ("growth_interval", "growth_factor", "backoff_factor")
-        pairs = zip(names, self._settings.growth, strict=False)
+        pairs = zip(names, self.settings.growth, strict=False)
         if other := [f"{key}={saved[key]}" for key, ours in pairs if saved.get(key, ours) != ours]:
             logging.getLogger("polyaccel").warning(
                 "The saved GradScaler had %s. To go on with that, pass it to LossScaler.",

@@ -2,55 +2,94 @@
 
 from __future__ import annotations
 
-import logging
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 from polyaccel.base.arguments import check_integer
 from polyaccel.base.tracing import untraced
 from polyaccel.devices.selection import get_backend
-from polyaccel.errors import InvalidValueError
-from polyaccel.plugin.gradients import Tensor
-from polyaccel.plugin.precision import Cell
+from polyaccel.distributed.collectives import all_reduce
+from polyaccel.errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from polyaccel.job import current_batch
+from polyaccel.job.calls import named
+from polyaccel.job.group import get_topology, get_world_size
+from polyaccel.plugin import DeviceSpec
+from polyaccel.plugin.gradients import Gradients, Tensor
+from polyaccel.plugin.precision import Cell, Clipping, Step, Steps, StepSetup
+from polyaccel.tensors.gradients import rules
 from polyaccel.tensors.gradients.clipping import Mode, check_options
-from polyaccel.tensors.gradients.inputs import (
-    ParamGrads,
-    matching_params,
-    open_gradients,
-    optimizer_parameters,
-    own_clip_of,
-    part_of,
+from polyaccel.tensors.gradients.inputs import ParamGrads, matching_params, open_gradients, part_of
+from polyaccel.training.models import no_sync
+from polyaccel.training.precision.regions import (
+    CLOCK,
+    leaves_choice,
+    resolve,
+    warn_if_precision_unused,
 )
-from polyaccel.training.precision import stepping
-from polyaccel.training.precision.backward import Passes, check_loss, scale_loss
-from polyaccel.training.precision.optimizers import KNOWN, check_step
-from polyaccel.training.precision.regions import resolve, warn_if_precision_unused
 from polyaccel.training.precision.scale import Scale, Settings, check_growth, check_scale
-from polyaccel.training.precision.stepping import Clipping, Step, Unscaled
-from polyaccel.training.precision.tracking import by_id, check_all_reached
-from polyaccel.training.precision.unscaling import Unscaler
+from polyaccel.training.precision.skips import SkippedSteps
+from polyaccel.training.precision.unscaling import Unscaled, Unscaler, clip
 
 
-def _clipping(clip: Any, mode: str, norm_type: float) -> Clipping:
-    limit, p = check_options(math.inf if clip is None else clip, mode, norm_type)
-    return Clipping(None if clip is None else limit, mode, p)
+def _clipping(limit: Any, mode: str, norm_type: float) -> Clipping:
+    checked, p = check_options(math.inf if limit is None else limit, mode, norm_type)
+    return Clipping(None if limit is None else checked, mode, p)
+
+
+def _gradients_of(loss: Any) -> Gradients:
+    part = part_of(loss)
+    if part is None or part.kind(loss) != "real":
+        raise InvalidTypeError(
+            f"The loss must be a floating tensor, not this {type(loss).__name__}."
+        )
+    return part
+
+
+def _clip_in_place(parameters: Sequence[Tensor], own_clip: Any, clipping: Clipping) -> Tensor:
+    found = ParamGrads(_part_of_tensor(parameters[0]), parameters, parameters)
+    found.own_clip = own_clip
+    return clip(found, clipping)[1]
+
+
+def _part_of_tensor(parameter: Tensor) -> Gradients:
+    part = part_of(parameter)
+    assert part is not None
+    return part
+
+
+def _measure(row: DeviceSpec, grads: Sequence[Tensor], p: float) -> Tensor:
+    return rules.norm_of(_part_of_tensor(grads[0]), grads, p, lambda _: row)
+
+
+def _all_reduce(*arguments: Any) -> Any:
+    # One name, since a rank with fewer micro-batches is in `step` while others are in `backward`.
+    with named("LossScaler"):
+        return all_reduce(*arguments)
+
+
+def _data_size() -> int:
+    return get_topology().data_size
 
 
 class LossScaler:
-    """Scales the loss so that small fp16 gradients survive, and finds the scale as it goes.
+    """The training step, in any precision and on any number of ranks.
 
-    A step that overflows on any rank is skipped on all, and the scale is lowered. In any other
-    precision nothing is scaled and the same calls work. It belongs to the backend that is
-    selected when it is made. In JAX it is a pytree: pass it into a jitted step, and return it.
+    In fp16 it scales the loss, so that small gradients survive, and finds the scale as it goes. In
+    any other precision the same calls work. It belongs to the backend that is selected when it is
+    made. In JAX it is a pytree: pass it into a jitted step, and return it.
 
     Args:
-        precision: As for `autocast`. Scaling is on for "fp16".
+        precision: As for `autocast`. Scaling is on for "fp16"; and with None or "auto", from the
+            first loss that follows an `autocast` in fp16.
         initial_scale: The first scale.
         growth_interval: The scale grows after this many steps in a row without an overflow.
         growth_factor: What it is then multiplied by.
         backoff_factor: What an overflow multiplies it by.
+        average: Average over the ranks each parameter of an optimizer that no parallel model
+            averages (torch). Pass False if the ranks hold different parameters on purpose.
     """
 
     def __init__(
@@ -61,26 +100,50 @@ class LossScaler:
         growth_interval: int = 2000,
         growth_factor: float = 2.0,
         backoff_factor: float = 0.5,
+        average: bool = True,
     ) -> None:
         scale = check_scale("initial_scale", initial_scale)
         growth = check_growth(growth_interval, growth_factor, backoff_factor)
         backend = get_backend()
         part = backend.impl.precision
         enabled = resolve(backend, precision) == "fp16"
-        vendor = part.scaling(backend.row) if enabled else None
-        settings = Settings(part, backend.row, vendor, enabled, growth)
+        settings = Settings(part, backend.row, enabled, growth)
         self._start(settings, (part.cell(scale), part.cell(0.0)))
         part.register(type(self), LossScaler._split, type(self)._join)
+        if not enabled and leaves_choice(precision):
+            self._follows_from = CLOCK.passes
+        self._initial_scale, self._skips = scale, SkippedSteps()
+        self._steps = part.steps(
+            StepSetup(
+                row=backend.row,
+                average=bool(average),
+                cells=self._state.cells,
+                growth=growth,
+                update_scale=self._state.count_step,
+                report=self._skips.report,
+                clip=_clip_in_place,
+                measure=partial(_measure, backend.row),
+                world_size=get_world_size,
+                data_size=_data_size,
+                all_reduce=_all_reduce,
+                averaged=backend.impl.layouts.averaged,
+                no_sync=no_sync,
+                current_batch=current_batch.get,
+                share_applied=current_batch.share_applied,
+            )
+        )
+        if enabled:
+            self._start_scaling()
 
     def _start(self, settings: Settings, cells: Sequence[Cell]) -> None:
-        self._settings = settings
         self._state = Scale(settings, cells)
-        self._passes = Passes(settings, self._state)
-        self._unscaler = Unscaler(settings, self._state, self._passes)
+        self._unscaler = Unscaler(self._state)
+        self._steps: Steps | None = None
+        self._follows_from = math.inf  # An fp16 region from this time on switches scaling on.
 
     def _split(self) -> tuple[Sequence[Cell], object]:
         self._unscaler.close()  # A compiled function may scale a loss with the copy.
-        return self._state.cells, self._settings
+        return self._state.cells, self._state.settings
 
     @classmethod
     def _join(cls, settings: Any, cells: Sequence[Cell]) -> LossScaler:
@@ -88,10 +151,34 @@ class LossScaler:
         scaler._start(settings, cells)
         return scaler
 
+    def _start_scaling(self) -> None:
+        settings = self._state.settings = self._state.settings._replace(enabled=True)
+        self._follows_from = math.inf
+        self._skips.allow_for_scale(self._initial_scale, settings.growth.backoff)
+        if self._steps is not None:
+            self._steps.start_scaling()
+
+    def _after_forward(self, is_traced: bool = False) -> None:
+        """Follow the precision that the loss was computed in."""
+        if CLOCK.fp16_at >= self._follows_from:
+            self._start_scaling()
+        if not is_traced:  # A compiler would compile again for each count.
+            CLOCK.passes += 1
+        warn_if_precision_unused()
+
+    def _need_steps(self) -> Steps:
+        if self._steps is None:
+            raise UnsupportedError(
+                f"{self._state.settings.row.framework}'s parameters do not hold their gradients, "
+                "so LossScaler cannot run the backward pass. Differentiate scaler.scale(loss), "
+                "and pass the gradients to scaler.unscale."
+            )
+        return self._steps
+
     @property
     def enabled(self) -> bool:
         """Whether the loss is scaled."""
-        return self._settings.enabled
+        return self._state.settings.enabled
 
     @property
     def loss_scale(self) -> float:
@@ -101,16 +188,15 @@ class LossScaler:
     @untraced
     def scale(self, loss: Tensor) -> Tensor:
         """The loss to differentiate."""
-        check_loss(loss)
-        warn_if_precision_unused()
+        part = _gradients_of(loss)
+        self._after_forward(part.is_traced(loss))
         self._unscaler.open()
-        part = part_of(loss)
-        if part is not None and not part.is_traced(loss):
-            self._passes.tracker.drop_leftovers(by_id(KNOWN.parameters()))
-            self._passes.tracker.by_hand = True
+        if self._steps is not None:
+            return self._steps.scale(loss)
         if not self.enabled:
             return loss
-        return scale_loss(self._settings, loss, self._passes.scale_in_use())
+        wide = part.magnitude(loss)  # The product of an fp16 loss would overflow.
+        return part.convert(loss, wide) * part.convert(self._state.cells[0].read(), wide)
 
     @untraced
     def unscale(
@@ -131,17 +217,19 @@ class LossScaler:
         clipping = _clipping(clip, mode, norm_type)
         found = open_gradients(grads)
         weights = matching_params(found, params) if mode == "agc" and found.params is None else ()
-        return self._unscaler.unscale(found, clipping, weights)
+        steps = None if self._steps is None or found.is_traced() else self._steps
+        return self._unscaler.unscale(found, clipping, weights, steps)
 
     def backward(self, loss: Tensor, *, weight: float | None = None) -> None:
         """Add a micro-batch's gradient to the parameters (torch). Give the last one to `step`.
 
         Args:
             loss: The mean over the micro-batch.
-            weight: How many samples or tokens that mean covers. Micro-batches and ranks then
-                weigh as in one large batch. With None they all weigh the same.
+            weight: How many samples or tokens that mean covers. The default is the count of a
+                loss that is directly a cross-entropy, or else the samples of the `Loader`'s batch.
         """
-        self._passes.backward(loss, weight)
+        self._after_forward()
+        self._need_steps().backward(loss, weight)
         self._unscaler.open()
 
     def accumulate(
@@ -157,7 +245,7 @@ class LossScaler:
             every: The number of micro-batches in a step.
             last: Step now, with those that there are, as at the end of an epoch.
         """
-        return self._passes.accumulate(model, check_integer("every", every, 1), bool(last))
+        return self._need_steps().accumulate(model, check_integer("every", every, 1), bool(last))
 
     def step(
         self,
@@ -172,8 +260,8 @@ class LossScaler:
     ) -> Step:
         """Scale, run backward, unscale, clip, step, update the scale and clear the gradients.
 
-        This is for torch. With scaling off it never waits for the device to look for an overflow,
-        and with a fused optimizer it never does.
+        This is for torch. The gradient is that of one process on the whole batch. If it is not
+        finite, it is not applied, and a long run of such steps raises `NonFiniteError`.
 
         Args:
             loss: As for `backward`.
@@ -185,51 +273,17 @@ class LossScaler:
             model: Needed only if it clips its own sharded gradients, as the first FSDP does.
         """
         clipping = _clipping(clip, mode, norm_type)
-        optimizers = check_step(loss, optimizer)
-        settings, passes = self._settings, self._passes
-        part = check_loss(loss)
-        parameters: list[Tensor] = []
-        for each in optimizers:
-            parameters += optimizer_parameters(each)
-        scale = passes.backward_alone(optimizers, parameters, loss) if weight is None else None
-        if scale is not None:
-            total = 1.0
-            self._unscaler.close()
-        else:
-            own = by_id(parameters)
-            batches = passes.backward_for(optimizers, own, loss, weight)
-            self._unscaler.close()
-            if batches is None:
-                return Step(settings.part.scalar(math.nan, loss), False)
-            scale = batches.scale
-            total = batches.total(batches.start(own), lambda each: settings.part.scalar(each, loss))
-            check_all_reached(batches, own)
-
-        found = ParamGrads(part, optimizer, parameters)
-        if not found.grads and total:
-            raise InvalidValueError(
-                "The loss gave none of the optimizer's parameters a gradient. Make the optimizer "
-                "from the model's parameters after moving or sharding it, before the forward pass."
-            )
-        if model is None and passes.region is not None:
-            model = passes.region.model
-        found.own_clip = own_clip_of(part, model, optimizers)
-
-        passes.defers = stepping.can_fuse(settings, found, optimizers, clipping, total)
-        take = stepping.fused_step if passes.defers else stepping.plain_step
-        result = take(settings, self._state, found, optimizers, scale, total, clipping)
-        for each in optimizers:
-            settings.part.zero_grad(each)
-        return result
+        self._after_forward()
+        self._unscaler.close()
+        return self._need_steps().step(loss, optimizer, clipping, weight, model)
 
     def state_dict(self) -> dict[str, float]:
         """The state, as plain numbers. The keys are the same with scaling on and off."""
-        self._passes.abandon()
-        if count := self._passes.count():
-            logging.getLogger("polyaccel").warning(
-                "The gradients of %d micro-batch(es) wait for a step, and no checkpoint holds "
-                "them. Save and load just after a step: `stepped` says when.",
-                count,
+        if self._steps is not None and (count := self._steps.settle()):
+            raise InvalidValueError(
+                f"The gradients of {count} micro-batch(es) wait for a step, and no checkpoint "
+                "holds gradients. Save when step returns stepped=True. To step at the end of an "
+                "epoch, pass last=loader.is_last to accumulate; to drop them, call zero_grad."
             )
         return self._state.state()
 

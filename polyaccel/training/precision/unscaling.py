@@ -1,22 +1,46 @@
-"""`LossScaler.unscale`, which may be called for several optimizers after one backward pass."""
+"""`LossScaler.unscale`, which may be called for several networks after one scaled loss."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from polyaccel.errors import InvalidValueError
+from polyaccel.distributed.collectives import all_reduce
+from polyaccel.job.calls import named
+from polyaccel.job.group import get_world_size
 from polyaccel.plugin.gradients import Tensor
+from polyaccel.plugin.precision import Clipping, Steps
+from polyaccel.tensors.gradients import rules
+from polyaccel.tensors.gradients.clipping import clip_found, measure_found
 from polyaccel.tensors.gradients.inputs import GradSet
-from polyaccel.training.precision import notes, stepping
-from polyaccel.training.precision.accumulation import check_weight
-from polyaccel.training.precision.backward import Passes
-from polyaccel.training.precision.optimizers import optimizers_in
-from polyaccel.training.precision.scale import Scale, Settings
-from polyaccel.training.precision.stepping import Clipping, Unscaled
-from polyaccel.training.precision.tracking import Batches, ById, by_id, check_all_reached, refuse
+from polyaccel.training.precision.scale import Scale
+
+
+class Unscaled(NamedTuple):
+    """What `LossScaler.unscale` returns.
+
+    Attributes:
+        grads: The true gradients, clipped.
+        norm: Their norm before clipping, as a native scalar.
+        finite: Whether to apply them, as a native scalar.
+    """
+
+    grads: Any
+    norm: Tensor
+    finite: Tensor
+
+
+def clip(
+    found: GradSet, clipping: Clipping, weights: Sequence[Tensor] = ()
+) -> tuple[Sequence[Tensor], Tensor]:
+    """The clipped gradients, and their norm before."""
+    limit, mode, p = clipping
+    if limit is None:
+        return found.grads, measure_found(found, p)
+    options = rules.Options(mode, p, False, found.params is not None)
+    return clip_found(found, limit, options, weights)
 
 
 @dataclass
@@ -26,85 +50,71 @@ class _Round:
     Attributes:
         before: The scaler's state before the first.
         finite: Whether all so far had finite gradients.
-        done: The ids of the parameters that they unscaled.
     """
 
-    batches: Batches
     before: tuple[Any, ...]
     finite: Any = None
-    done: set[int] = field(default_factory=set)
 
 
 class Unscaler:
     """Divides gradients by what their losses were multiplied by, and updates the scale."""
 
-    def __init__(self, settings: Settings, state: Scale, passes: Passes) -> None:
-        self._settings = settings
+    def __init__(self, state: Scale) -> None:
         self._state = state
-        self._passes = passes
         # For each graph or replica that has scaled a loss; None until its first unscale.
         self._rounds: dict[Hashable, _Round | None] = {}
 
     def open(self) -> None:
         """A loss was scaled, so a new round starts."""
-        self._rounds[self._settings.part.context()] = None
+        self._rounds[self._state.settings.part.context()] = None
 
     def close(self) -> None:
         self._rounds.pop(None, None)
 
-    def _joined(self, context: Hashable, found: GradSet, own: ById) -> _Round | None:
-        """The round that this call continues, if any."""
+    def _round(self) -> _Round:
+        context = self._state.settings.part.context()
         earlier = self._rounds.get(context)
         # A graph scales losses whenever it runs, unseen from here.
-        if earlier is None or (context is None and len(self._rounds) > 1):
-            return None
-        with_gradient = by_id(found.params or ()).keys()
-        if earlier.done & with_gradient and self._settings.enabled:
-            refuse(notes.UNSCALED)
-        averaged = len(earlier.batches.shares) > 1
-        if not self._settings.enabled and (not averaged or (own and earlier.done >= with_gradient)):
-            return None
-        expected = notes.Note(notes.UNUSED, earlier.batches.serial, False)
-        if averaged and any(notes.last_written(grad) != expected for grad in found.grads):
-            raise InvalidValueError(
-                "It is unclear whether these gradients hold the micro-batches that the last "
-                "unscale averaged. Pass all the optimizers in one call, as a list."
-            )
-        return earlier
+        if earlier is not None and not (context is None and len(self._rounds) > 1):
+            return earlier
+        new = _Round(self._state.read())
+        if context in self._rounds:
+            self._rounds[context] = new
+        return new
 
-    def unscale(self, found: GradSet, clipping: Clipping, weights: Sequence[Tensor]) -> Unscaled:
-        settings, passes, context = self._settings, self._passes, self._settings.part.context()
-        tracked = found.params is not None and not found.is_traced()
-        own = by_id(found.items) if tracked else {}
-        optimizers = optimizers_in(found.given) if tracked else ()
-        batches = passes.batches_for(optimizers)
-        current = None if batches.shares else self._joined(context, found, own)
-        current = current or _Round(batches, self._state.read() if settings.enabled else ())
-        batches = current.batches
-        if tracked:
-            passes.tracker.before_unscale(batches, optimizers, own)
+    def unscale(
+        self, found: GradSet, clipping: Clipping, weights: Sequence[Tensor], steps: Steps | None
+    ) -> Unscaled:
+        current = self._round() if self._state.settings.enabled else None
+        divisor, accepted = current.before[0] if current else 1.0, True
+        parameters = None if found.params is None else found.items
+        if steps is not None:
+            given = found.grads if parameters is None else found.given
+            divisor, accepted = steps.unscale(given, parameters, divisor)
             found.refresh()
-        passes.finish(batches)
-        scale, total = current.before[0] if settings.enabled else 1.0, 1.0
-        if batches.shares:
-            like = next(iter(found.items), None)
-            mean = batches.total(batches.start(own), lambda each: settings.part.scalar(each, like))
-            scale, total = batches.scale, check_weight(mean) or 1.0
-        if tracked and found.grads:
-            check_all_reached(batches, own)
-
-        grads, norm, accepted = stepping.unscale_and_clip(
-            settings, found, scale, total, clipping, weights
-        )
+        if found.part and found.grads and not (isinstance(divisor, float) and divisor == 1):
+            grads = [found.part.canonical(grad) for grad in found.grads]
+            found.grads = found.part.run(rules.multiply, None, grads, 1 / divisor)
+            for parameter, grad in zip(found.params or (), found.grads, strict=False):
+                found.part.assign(parameter, grad)
+            found.refresh()
+        clipped, norm = clip(found, clipping, weights)
+        if steps is not None:
+            steps.after_unscale(parameters)
         finite = norm < math.inf
-        if settings.enabled:
-            finite = finite if accepted else finite & False
-            finite = stepping.all_finite_everywhere(settings, found, norm, finite)
+        if current:
+            finite = self._everywhere(found, norm, finite if accepted else finite & False)
             current.finite = finite if current.finite is None else current.finite & finite
             self._state.update(current.before, current.finite)
-        if tracked or batches.holders:
-            passes.tracker.after_unscale(batches, own)
-            current.done.update(own)
-        if context in self._rounds or batches.shares:
-            self._rounds[context] = current
-        return Unscaled(found.rebuild(grads), norm, finite)
+        return Unscaled(found.rebuild(clipped), norm, finite)
+
+    def _everywhere(self, found: GradSet, norm: Tensor, finite: Any) -> Any:
+        """Whether `finite` holds on every replica and rank."""
+        precision, part = self._state.settings.part, found.part
+        finite = precision.on_all_replicas(finite)
+        if get_world_size() == 1 or (precision.traced_steps_agree and found.is_traced()):
+            return finite
+        if part is not None:
+            finite = part.where(finite, part.convert(1.0, norm), part.convert(0.0, norm))
+        with named("LossScaler"):
+            return all_reduce(finite, "min") > 0

@@ -123,7 +123,7 @@ def sharded_gan():
 def overflow():
     # No DDP here, which would spread the infinity by itself.
     model, before, x, y = problem()
-    scaler = pa.LossScaler("fp16")
+    scaler = pa.LossScaler("fp16", average=False)
     norm, stepped = scaler.step(mse(model, x, y) * (math.inf if rank else 1), sgd(model))
     assert bool(norm.isfinite()) == (rank == 0) and not stepped and scaler.loss_scale == 2**15
     assert_close([*model.parameters()], [*before.parameters()], rtol=0, atol=0)

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import polyaccel as pa
+from polyaccel_torch.step import graphs
 
 pytestmark = pytest.mark.parametrize("precision", ["fp32", "fp16"])
 
@@ -21,7 +22,6 @@ def network():
 
 @pytest.fixture
 def scaler(precision):
-    gc.collect()  # Other tests' optimizers.
     pa.set_backend("torch", "cpu")
     return pa.LossScaler(precision, initial_scale=8)
 
@@ -54,6 +54,11 @@ def penalty(scaler, weight):
 def test_a_second_critic_joins_a_gan(scaler, penalised, weight):
     a, b, on_a, on_b = gan(scaler)
     late, on_late = network()
+    scaler.step(a + late * 7, on_a)
+    with pytest.raises(ValueError, match=r"did not use them.*zero_grad"):
+        scaler.step(penalty(scaler, late) if penalised else late * 1, on_late)
+    on_late.zero_grad()
+    scaler.step(late * 1, on_late)
     for _ in range(3):
         assert scaler.step(a + b + late * 7, on_a, weight=weight).norm == 1
         assert scaler.step(b * 2, on_b, weight=weight).norm == 2
@@ -73,12 +78,13 @@ def test_a_late_critic_that_is_stepped_by_hand_takes_no_scaled_leftover(scaler):
         assert scaler.unscale(on_late).norm == 9
 
 
-def test_a_first_critic_that_joins_late_is_refused_until_it_is_cleared(scaler):
+@pytest.mark.parametrize("penalised", [False, True])
+def test_a_first_critic_that_joins_late_is_refused_until_it_is_cleared(scaler, penalised):
     a, on_a = alone(scaler)
     late, on_late = network()
     scaler.step(a + late * 7, on_a)
     with pytest.raises(ValueError, match=r"did not use them.*zero_grad"):
-        scaler.step(late * 2, on_late)
+        scaler.step(late + (penalty(scaler, late) if penalised else late), on_late)
     on_late.zero_grad()
     assert scaler.step(late * 2, on_late).norm == 2
 
@@ -101,14 +107,33 @@ def test_a_group_leaves_an_optimizer_and_returns(scaler):
         scaler.step(a + extra * 7, on_a)
         scaler.step(b * 1, on_b)
     on_b.param_groups.append(group)
+    with pytest.raises(ValueError, match=r"did not use them.*zero_grad"):
+        scaler.step(extra * 2, on_b)
+    on_b.zero_grad()
     assert scaler.step(extra * 2, on_b).norm == 2
+
+
+def test_a_plain_backward_counts_where_it_can_only_be_the_scripts_own(scaler):
+    a, on_a = alone(scaler)
+    (a * 2).backward()
+    if scaler.enabled:  # It was not scaled.
+        with pytest.raises(ValueError, match=r"scaler\.scale\(loss\)\.backward"):
+            scaler.step(a * 3, on_a)
+    else:
+        assert scaler.step(a * 3, on_a).norm == 5
+
+
+def test_only_an_optimizers_first_step_reads_the_graph(scaler, monkeypatch):
+    a, b, on_a, on_b = gan(scaler)
+    monkeypatch.delattr(graphs, "reach")
+    assert scaler.step(a + b * 7, on_a).norm == 1 and scaler.step(b * 2, on_b).norm == 2
 
 
 def test_a_new_group_takes_what_the_user_adds_by_hand(scaler):
     _, on_a = alone(scaler)
     late, _ = network()
     on_a.add_param_group({"params": [late]})
-    (late * 2 * scaler.loss_scale).backward()
+    scaler.scale(late * 2).backward()
     assert scaler.step(late * 3, on_a).norm == 5
 
 
@@ -116,7 +141,7 @@ def test_a_replaced_optimizer_takes_what_the_user_adds_by_hand(scaler):
     a, on_a = alone(scaler)
     on_a = torch.optim.SGD([a], 1.0)
     gc.collect()
-    (a * 2 * scaler.loss_scale).backward()
+    scaler.scale(a * 2).backward()
     assert scaler.step(a * 3, on_a).norm == 5
 
 
@@ -131,7 +156,7 @@ def test_a_network_between_two_optimizers_loses_only_the_leftovers(scaler, weigh
         if reaches_it:
             scaler.step(a + b * 7, on_a, weight=weight)
         else:
-            (b * 3 * scaler.loss_scale).backward()
+            scaler.scale(b * 3).backward()
         assert scaler.step(b * 2, on_b).norm == (2 if reaches_it else 5)
 
 

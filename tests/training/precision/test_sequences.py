@@ -319,7 +319,7 @@ def test_accumulate_steps_on_the_weighted_mean_and_at_the_end(precision):
     assert results[0].norm.isnan() and results[2].norm == 5 and a.item() == pytest.approx(-7)
 
 
-def test_misuses_of_accumulate_are_refused(caplog):
+def test_misuses_of_accumulate_are_refused():
     a, b, on_a, on_b, scaler = scalars()
     model = torch.nn.Module()
     with pytest.raises(ValueError, match="every must be at least 1"):
@@ -330,8 +330,8 @@ def test_misuses_of_accumulate_are_refused(caplog):
         with pytest.raises(ValueError, match="nested"), scaler.accumulate(model, 2):
             pass
         scaler.step(a * 1, on_a)
-    scaler.state_dict()
-    assert "1 micro-batch(es) wait" in caplog.text
+    with pytest.raises(ValueError, match=r"1 micro-batch\(es\) wait"):
+        scaler.state_dict()
     on_a.zero_grad()
     with pytest.raises(ValueError, match=r"Leave out optimizer\.zero_grad"):
         scaler.step(a * 1, on_a)

@@ -9,20 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
-from polyaccel.plugin import DeviceSpec, errors
-from polyaccel.plugin.precision import Cell, DeviceScale, Growth
-from polyaccel_torch import optimizer_calls, private
+from polyaccel.plugin import DeviceSpec
+from polyaccel_torch import private
+from polyaccel_torch.step.optimizers import step_optimizer
 
 _OPTIMIZERS = (optim.AdamW, optim.Adam, optim.SGD, optim.Adagrad)
 _TORCHS_MODULES = ("torch.optim.", "torch.utils.")
 # A kernel takes a scalar of the CPU as an argument, with no copy.
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
-
-
-def is_capturing(device: torch.device) -> bool:
-    """Whether the device's work is being recorded into a graph."""
-    asks = getattr(getattr(torch, device.type, None), "is_current_stream_capturing", None)
-    return asks is not None and bool(asks())
 
 
 def _has_torchs_step(optimizer: Any) -> bool:
@@ -49,14 +43,13 @@ def _would_keep_garbage(optimizer: Any) -> bool:
     )
 
 
-def can_fuse(
-    optimizers: Sequence[Any], parameters: Sequence[Tensor], row: DeviceSpec, skips: bool
-) -> bool:
+def can_fuse(optimizers: Sequence[Any], parameters: Sequence[Tensor], row: DeviceSpec) -> bool:
+    """Whether `step` serves these optimizers."""
     for optimizer in optimizers:
         for group in optimizer.param_groups:
             if not group.get("fused"):
                 return False
-        if not _has_torchs_step(optimizer) or (skips and _would_keep_garbage(optimizer)):
+        if not _has_torchs_step(optimizer) or (not row.is_host and _would_keep_garbage(optimizer)):
             return False
     if not getattr(row, "amp_kernels", False) or parameters[0].device.type != row.kind:
         return False
@@ -91,49 +84,11 @@ def step(
     limit: float | None,
     skip: Tensor | None,
 ) -> None:
+    """Unless `skip` is 1, step on `.grad` over `divisor`, clipped from `norm` to `limit`."""
     grad_scale = _grad_scale(norm, divisor, limit)
     for optimizer in optimizers:
         optimizer.grad_scale, optimizer.found_inf = grad_scale, skip
         try:
-            optimizer_calls.step(optimizer)
+            step_optimizer(optimizer)
         finally:
             del optimizer.grad_scale, optimizer.found_inf
-
-
-class _TensorCell(Cell):
-    def __init__(self, tensor: Tensor, highest: float) -> None:
-        super().__init__(tensor)
-        self._highest = highest
-
-    def read(self) -> float:
-        return float(self._value)
-
-    def write(self, value: float) -> None:
-        self._value.fill_(min(value, self._highest))  # In place, for a graph that points at it.
-
-
-class TorchScale(DeviceScale):
-    def __init__(self, scale: float, good_steps: float, growth: Growth, like: Tensor) -> None:
-        if is_capturing(like.device):
-            raise errors.UnsupportedError(
-                "A graph would reset this LossScaler at each replay. Take a few steps before the "
-                "capture, as torch also needs, so that the scale is on the device."
-            )
-        self._growth = growth
-        self.tensor = like.new_empty((), dtype=torch.float32)
-        self._good_steps = like.new_empty((), dtype=torch.int32)
-        # torch's kernel grows the scale when the count equals the interval, and not above it.
-        most_steps = math.ceil(growth.interval) - 1
-        self.cells = _TensorCell(self.tensor, math.inf), _TensorCell(self._good_steps, most_steps)
-        self.cells[0].write(scale)
-        self.cells[1].write(good_steps)
-
-    def update(self, overflow: Tensor, empty: Tensor | None) -> None:
-        growth = self._growth
-        if empty is not None:
-            self._good_steps.sub_(empty.int())
-        interval = math.ceil(growth.interval)
-        private.update_scale_(
-            self.tensor, self._good_steps, overflow, growth.factor, growth.backoff, interval
-        )
-        self.tensor.clamp_(growth.lowest, growth.highest)

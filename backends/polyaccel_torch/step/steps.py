@@ -1,0 +1,216 @@
+"""`LossScaler`'s calls on torch.
+
+A step runs its backward pass (`passes.py`) on the loss times its share (`accumulation.py`), beside
+other optimizers' gradients (`tracking.py`). It then averages what no parallel model does
+(`loose.py`), and applies the result or skips it (`updates.py`).
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from polyaccel.plugin import errors
+from polyaccel.plugin.precision import Clipping, Step, Steps, StepSetup
+from polyaccel_torch.gradients import GRADIENTS
+from polyaccel_torch.step import loose, notes
+from polyaccel_torch.step.accumulation import as_scalar, read_weight
+from polyaccel_torch.step.notes import ById, by_id
+from polyaccel_torch.step.optimizers import check_step, optimizers_in, parameters_of, zero_grad
+from polyaccel_torch.step.passes import Passes
+from polyaccel_torch.step.scale import LossScale
+from polyaccel_torch.step.tracking import PendingStep, refuse
+from polyaccel_torch.step.updates import Update, Updater, multiply_grads
+from polyaccel_torch.step.vendor import vendor_scaler
+
+
+def _check_loss(loss: Any) -> None:
+    if not (isinstance(loss, Tensor) and loss.is_floating_point()):
+        raise errors.InvalidTypeError(
+            f"The loss must be a floating tensor, not this {type(loss).__name__}."
+        )
+
+
+def _refuse_fp16_weights(parameters: Sequence[Tensor]) -> None:
+    for parameter in parameters:
+        if parameter.dtype is torch.float16 and parameter.requires_grad:
+            raise errors.UnsupportedError(
+                "The optimizer has fp16 parameters, whose unscaled gradients and updates would "
+                "underflow. Keep the parameters that are trained in float32, and compute in fp16 "
+                "under autocast; or use bf16."
+            )
+
+
+def _own_clip(model: Any, optimizers: Sequence[Any]) -> Any:
+    """The sharded clip of the model, or else of the one optimizer."""
+    for owner in optimizers if model is None else (model, *optimizers):
+        if clip := GRADIENTS.own_clip(owner):
+            if owner is not model and len(optimizers) > 1:
+                raise errors.InvalidTypeError(
+                    f"This {type(owner).__name__} shards its gradients and clips them itself, so "
+                    "it cannot share a norm with others. Pass it alone."
+                )
+            return clip
+    return None
+
+
+class TorchSteps(Steps):
+    def __init__(self, setup: StepSetup) -> None:
+        self._setup = setup
+        self._scale = LossScale(setup)
+        self._passes = Passes(setup, self._scale)
+        self._updater = Updater(setup, self._scale)
+        # Since the last loss: the micro-batches that `unscale` took, and its parameters' ids.
+        self._unscaled: tuple[PendingStep, set[int]] | None = None
+
+    def start_scaling(self) -> None:
+        self._scale.enabled, self._scale.vendor = True, vendor_scaler(self._setup.row)
+
+    def settle(self) -> int:
+        self._updater.report_all()
+        return self._passes.count_waiting()
+
+    def scale(self, loss: Tensor) -> Tensor:
+        _check_loss(loss)
+        self._unscaled = None
+        if not GRADIENTS.is_traced(loss):
+            self._passes.tracker.before_scale(loss)
+        if not self._scale.enabled:
+            return loss
+        return self._scale.apply(loss, self._passes.scale_in_use())
+
+    def backward(self, loss: Tensor, weight: Any) -> None:
+        _check_loss(loss)
+        self._passes.backward(loss, weight, self._setup.data_size())
+        self._unscaled = None
+
+    def accumulate(self, model: Any, every: int, last: bool) -> AbstractContextManager[None]:
+        return self._passes.accumulate(model, every, last)
+
+    def step(
+        self, loss: Tensor, optimizer: Any, clipping: Clipping, weight: Any, model: Any
+    ) -> Step:
+        setup, passes = self._setup, self._passes
+        optimizers = check_step(loss, optimizer)
+        _check_loss(loss)
+        parameters = parameters_of(optimizers)
+        if len(set(map(id, parameters))) < len(parameters):
+            parameters = list(by_id(parameters).values())
+        if self._scale.enabled:
+            _refuse_fp16_weights(parameters)
+        if model is None and passes.region is not None:
+            model = passes.region.model
+        own_clip, is_alone = _own_clip(model, optimizers), setup.world_size() == 1
+        ranks = 1 if is_alone else setup.data_size()
+        to_average = self._loose(parameters) if ranks > 1 and not own_clip else ()
+
+        pending = passes.backward_for(optimizers, parameters, loss, weight, ranks)
+        self._unscaled = None
+        if pending is None:
+            return Step(as_scalar(math.nan, loss), False)
+        total = pending.total(pending.start(parameters), ranks, loss)
+        if pending.reached:
+            pending.check_all_reached(parameters)
+        if to_average:
+            loose.average(setup, to_average)
+
+        grads = [grad for each in parameters if (grad := each.grad) is not None]
+        trained = parameters
+        if len(grads) < len(parameters):
+            trained = [each for each in parameters if each.grad is not None]
+        if not grads and total:
+            raise errors.InvalidValueError(
+                "The loss gave none of the optimizer's parameters a gradient. Make the optimizer "
+                "from the model's parameters after moving or sharding it, before the forward pass."
+            )
+        must_agree = not is_alone and self._may_differ(parameters)
+        weighted, scale = pending.weighted, pending.scale
+        update = Update(
+            optimizers, trained, grads, scale, total, weighted, clipping, own_clip, must_agree
+        )
+        passes.expects_fused = self._updater.can_fuse(update)
+        try:
+            if passes.expects_fused:
+                return self._updater.fused(update)
+            return self._updater.plain(update, parameters)
+        finally:
+            for each in optimizers:
+                zero_grad(each)
+            torch.clear_autocast_cache()  # An enclosing region holds casts of the old weights.
+
+    def _may_differ(self, parameters: Sequence[Tensor]) -> bool:
+        """Whether one rank could find a NaN that another does not, in gradients that they share."""
+        if self._scale.enabled:  # The ranks share the scale, and a vendor's flag is each chip's.
+            return True
+        return not self._setup.average and any(self._setup.averaged(parameters))
+
+    def _loose(self, parameters: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The parameters to average, with the batch's share in what the script has added."""
+        setup = self._setup
+        if found := loose.find_loose(setup, parameters):
+            loose.check_same_on_all_ranks(setup, found)
+            batch, unnoted = setup.current_batch(), (None, notes.Note(notes.ZEROED))
+            if batch and not batch.weight_was_read and batch.weight != 1:
+                by_hand = [each for each in found if notes.last_written(each.grad) in unnoted]
+                multiply_grads(by_hand, batch.weight)
+        return found
+
+    def _joined(self, given: Any, own: ById) -> PendingStep | None:
+        """The micro-batches of an earlier `unscale`, if this one is for the same backward pass."""
+        if self._unscaled is None:
+            return None
+        (pending, done), enabled = self._unscaled, self._scale.enabled
+        with_gradient = {key for key, each in own.items() if each.grad is not None}
+        if enabled and done & with_gradient:
+            refuse(notes.UNSCALED)
+        is_mean = len(pending.shares) > 1
+        if not enabled and (not is_mean or (own and done >= with_gradient)):
+            return None
+        expected = notes.Note(notes.UNUSED, pending.serial, False)
+        grads = [own[key].grad for key in with_gradient] if own else given
+        if is_mean and any(notes.last_written(grad) != expected for grad in grads):
+            raise errors.InvalidValueError(
+                "It is unclear whether these gradients hold the micro-batches that the last "
+                "unscale averaged. Pass all the optimizers in one call, as a list."
+            )
+        return pending
+
+    def unscale(
+        self, given: Any, parameters: Sequence[Tensor] | None, scale: float
+    ) -> tuple[float, bool]:
+        passes, ranks = self._passes, self._setup.data_size()
+        own, optimizers = by_id(parameters or ()), optimizers_in(given) if parameters else ()
+        if self._scale.enabled:
+            _refuse_fp16_weights(parameters or ())
+        pending = passes.pending_for(optimizers)
+        joined = None if pending.shares else self._joined(given, own)
+        done = self._unscaled[1] if joined and self._unscaled else set()
+        passes.finish(pending)
+        pending = joined or pending
+        to_average = self._loose(parameters) if parameters and optimizers and ranks > 1 else ()
+        if parameters:
+            passes.tracker.before_unscale(pending, optimizers, own)
+        total = 1.0
+        if pending.shares:
+            like = (parameters or given)[0]
+            total = read_weight(pending.total(pending.start(own.values()), ranks, like)) or 1.0
+            scale = float(pending.scale)
+        if to_average:
+            loose.average(self._setup, to_average)
+        accepted, remaining = True, scale * total
+        if parameters:
+            if any(each.grad is not None for each in parameters):
+                pending.check_all_reached(parameters)
+            accepted, remaining = self._updater.divide(parameters, scale, total), 1.0
+        self._unscaled = (pending, done | own.keys()) if parameters or pending.shares else None
+        torch.clear_autocast_cache()
+        return remaining, accepted
+
+    def after_unscale(self, parameters: Sequence[Tensor] | None) -> None:
+        if self._unscaled is not None:
+            self._passes.tracker.after_unscale(self._unscaled[0], by_id(parameters or ()))

@@ -1,0 +1,180 @@
+"""From gradients to new weights: unscale, clip, look for a NaN or an infinity, and step or skip."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from polyaccel.plugin.precision import Clipping, Step, StepSetup
+from polyaccel_torch import private
+from polyaccel_torch.gradients import stored_values
+from polyaccel_torch.step import fused
+from polyaccel_torch.step.accumulation import Number, as_scalar, read_weight
+from polyaccel_torch.step.optimizers import step_optimizer
+from polyaccel_torch.step.outcomes import DeferredBool, LateReports
+from polyaccel_torch.step.scale import LossScale
+
+
+class Update(NamedTuple):
+    """A step whose backward passes are done.
+
+    Attributes:
+        parameters: Those that have a gradient.
+        grads: Their gradients, which are `scale` times `total` too large.
+        total: 0 if no rank had a sample.
+        weighted: `total` comes from the script's own `weight`, and so may be 0.
+        own_clip: The sharded clip of the model or the optimizer, if it has one.
+        must_agree: The ranks' gradients may differ, so they have to tell each other of a NaN.
+    """
+
+    optimizers: Sequence[Any]
+    parameters: Sequence[Tensor]
+    grads: Sequence[Any]
+    scale: Number
+    total: Number
+    weighted: bool
+    clipping: Clipping
+    own_clip: Any
+    must_agree: bool
+
+
+def _is_one(number: Number) -> bool:
+    return isinstance(number, float) and number == 1
+
+
+def _overflow_flag(norm: Tensor) -> Tensor:
+    """A float32 scalar: 0 if `norm` is finite, and otherwise 1."""
+    return (norm * 0).nan_to_num_(1.0).float()
+
+
+@torch.no_grad()
+def multiply_grads(parameters: Sequence[Tensor], factor: Number) -> None:
+    values = [stored_values(grad) for each in parameters if (grad := each.grad) is not None]
+    if isinstance(factor, Tensor) and any(x.device != factor.device for x in values):
+        for x in values:
+            x.mul_(factor.to(x.device))
+    elif values:
+        private.foreach_mul_(values, factor)
+
+
+@torch.no_grad()
+def _zero_grads_if(flag: Tensor, parameters: Sequence[Any], has_foreach: bool) -> None:
+    """Zero the gradients if a flag on the device is set. Otherwise every bit stays."""
+    values = [stored_values(each.grad) for each in parameters]
+    if has_foreach and all(x.dtype is torch.float32 and x.device == flag.device for x in values):
+        # As integers, since 0 times a NaN is a NaN.
+        private.foreach_mul_([x.view(torch.int32) for x in values], (1 - flag).int())
+    else:
+        is_set = flag != 0
+        for x in values:
+            x.masked_fill_(is_set.to(x.device), 0)
+
+
+class Updater:
+    """Applies one scaler's gradients, unless they are not finite."""
+
+    def __init__(self, setup: StepSetup, scale: LossScale) -> None:
+        self._setup = setup
+        self._scale = scale
+        self._late: LateReports | None = None
+
+    def report_all(self) -> None:
+        if self._late is not None:
+            self._late.read_all()
+
+    def divide(self, parameters: Sequence[Tensor], scale: Number, total: Number) -> bool:
+        """Divide each gradient by both. False if the vendor's scaler saw an overflow."""
+        accepted, scale = True, float(scale)
+        if self._scale.vendor:
+            accepted, scale = self._scale.vendor.unscale(parameters, scale), 1.0
+        if not (scale == 1 and _is_one(total)):
+            multiply_grads(parameters, 1 / (scale * total))
+        return accepted
+
+    def can_fuse(self, update: Update) -> bool:
+        """Whether the optimizers' own kernels can unscale, clip and skip."""
+        limit, mode, _ = update.clipping
+        return (
+            bool(update.grads)
+            and fused.can_fuse(update.optimizers, update.parameters, self._setup.row)
+            and (limit is None or (mode == "norm" and isinstance(limit, float)))
+            and not (update.own_clip or self._scale.vendor)
+            and not (isinstance(update.total, float) and update.total == 0)
+        )
+
+    def _on_any_rank(self, update: Update, flag: Tensor) -> Tensor:
+        if not update.must_agree:
+            return flag
+        return as_scalar(self._setup.all_reduce(flag) > 0, flag)  # A sum stays on the device.
+
+    def _is_finite(self, update: Update, norm: Tensor, accepted: bool) -> bool:
+        """Read the norm, and update the scale by it."""
+        finite = accepted and float(norm) < math.inf
+        if update.must_agree:  # As on the device, since one rank's hook may prevent fusing.
+            finite = not self._on_any_rank(update, as_scalar(float(not finite), norm))
+        if self._scale.enabled:
+            self._setup.update_scale(finite)
+        return finite
+
+    def _decided(self, norm: Tensor, finite: bool) -> Step:
+        self.report_all()
+        self._setup.report(finite)
+        return Step(norm, finite)
+
+    def _left_to_device(self, norm: Tensor, overflow: Tensor, skip: Tensor) -> Step:
+        self._late = self._late or LateReports(self._setup.row, self._setup.report)
+        self._late.add(overflow)
+        stepped: Any = DeferredBool(skip)
+        return Step(norm, stepped)
+
+    def plain(self, update: Update, all_parameters: Sequence[Tensor]) -> Step:
+        """Change the gradients in place, and call the optimizers."""
+        setup, total = self._setup, update.total
+        was_unread = update.weighted and isinstance(total, Tensor)
+        if was_unread:
+            total = read_weight(total)
+        is_empty = isinstance(total, float) and total == 0
+        accepted = self.divide(all_parameters, update.scale, 1.0 if is_empty else total)
+        norm = setup.clip(update.parameters or all_parameters, update.own_clip, update.clipping)
+        if is_empty:
+            if was_unread:  # A rank that fuses cannot know that the step is empty.
+                self._on_any_rank(update, as_scalar(0.0, norm))
+            return Step(norm, False)
+        if setup.row.is_host or self._scale.enabled or was_unread:
+            finite = self._is_finite(update, norm, accepted)
+            for optimizer in update.optimizers if finite else ():
+                step_optimizer(optimizer)
+            return self._decided(norm, finite)
+        # Only a wait could keep this optimizer from stepping, so it is given zeros instead.
+        overflow = self._on_any_rank(update, _overflow_flag(norm))
+        _zero_grads_if(overflow, update.parameters, getattr(setup.row, "amp_kernels", False))
+        for optimizer in update.optimizers:
+            step_optimizer(optimizer)
+        return self._left_to_device(norm, overflow, overflow)
+
+    def fused(self, update: Update) -> Step:
+        """Only measure the gradients: the optimizers divide them as they read them."""
+        total, empty, limit = update.total, None, update.clipping.limit
+        if update.weighted and isinstance(total, Tensor):
+            empty = as_scalar(~(total > 0), total)
+            total = total + empty
+        divisor = update.scale if _is_one(total) else update.scale * total
+        norm = self._setup.measure(update.grads, update.clipping.norm_type)
+        if not _is_one(divisor):
+            norm = norm / divisor
+        if self._setup.row.is_host:
+            if finite := self._is_finite(update, norm, True):
+                fused.step(update.optimizers, float(norm), divisor, limit, None)
+            return self._decided(norm, finite)
+        skip = overflow = self._on_any_rank(update, _overflow_flag(norm))
+        if empty is not None:
+            overflow = overflow * (1 - empty)
+            skip = overflow + empty
+        fused.step(update.optimizers, norm, divisor, limit, skip)
+        if self._scale.enabled:
+            self._scale.update_on_device(overflow, empty)
+        return self._left_to_device(norm, overflow, skip)
