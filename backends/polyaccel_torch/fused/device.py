@@ -18,6 +18,8 @@ from polyaccel_torch import private
 from polyaccel_torch.fused.host import Reduce, Result, buckets
 
 _BUCKET = 2**24
+# A copy of this many elements is always allowed, and a larger one only as a small part of them all.
+_LEAST_BUCKET = 2**18
 # Up to this size, a tensor costs less to copy into a bucket than to launch a kernel for.
 _SMALL = 2**16
 # Up to this many elements in all, one copy costs less than a result for each tensor.
@@ -100,6 +102,22 @@ def _wide_norm(values: Sequence[Tensor], groups: Groups, p: float, shards: Shard
     return shards.reduce(each**p, "sum").sum() ** (1 / p)
 
 
+def _capacity(groups: Groups) -> int:
+    """How many elements to copy at a time."""
+    total = sum(sum(map(Tensor.numel, group)) for group in groups.values())
+    return min(max(total // 32, _LEAST_BUCKET), _BUCKET)
+
+
+def _pieces(x: Tensor, capacity: int) -> Sequence[Tensor]:
+    """Views that hold each element once, and about `capacity` of them at most."""
+    size = x.numel()
+    if size <= capacity:
+        return (x,)
+    if _has_no_gaps(x):
+        return tuple(x.as_strided((size,), (1,)).split(capacity))
+    return x.chunk(-(-size // capacity), x.shape.index(max(x.shape)))
+
+
 def _narrow_norm(
     like: Tensor, groups: Groups, p: float, shards: Shards | None
 ) -> tuple[Tensor, Tensor]:
@@ -107,9 +125,9 @@ def _narrow_norm(
 
     It works on buckets, since such devices, as Ascend, have no multi-tensor kernel for a maximum.
     """
-    peaks, sums = [], []
+    peaks, sums, capacity = [], [], _capacity(groups)
     for group in groups.values():
-        for x in buckets(group, _BUCKET):
+        for x in (x for whole in buckets(group, capacity) for x in _pieces(whole, capacity)):
             peaks.append(vector_norm(x, math.inf, dtype=torch.float32).clamp_(2.0**-126, 2.0**126))
             scaled = x.float() / peaks[-1]
             sums.append((scaled.square_() if p == 2 else scaled.abs_()).sum())
@@ -130,10 +148,10 @@ def _times(x: Tensor, factor: Tensor, needed: Tensor) -> Tensor:
     return torch.where(needed, (x.float() * factor).to(x.dtype), x)
 
 
-def _small_ones(group: Sequence[Tensor]) -> Iterator[list[list[Tensor]]]:
+def _small_ones(group: Sequence[Tensor], capacity: int) -> Iterator[list[list[Tensor]]]:
     """Buckets of the small tensors. Those of one shape join and part with one call for all."""
     small = [x for x in group if x.numel() <= _SMALL]
-    count = _BUCKET // max(map(Tensor.numel, small), default=1)
+    count = capacity // max(map(Tensor.numel, small), default=1)
     for start in range(0, len(small), count):
         by_shape: defaultdict[torch.Size, list[Tensor]] = defaultdict(list)
         for x in small[start : start + count]:
@@ -146,9 +164,9 @@ def _scale_in_buckets(groups: Groups, factor: Tensor, in_place: bool) -> dict[in
     needed = factor < 1
     scaled: dict[int, Tensor] = {}
     # A factor with no axes would be rounded to the gradient's own 16 bits.
-    vector = factor.reshape(1)
+    vector, capacity = factor.reshape(1), _capacity(groups)
     for group in groups.values():
-        for bucket in _small_ones(group):
+        for bucket in _small_ones(group, capacity):
             stacks = [torch.stack(alike) if alike[1:] else alike[0][None] for alike in bucket]
             flat = _times(private.flatten_dense(stacks), factor, needed)
             small = list(chain.from_iterable(bucket))
@@ -169,10 +187,7 @@ def _factor(norm: Tensor, limit: Any) -> Tensor:
 
 
 def _flat_pieces(x: Tensor) -> Sequence[Tensor]:
-    size = x.numel()
-    if size <= _BUCKET and x.is_contiguous():
-        return (x,)
-    return tuple(x.as_strided((size,), (1,)).split(_BUCKET))
+    return _pieces(x if x.is_contiguous() else x.as_strided((x.numel(),), (1,)), _BUCKET)
 
 
 def _scale_16_bits(group: list[Tensor], norm: Tensor, limit: float) -> None:

@@ -34,7 +34,7 @@ def find_loose(setup: StepSetup, parameters: Sequence[Tensor]) -> list[Tensor]:
 def _digest(parameters: Sequence[Tensor]) -> int:
     digest = xxhash.xxh32()
     for parameter in parameters:
-        digest.update(repr(parameter.shape))
+        digest.update(repr(parameter.shape).encode())
         digest.update(parameter.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.intdigest()
 

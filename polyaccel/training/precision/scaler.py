@@ -92,6 +92,9 @@ class LossScaler:
             averages (torch). Pass False if the ranks hold different parameters on purpose.
     """
 
+    _steps: Steps | None  # None where parameters do not hold their gradients.
+    _follows_from: float  # An fp16 region from this time on switches scaling on.
+
     def __init__(
         self,
         precision: str | None = None,
@@ -138,8 +141,8 @@ class LossScaler:
     def _start(self, settings: Settings, cells: Sequence[Cell]) -> None:
         self._state = Scale(settings, cells)
         self._unscaler = Unscaler(self._state)
-        self._steps: Steps | None = None
-        self._follows_from = math.inf  # An fp16 region from this time on switches scaling on.
+        self._steps = None
+        self._follows_from = math.inf
 
     def _split(self) -> tuple[Sequence[Cell], object]:
         self._unscaler.close()  # A compiled function may scale a loss with the copy.

@@ -26,6 +26,16 @@ for size in (1e-30, 1.0, 1e30):
         for new, right in zip(grads, true_clip(arrays, 0.5, mode, p, parameters, 0), strict=True):
             assert_close(new, right)
 
+for shapes in ([(1024, 1536)] * 2, [(64, 64)] * 1500):
+    parameters = [torch.nn.Parameter(torch.empty(shape, device=device)) for shape in shapes]
+    for parameter in parameters:
+        parameter.grad = torch.ones_like(parameter)
+    size = sum(parameter.numel() for parameter in parameters)
+    torch.simnpu.reset_peak_memory_stats()
+    np.testing.assert_allclose(float(pa.clip_grad(parameters, 1.0).norm), size**0.5, rtol=1e-5)
+    memory = pa.memory_stats()
+    assert memory.peak - memory.allocated < size, "a quarter of the gradients' bytes"
+
 mixed = [torch.tensor([3.0]).to(device), torch.tensor([4.0], dtype=torch.float64)]
 clipped, norm = pa.clip_grad(mixed, 1.0)
 assert norm == 5 and [x.device for x in clipped] == [x.device for x in mixed]
