@@ -6,8 +6,7 @@ import importlib
 import importlib.util
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar, cast
 
 from polyaccel.errors import FrameworkUnavailableError, UnsupportedError
 from polyaccel.plugin.version import API_VERSION as API_VERSION
@@ -25,9 +24,23 @@ if TYPE_CHECKING:
     from polyaccel.plugin.state import State
     from polyaccel.plugin.tensors import Tensors
 
+_T = TypeVar("_T")
+
 
 class MissingPartError(UnsupportedError):
     """A call needs a part that the backend lacks, and that has no default."""
+
+
+class _Part(Generic[_T]):
+    """An attribute of a `Framework` that imports its part when it is first read."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, framework: Framework | None, owner: type) -> _T:
+        if framework is None:
+            return cast(_T, self)
+        return cast(_T, vars(framework).setdefault(self._name, framework.part(self._name)))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -102,50 +115,15 @@ class Framework:
             )
         return DEFAULTS[name](self)
 
-    @cached_property
-    def devices(self) -> Devices:
-        return cast("Devices", self.part("devices"))
-
-    @cached_property
-    def tensors(self) -> Tensors:
-        return cast("Tensors", self.part("tensors"))
-
-    @cached_property
-    def seeding(self) -> Seeding:
-        return cast("Seeding", self.part("seeding"))
-
-    @cached_property
-    def gradients(self) -> Gradients:
-        return cast("Gradients", self.part("gradients"))
-
-    @cached_property
-    def precision(self) -> Precision:
-        return cast("Precision", self.part("precision"))
-
-    @cached_property
-    def collectives(self) -> Collectives:
-        return cast("Collectives", self.part("collectives"))
-
-    @cached_property
-    def parallel(self) -> Parallel:
-        return cast("Parallel", self.part("parallel"))
-
-    @cached_property
-    def layouts(self) -> Layouts:
-        return cast("Layouts", self.part("layouts"))
-
-    @cached_property
-    def layers(self) -> Layers:
-        return cast("Layers", self.part("layers"))
-
-    @cached_property
-    def state(self) -> State:
-        return cast("State", self.part("state"))
-
-    @cached_property
-    def files(self) -> Files:
-        return cast("Files", self.part("files"))
-
-    @cached_property
-    def probes(self) -> Probes:
-        return cast("Probes", self.part("probes"))
+    devices: ClassVar[_Part[Devices]] = _Part()
+    tensors: ClassVar[_Part[Tensors]] = _Part()
+    seeding: ClassVar[_Part[Seeding]] = _Part()
+    gradients: ClassVar[_Part[Gradients]] = _Part()
+    precision: ClassVar[_Part[Precision]] = _Part()
+    collectives: ClassVar[_Part[Collectives]] = _Part()
+    parallel: ClassVar[_Part[Parallel]] = _Part()
+    layouts: ClassVar[_Part[Layouts]] = _Part()
+    layers: ClassVar[_Part[Layers]] = _Part()
+    state: ClassVar[_Part[State]] = _Part()
+    files: ClassVar[_Part[Files]] = _Part()
+    probes: ClassVar[_Part[Probes]] = _Part()
