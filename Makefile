@@ -17,7 +17,7 @@ DEVELOPMENT := $(TESTING) 'mlx[cpu]' ipykernel jupyter_client \
 	mkdocs mkdocstrings-python
 
 .DEFAULT_GOAL := demo
-.PHONY: demo test test-integration lint bench wheel
+.PHONY: demo test test-integration lint docs bench wheel
 
 demo: $(VENV)/.demo
 	rm -rf runs/demo
@@ -34,6 +34,9 @@ lint: $(VENV)/.ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.ready
+	$(BIN)/mkdocs build
 
 bench: $(VENV)/.ready
 	$(BIN)/python -m benchmarks $(ARGS)

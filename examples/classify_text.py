@@ -81,7 +81,7 @@ def main():
     loader = pa.Loader(DataLoader(train, batch_sampler=buckets, collate_fn=collate, num_workers=1))
     tests = pa.Loader(DataLoader(test, batch_size=64, collate_fn=collate))
 
-    model = pa.data_parallel(pa.to_device(Classifier()))
+    model = pa.parallelize(Classifier())
     optimizer, scaler = torch.optim.Adam(model.parameters(), lr=2e-2), pa.LossScaler()
     mean = pa.Mean()
     state = {"model": model, "optimizer": optimizer, "scaler": scaler, "data": loader, "loss": mean}
@@ -93,9 +93,8 @@ def main():
             with scaler.accumulate(model, 2, last=loader.is_last):
                 with pa.autocast():
                     loss = nn.functional.cross_entropy(model(tokens), labels)
-                # loader.count is the real samples of this rank: a filler weighs 0.
-                step = scaler.step(loss, optimizer, clip=1.0, weight=loader.count)
-            mean.update(loss, loader.count)
+                step = scaler.step(loss, optimizer, clip=1.0)
+            mean.update(loss)
             if step.stepped and loader.index % 10 == 9:
                 pa.save_checkpoint(RUN, state, step=loader.step, keep=2)
         pa.print_main(f"epoch {epoch}: loss {mean.compute():.4f}")

@@ -74,7 +74,7 @@ if world.is_main and not args.stream:
 else:
     with pa.empty_parameters():
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-pa.set_seed(0, per_rank=True)
+pa.set_seed(0)
 model = pa.parallelize(model, recompute=args.recompute).train()
 optimizer = torch.optim.AdamW(model.parameters(), lr=args.rate)
 scaler = pa.LossScaler(args.precision)
@@ -97,10 +97,10 @@ while loader.step < total and not stop:
             with pa.autocast(args.precision):
                 loss = model(input_ids=batch, labels=batch, use_cache=False).loss
             if updates:
-                scaler.step(loss, optimizer, clip=1.0, weight=loader.count)
+                scaler.step(loss, optimizer, clip=1.0)
             else:
-                scaler.backward(loss, weight=loader.count)
-        mean.update(loss, loader.count)
+                scaler.backward(loss)
+        mean.update(loss)
         bar.update()
         if not updates:
             continue

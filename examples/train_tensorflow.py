@@ -24,7 +24,7 @@ pa.set_seed(0)  # The same seed, so every rank starts from the same weights.
 x, y = load_digits(return_X_y=True)
 x_train, x_test, y_train, y_test = train_test_split(x.astype("float32") / 8, y, random_state=0)
 x_train, x_test = x_train - x_train.mean(0), x_test - x_train.mean(0)
-loader = pa.Loader((x_train, y_train), batch_size=128, shuffle=True, fill=True)
+loader = pa.Loader((x_train, y_train), batch_size=128, shuffle=True)
 
 model = keras.Sequential(
     [
