@@ -12,7 +12,8 @@ from polyaccel.base.version import __version__
 from polyaccel.errors import PolyaccelError
 
 _COMMANDS = {
-    "run": "start a script on several local ranks",
+    "run": "start a script, on one local rank or several",
+    "migrate": "rewrite a code base so that it names no device",
     "doctor": "show what is available here, what would be selected, and why",
     "table": "print the strategy table",
     "conformance": "check a device's row against the contract",

@@ -69,7 +69,6 @@ class StepSetup(NamedTuple):
         update_scale: Applies that rule to the cells, given whether the gradients were finite.
         report: Takes whether each step's gradients were finite. It logs, and may raise.
         clip: `(parameters, the model's own clip or None, Clipping) -> norm`, in place.
-        measure: `(gradients, norm_type) -> norm`.
         world_size: polyaccel's `get_world_size`.
         data_size: Gives the number of ranks that read different data.
         all_reduce: polyaccel's `all_reduce`.
@@ -86,7 +85,6 @@ class StepSetup(NamedTuple):
     update_scale: Callable[[bool], None]
     report: Callable[[bool], None]
     clip: Callable[[Sequence[Tensor], Any, Clipping], Tensor]
-    measure: Callable[[Sequence[Tensor], float], Tensor]
     world_size: Callable[[], int]
     data_size: Callable[[], int]
     all_reduce: Callable[..., Any]

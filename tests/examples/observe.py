@@ -28,8 +28,9 @@ def log(self, value, weight=None):
         return
     backend, rank, step = pa.get_backend(), pa.get_rank(), loaders[0].step
     loss = float(pa.to_numpy(pa.unwrap(value)))
+    count = loaders[0].count if weight is None else weight
     with Path(folder, f"{rank}.jsonl").open("a") as file:
-        print(json.dumps([step, loss, weight, f"{backend.framework}/{backend.kind}"]), file=file)
+        print(json.dumps([step, loss, count, f"{backend.framework}/{backend.kind}"]), file=file)
     if step == int(last_step) and rank == pa.get_world_size() - 1:
         os.kill(os.getpid(), signal.Signals[signal_name])
 

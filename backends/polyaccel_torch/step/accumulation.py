@@ -41,9 +41,6 @@ class Share(NamedTuple):
     may_be_empty: bool = False
 
 
-_WHOLE = Share(1.0)
-
-
 class Accumulation:
     """The micro-batches of one step, each a mean loss.
 
@@ -76,10 +73,6 @@ class Accumulation:
         if first:
             self.weighted = weight is not None
             self._sample_unit = self._counted_unit = self._known_total = None
-            if last and ranks == 1 and weight is None:  # Nothing to be weighed against.
-                self.shares.append(1.0)
-                self._known_total = 1.0
-                return _WHOLE
         elif (weight is not None) != self.weighted:
             raise errors.InvalidValueError(
                 "Only some micro-batches of this step have a weight. Give one for all or for none."

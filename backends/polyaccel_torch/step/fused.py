@@ -43,7 +43,7 @@ def _would_keep_garbage(optimizer: Any) -> bool:
     )
 
 
-def can_fuse(optimizers: Sequence[Any], parameters: Sequence[Tensor], row: DeviceSpec) -> bool:
+def can_fuse(optimizers: Sequence[Any], grads: Sequence[Tensor], row: DeviceSpec) -> bool:
     """Whether `step` serves these optimizers."""
     for optimizer in optimizers:
         for group in optimizer.param_groups:
@@ -51,13 +51,13 @@ def can_fuse(optimizers: Sequence[Any], parameters: Sequence[Tensor], row: Devic
                 return False
         if not _has_torchs_step(optimizer) or (not row.is_host and _would_keep_garbage(optimizer)):
             return False
-    if not getattr(row, "amp_kernels", False) or parameters[0].device.type != row.kind:
+    if not getattr(row, "amp_kernels", False) or grads[0].device.type != row.kind:
         return False
     if len(optimizers) > 1:  # Each writes back what it divided, so none may share a parameter.
         listed = [id(p) for o in optimizers for group in o.param_groups for p in group["params"]]
         if len(set(listed)) < len(listed):
             return False
-    return len(set(map(Tensor.get_device, parameters))) == 1
+    return len(set(map(Tensor.get_device, grads))) == 1
 
 
 def _grad_scale(norm: Tensor | float, divisor: Any, limit: float | None) -> Tensor | None:

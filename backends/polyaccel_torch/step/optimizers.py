@@ -30,7 +30,9 @@ _CLOSURES = (
 
 
 @functools.lru_cache(maxsize=64)
-def _takes_arguments(method: Any) -> bool:
+def _needs_closure(method: Any) -> bool:
+    if not inspect.isfunction(method):
+        return False
     try:
         inspect.signature(method).bind(None)
     except TypeError:
@@ -38,11 +40,6 @@ def _takes_arguments(method: Any) -> bool:
     except ValueError:  # It has no signature to read.
         pass
     return False
-
-
-def _needs_closure(optimizer: Any) -> bool:
-    method = getattr(optimizer.step, "__func__", None) or getattr(type(optimizer), "step", None)
-    return inspect.isfunction(method) and _takes_arguments(method)
 
 
 def check_step(loss: Any, optimizer: Any) -> Sequence[Any]:
@@ -54,7 +51,8 @@ def check_step(loss: Any, optimizer: Any) -> Sequence[Any]:
                 f"step needs a torch optimizer or a list of them, not {type(each).__name__}. A "
                 "wrapper needs param_groups, step and zero_grad."
             )
-        if _needs_closure(each):
+        method = getattr(each.step, "__func__", None) or getattr(type(each), "step", None)
+        if _needs_closure(method):
             raise errors.UnsupportedError(
                 f"{type(each).__name__}.step needs a closure, {_CLOSURES}"
             )

@@ -163,7 +163,8 @@ class Passes:
         if self.region is not None:
             raise errors.InvalidValueError(_ONE_WAY)
         pending = self._from_backward()
-        run = partial(self._run, pending, loss, self._read(weight), False, ranks)
+        weight = None if weight is None else self._read(weight)
+        run = partial(self._run, pending, loss, weight, False, ranks)
         self.tracker.run_micro_batch(pending, loss, run)
         self._hold_batch(pending)
 
@@ -178,14 +179,16 @@ class Passes:
         """Run a step's backward pass. Give all its micro-batches, unless more are to come."""
         pending, region = self.pending_for(optimizers), self.region
         last = region is None or region.last
-        run = partial(self._run, pending, loss, self._read(weight), last, ranks)
+        weight = None if weight is None else self._read(weight)
+        run = partial(self._run, pending, loss, weight, last, ranks)
         self.tracker.before_step(pending, optimizers, parameters)
         for other in self._waiting.values():
             if other is not pending and not other.holders:
                 self.tracker.check_apart(loss, other)
         self.tracker.run_step(pending, optimizers, parameters, loss, run, last)
         self._steps += 1
-        self.finish(pending)
+        if pending.shares:
+            self.finish(pending)
         if region is None or region.last:
             return pending
         pending.model, pending.optimizers = region.model, optimizers
@@ -193,10 +196,8 @@ class Passes:
         self._hold_batch(pending)
         return None
 
-    def _read(self, weight: Any) -> Number | None:
+    def _read(self, weight: Any) -> Number:
         """A float; or, for a fused step, a scalar on the device that is NaN if it is negative."""
-        if weight is None:
-            return None
         row = self._setup.row
         can_stay = self.expects_fused and not row.is_host and getattr(row, "amp_kernels", False)
         is_scalar = type(weight) is Tensor and weight.numel() == 1
@@ -212,12 +213,13 @@ class Passes:
         scale, is_whole = self._scale, last and ranks == 1 and not pending.shares
         if scale.enabled and not pending.shares:
             pending.scale = scale.current(frozen=not last)
-        scaled = scale.apply(loss, pending.scale)
+        scaled = scale.apply(loss, pending.scale) if scale.enabled else loss
+        if is_whole and weight is None:  # There is nothing to weigh it against.
+            return scaled.backward()
         share = pending.add(loss, weight, last, ranks)
         try:
-            # Alone, a weight of 0 skips the step, whatever the gradients hold.
-            if is_whole and (weight is None or isinstance(weight, Tensor)):
-                scaled.backward()
+            if is_whole and isinstance(weight, Tensor):
+                scaled.backward()  # A weight of 0 skips the step, whatever the gradients hold.
             else:
                 with self._setup.share_applied():
                     _backward(scaled, share)

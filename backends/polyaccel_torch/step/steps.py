@@ -13,6 +13,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from polyaccel.plugin import errors
@@ -67,6 +68,18 @@ class TorchSteps(Steps):
         self._updater = Updater(setup, self._scale)
         # Since the last loss: the micro-batches that `unscale` took, and its parameters' ids.
         self._unscaled: tuple[PendingStep, set[int]] | None = None
+        self._was_started_alone: bool | None = None
+
+    def _is_alone(self) -> bool:
+        """Whether this is the only rank. Reading the launcher again costs 5% of a small step."""
+        if dist.is_available() and dist.is_initialized():
+            return self._setup.world_size() == 1
+        if self._was_started_alone is None:
+            self._was_started_alone = self._setup.world_size() == 1
+        return self._was_started_alone
+
+    def _ranks(self) -> int:
+        return 1 if self._is_alone() else self._setup.data_size()
 
     def start_scaling(self) -> None:
         self._scale.enabled, self._scale.vendor = True, vendor_scaler(self._setup.row)
@@ -86,7 +99,7 @@ class TorchSteps(Steps):
 
     def backward(self, loss: Tensor, weight: Any) -> None:
         _check_loss(loss)
-        self._passes.backward(loss, weight, self._setup.data_size())
+        self._passes.backward(loss, weight, self._ranks())
         self._unscaled = None
 
     def accumulate(self, model: Any, every: int, last: bool) -> AbstractContextManager[None]:
@@ -105,7 +118,7 @@ class TorchSteps(Steps):
             _refuse_fp16_weights(parameters)
         if model is None and passes.region is not None:
             model = passes.region.model
-        own_clip, is_alone = _own_clip(model, optimizers), setup.world_size() == 1
+        own_clip, is_alone = _own_clip(model, optimizers), self._is_alone()
         ranks = 1 if is_alone else setup.data_size()
         to_average = self._loose(parameters) if ranks > 1 and not own_clip else ()
 
@@ -113,31 +126,30 @@ class TorchSteps(Steps):
         self._unscaled = None
         if pending is None:
             return Step(as_scalar(math.nan, loss), False)
-        total = pending.total(pending.start(parameters), ranks, loss)
-        if pending.reached:
+        total, weighted = 1.0, False
+        if pending.shares:
+            total = pending.total(pending.start(parameters), ranks, loss)
+            weighted = pending.weighted
             pending.check_all_reached(parameters)
         if to_average:
             loose.average(setup, to_average)
 
         grads = [grad for each in parameters if (grad := each.grad) is not None]
-        trained = parameters
-        if len(grads) < len(parameters):
-            trained = [each for each in parameters if each.grad is not None]
         if not grads and total:
             raise errors.InvalidValueError(
                 "The loss gave none of the optimizer's parameters a gradient. Make the optimizer "
                 "from the model's parameters after moving or sharding it, before the forward pass."
             )
         must_agree = not is_alone and self._may_differ(parameters)
-        weighted, scale = pending.weighted, pending.scale
+        scale = pending.scale
         update = Update(
-            optimizers, trained, grads, scale, total, weighted, clipping, own_clip, must_agree
+            optimizers, parameters, grads, scale, total, weighted, clipping, own_clip, must_agree
         )
         passes.expects_fused = self._updater.can_fuse(update)
         try:
             if passes.expects_fused:
                 return self._updater.fused(update)
-            return self._updater.plain(update, parameters)
+            return self._updater.plain(update)
         finally:
             for each in optimizers:
                 zero_grad(each)
@@ -183,7 +195,7 @@ class TorchSteps(Steps):
     def unscale(
         self, given: Any, parameters: Sequence[Tensor] | None, scale: float
     ) -> tuple[float, bool]:
-        passes, ranks = self._passes, self._setup.data_size()
+        passes, ranks = self._passes, self._ranks()
         own, optimizers = by_id(parameters or ()), optimizers_in(given) if parameters else ()
         if self._scale.enabled:
             _refuse_fp16_weights(parameters or ())

@@ -202,16 +202,6 @@ class Tracker:
                 watched.update(by_id(optimizer_parameters(optimizer)))
         return watched
 
-    def _also_reached(self, optimizers: Sequence[Any], own: Sequence[Tensor], loss: Tensor) -> ById:
-        """The other parameters that these optimizers' first loss reached."""
-        entry = self._entry(optimizers[0])
-        if entry is not None and entry.also_reaches is not None:
-            return entry.also_reaches
-        reached = by_id(graphs.reach(loss).parameters)
-        others = {key: reached[key] for key in reached.keys() - map(id, own)}
-        self._remember(optimizers, others)
-        return others
-
     def _release(self, parameters: Sequence[Tensor]) -> None:
         for key in self._scaled_for.keys() & map(id, parameters):
             del self._scaled_for[key]
@@ -284,7 +274,12 @@ class Tracker:
     ) -> None:
         """Run the pass of `LossScaler.step`, and note what it leaves on other parameters."""
         global _steps_in_process
-        expected = self._also_reached(optimizers, parameters, loss)
+        entry = self._entry(optimizers[0])
+        expected = None if entry is None else entry.also_reaches
+        if expected is None:
+            reached = by_id(graphs.reach(loss).parameters)
+            expected = {key: reached[key] for key in reached.keys() - map(id, parameters)}
+            self._remember(optimizers, expected)
         if self.by_hand or self._scaled_for:
             self._release(parameters)
         _steps_in_process += 1

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from polyaccel.plugin.precision import Clipping, Step, StepSetup
 from polyaccel_torch import private
-from polyaccel_torch.gradients import stored_values
+from polyaccel_torch.gradients import GRADIENTS, stored_values
 from polyaccel_torch.step import fused
 from polyaccel_torch.step.accumulation import Number, as_scalar, read_weight
 from polyaccel_torch.step.optimizers import step_optimizer
@@ -23,8 +23,7 @@ class Update(NamedTuple):
     """A step whose backward passes are done.
 
     Attributes:
-        parameters: Those that have a gradient.
-        grads: Their gradients, which are `scale` times `total` too large.
+        grads: Those of the `parameters` that exist, which are `scale` times `total` too large.
         total: 0 if no rank had a sample.
         weighted: `total` comes from the script's own `weight`, and so may be 0.
         own_clip: The sharded clip of the model or the optimizer, if it has one.
@@ -64,7 +63,7 @@ def multiply_grads(parameters: Sequence[Tensor], factor: Number) -> None:
 @torch.no_grad()
 def _zero_grads_if(flag: Tensor, parameters: Sequence[Any], has_foreach: bool) -> None:
     """Zero the gradients if a flag on the device is set. Otherwise every bit stays."""
-    values = [stored_values(each.grad) for each in parameters]
+    values = [stored_values(each.grad) for each in parameters if each.grad is not None]
     if has_foreach and all(x.dtype is torch.float32 and x.device == flag.device for x in values):
         # As integers, since 0 times a NaN is a NaN.
         private.foreach_mul_([x.view(torch.int32) for x in values], (1 - flag).int())
@@ -100,11 +99,22 @@ class Updater:
         limit, mode, _ = update.clipping
         return (
             bool(update.grads)
-            and fused.can_fuse(update.optimizers, update.parameters, self._setup.row)
+            and fused.can_fuse(update.optimizers, update.grads, self._setup.row)
             and (limit is None or (mode == "norm" and isinstance(limit, float)))
             and not (update.own_clip or self._scale.vendor)
             and not (isinstance(update.total, float) and update.total == 0)
         )
+
+    def _clip(self, update: Update, limit: Any) -> Tensor:
+        """Clip in place, and give the norm. The core serves what the quick path does not."""
+        (_, mode, p), row = update.clipping, self._setup.row
+        is_simple = limit is None or (mode == "norm" and isinstance(limit, float))
+        is_here = update.grads and update.grads[0].device.type == row.kind
+        if is_simple and is_here and not (update.own_clip or self._scale.vendor):
+            threshold = math.inf if limit is None else limit
+            if quick := GRADIENTS.quick_clip(update.grads, threshold, p, True, lambda _: row):
+                return quick[1]
+        return self._setup.clip(update.parameters, update.own_clip, Clipping(limit, mode, p))
 
     def _on_any_rank(self, update: Update, flag: Tensor) -> Tensor:
         if not update.must_agree:
@@ -121,7 +131,8 @@ class Updater:
         return finite
 
     def _decided(self, norm: Tensor, finite: bool) -> Step:
-        self.report_all()
+        if self._late is not None:
+            self._late.read_all()
         self._setup.report(finite)
         return Step(norm, finite)
 
@@ -131,15 +142,17 @@ class Updater:
         stepped: Any = DeferredBool(skip)
         return Step(norm, stepped)
 
-    def plain(self, update: Update, all_parameters: Sequence[Tensor]) -> Step:
+    def plain(self, update: Update) -> Step:
         """Change the gradients in place, and call the optimizers."""
         setup, total = self._setup, update.total
         was_unread = update.weighted and isinstance(total, Tensor)
         if was_unread:
             total = read_weight(total)
         is_empty = isinstance(total, float) and total == 0
-        accepted = self.divide(all_parameters, update.scale, 1.0 if is_empty else total)
-        norm = setup.clip(update.parameters or all_parameters, update.own_clip, update.clipping)
+        accepted = True
+        if self._scale.enabled or not (is_empty or _is_one(total)):
+            accepted = self.divide(update.parameters, update.scale, 1.0 if is_empty else total)
+        norm = self._clip(update, update.clipping.limit)
         if is_empty:
             if was_unread:  # A rank that fuses cannot know that the step is empty.
                 self._on_any_rank(update, as_scalar(0.0, norm))
@@ -163,7 +176,7 @@ class Updater:
             empty = as_scalar(~(total > 0), total)
             total = total + empty
         divisor = update.scale if _is_one(total) else update.scale * total
-        norm = self._setup.measure(update.grads, update.clipping.norm_type)
+        norm = self._clip(update, None)
         if not _is_one(divisor):
             norm = norm / divisor
         if self._setup.row.is_host:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import lru_cache
 from typing import Any
 
 from polyaccel.base.arguments import check_integer
@@ -16,10 +16,8 @@ from polyaccel.errors import InvalidTypeError, InvalidValueError, UnsupportedErr
 from polyaccel.job import current_batch
 from polyaccel.job.calls import named
 from polyaccel.job.group import get_topology, get_world_size
-from polyaccel.plugin import DeviceSpec
 from polyaccel.plugin.gradients import Gradients, Tensor
 from polyaccel.plugin.precision import Cell, Clipping, Step, Steps, StepSetup
-from polyaccel.tensors.gradients import rules
 from polyaccel.tensors.gradients.clipping import Mode, check_options
 from polyaccel.tensors.gradients.inputs import ParamGrads, matching_params, open_gradients, part_of
 from polyaccel.training.models import no_sync
@@ -39,6 +37,9 @@ def _clipping(limit: Any, mode: str, norm_type: float) -> Clipping:
     return Clipping(None if limit is None else checked, mode, p)
 
 
+_plain_clipping = lru_cache(maxsize=16)(_clipping)  # Most loops pass the same number at each step.
+
+
 def _gradients_of(loss: Any) -> Gradients:
     part = part_of(loss)
     if part is None or part.kind(loss) != "real":
@@ -49,19 +50,11 @@ def _gradients_of(loss: Any) -> Gradients:
 
 
 def _clip_in_place(parameters: Sequence[Tensor], own_clip: Any, clipping: Clipping) -> Tensor:
-    found = ParamGrads(_part_of_tensor(parameters[0]), parameters, parameters)
+    part = part_of(parameters[0])
+    assert part is not None
+    found = ParamGrads(part, parameters, parameters)
     found.own_clip = own_clip
     return clip(found, clipping)[1]
-
-
-def _part_of_tensor(parameter: Tensor) -> Gradients:
-    part = part_of(parameter)
-    assert part is not None
-    return part
-
-
-def _measure(row: DeviceSpec, grads: Sequence[Tensor], p: float) -> Tensor:
-    return rules.norm_of(_part_of_tensor(grads[0]), grads, p, lambda _: row)
 
 
 def _all_reduce(*arguments: Any) -> Any:
@@ -125,7 +118,6 @@ class LossScaler:
                 update_scale=self._state.count_step,
                 report=self._skips.report,
                 clip=_clip_in_place,
-                measure=partial(_measure, backend.row),
                 world_size=get_world_size,
                 data_size=_data_size,
                 all_reduce=_all_reduce,
@@ -141,7 +133,7 @@ class LossScaler:
     def _start(self, settings: Settings, cells: Sequence[Cell]) -> None:
         self._state = Scale(settings, cells)
         self._unscaler = Unscaler(self._state)
-        self._steps = None
+        self._steps, self._has_seen_loss = None, False
         self._follows_from = math.inf
 
     def _split(self) -> tuple[Sequence[Cell], object]:
@@ -167,7 +159,9 @@ class LossScaler:
             self._start_scaling()
         if not is_traced:  # A compiler would compile again for each count.
             CLOCK.passes += 1
-        warn_if_precision_unused()
+        if not self._has_seen_loss:
+            self._has_seen_loss = True
+            warn_if_precision_unused()
 
     def _need_steps(self) -> Steps:
         if self._steps is None:
@@ -275,7 +269,8 @@ class LossScaler:
             norm_type: As for `clip_grad`.
             model: Needed only if it clips its own sharded gradients, as the first FSDP does.
         """
-        clipping = _clipping(clip, mode, norm_type)
+        is_plain = (clip is None or type(clip) is float) and type(norm_type) is float
+        clipping = (_plain_clipping if is_plain else _clipping)(clip, mode, norm_type)
         self._after_forward()
         self._unscaler.close()
         return self._need_steps().step(loss, optimizer, clipping, weight, model)
