@@ -61,7 +61,7 @@ if TYPE_CHECKING:
     from polyaccel.tensors.gradients import find_nonfinite as find_nonfinite
     from polyaccel.tensors.gradients import grad_norm as grad_norm
     from polyaccel.tensors.gradients import value_and_grad as value_and_grad
-    from polyaccel.tensors.placement import run_on_host as run_on_host
+    from polyaccel.tensors.on_host import run_on_host as run_on_host
     from polyaccel.tensors.placement import to_device as to_device
     from polyaccel.tensors.placement import to_numpy as to_numpy
     from polyaccel.training.data import Loader as Loader
@@ -97,7 +97,8 @@ _EXPORTS = {
     "job.world": "World",
     "redirect": "redirect_cuda",
     "tensors.gradients": "Clipped all_finite clip_grad find_nonfinite grad_norm value_and_grad",
-    "tensors.placement": "run_on_host to_device to_numpy",
+    "tensors.on_host": "run_on_host",
+    "tensors.placement": "to_device to_numpy",
     "training.data": "Loader Mean",
     "training.global_batch": "global_batch",
     "training.layouts": "empty_parameters full_state_dict get_mesh parallelize",

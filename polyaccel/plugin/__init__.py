@@ -6,6 +6,7 @@ The interface of each optional part, such as `gradients`, is in the submodule of
 from polyaccel import errors
 from polyaccel.base.dtypes import by_name as dtype_by_name
 from polyaccel.base.dtypes import is_complex, is_floating, is_numeric
+from polyaccel.base.variables import read_switch
 from polyaccel.plugin.device import CAPABILITIES, Devices, DeviceSpec, MemoryStats
 from polyaccel.plugin.framework import Framework
 from polyaccel.plugin.tensors import Array, DType, Node, Placement, Tensors
@@ -29,6 +30,7 @@ __all__ = [
     "is_complex",
     "is_floating",
     "is_numeric",
+    "read_switch",
     "register_device",
     "register_framework",
 ]

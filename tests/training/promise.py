@@ -40,13 +40,13 @@ def draw(seed):
     batch_size, norm = rng.randint(2, 7), rng.random() < 0.6
     last = rng.randint(2 if norm else 1, batch_size)  # Batch norm refuses one sample.
     batches = rng.randint(2, 4)
-    loop = rng.choice(["step", "step", "plain", "own weight"])
+    loop = ["step", "step", "plain", "own weight"][seed // 2 % 4]
     return Run(
         seed=seed,
         samples=batch_size * (batches - 1) + last,
         batch_size=batch_size,
         every=rng.randint(1, 3) if loop == "step" else 1,
-        layout=rng.choice(["replicate", "shard"]),
+        layout=["replicate", "shard"][seed % 2],
         loop=loop,
         tokens=loop == "step" and rng.random() < 0.5,
         norm=norm,

@@ -7,7 +7,6 @@ import importlib
 import importlib.util
 import logging
 import math
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from polyaccel.plugin import Array
+from polyaccel.plugin import Array, read_switch
 from polyaccel_torch.fused.device import DTYPES, Shards, clip_on_device, have_no_gaps, is_capturing
 
 # The elements that one program serves, and those that it holds at a time.
@@ -179,7 +178,11 @@ def clip_with_triton(
 ) -> Tensor | None:
     """Clip dense tensors in place, and give their norm; or change nothing, and give None."""
     device = values[0].device
-    if device in _failed or not _is_installed() or os.environ.get("POLYACCEL_TRITON") == "0":
+    if (
+        device in _failed
+        or not _is_installed()
+        or not read_switch("POLYACCEL_TRITON", default=True)
+    ):
         return None
     # The limits of `clip_on_device`, whose collective a rank without Triton pairs with this one's.
     if not (1e-3 <= limit < 1e38 or limit == math.inf) or (shards and not shards.alike):

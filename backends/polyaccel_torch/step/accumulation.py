@@ -98,7 +98,7 @@ class Accumulation:
         mean = batch.total / batch.ranks
         if not self.shares:
             self._sample_unit = mean
-        unit = self._sample_unit or mean
+        unit = self._sample_unit or mean or 1.0
         return batch.count / unit, mean / unit
 
     def _count_of(self, loss: Tensor) -> Number | None:

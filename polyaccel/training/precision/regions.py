@@ -15,7 +15,12 @@ from polyaccel.plugin.precision import Precision
 
 VARIABLE = "POLYACCEL_PRECISION"
 _NAMES = ("fp32", "bf16", "fp16", "auto")
-_ALIASES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
+# As torch, Lightning and accelerate spell them.
+_ALIASES = {
+    **dict.fromkeys(("float32", "float", "32", "32-true", "no"), "fp32"),
+    **dict.fromkeys(("bfloat16", "bf16-mixed"), "bf16"),
+    **dict.fromkeys(("float16", "half", "16-mixed", "fp16-mixed"), "fp16"),
+}
 _BEST_FIRST = ("bf16", "fp16")
 
 # The values of the variable that the script has acted on, or has been warned about.
@@ -128,7 +133,7 @@ def warn_if_precision_unused() -> None:
     variable = read_variable(VARIABLE)
     if variable not in _heeded:
         _heeded.add(variable)
-        if str(variable).lower() not in ("fp32", "float32"):
+        if _ALIASES.get(str(variable).lower(), str(variable).lower()) != "fp32":
             logging.getLogger("polyaccel").warning(
                 "%s=%s has no effect on this script's forward pass. Put that inside "
                 "`with polyaccel.autocast():`, or give the layers dtype=polyaccel.compute_dtype().",

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache
 from typing import Any
 
@@ -61,6 +61,21 @@ def _all_reduce(*arguments: Any) -> Any:
     # One name, since a rank with fewer micro-batches is in `step` while others are in `backward`.
     with named("LossScaler"):
         return all_reduce(*arguments)
+
+
+@contextmanager
+def _weighed_by_script(weight: Any) -> Iterator[None]:
+    """With a `weight`, it need not be known which batch is in use, unless one is a filler."""
+    batches, is_unknown = current_batch.possible(in_backward=True)
+    is_clear = all(batch.count for batch in batches) or (type(weight) is int and weight == 0)
+    marked = [each for each in batches if is_unknown and is_clear and not each.weight_was_read]
+    for batch in marked:
+        batch.weight_was_read = True
+    try:
+        yield
+    finally:
+        for batch in marked:
+            batch.weight_was_read = False
 
 
 def _data_size() -> int:
@@ -226,7 +241,8 @@ class LossScaler:
                 loss that is directly a cross-entropy, or else the samples of the `Loader`'s batch.
         """
         self._after_forward()
-        self._need_steps().backward(loss, weight)
+        with nullcontext() if weight is None else _weighed_by_script(weight):
+            self._need_steps().backward(loss, weight)
         self._unscaler.open()
 
     def accumulate(
@@ -273,7 +289,10 @@ class LossScaler:
         clipping = (_plain_clipping if is_plain else _clipping)(clip, mode, norm_type)
         self._after_forward()
         self._unscaler.close()
-        return self._need_steps().step(loss, optimizer, clipping, weight, model)
+        if weight is None:
+            return self._need_steps().step(loss, optimizer, clipping, None, model)
+        with _weighed_by_script(weight):
+            return self._need_steps().step(loss, optimizer, clipping, weight, model)
 
     def state_dict(self) -> dict[str, float]:
         """The state, as plain numbers. The keys are the same with scaling on and off."""

@@ -29,6 +29,8 @@ def product_dtype(precision=None):
         (None, "", torch.float32),
         ("bf16", "", torch.bfloat16),
         ("float16", "", torch.float16),
+        (None, "half", torch.float16),
+        (None, "bf16-mixed", torch.bfloat16),
         ("auto", "", torch.bfloat16),
         (None, " FP16 ", torch.float16),
         ("auto", "fp32", torch.float32),
