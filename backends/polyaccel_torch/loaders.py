@@ -168,7 +168,7 @@ def enter_worker(index: int, count: int, seed: int, data: Any) -> Callable[[], b
 def reduce_tensor(tensor: Any) -> tuple[Callable[..., Any], tuple[Any, ...]] | None:
     if type(tensor) is not torch.Tensor or tensor.requires_grad or tensor.is_nested:
         return None
-    array = None if numpy_dtype(tensor.dtype) is None else TENSORS.view(tensor)
-    if array is None or vars(tensor):
+    is_plain = tensor.is_cpu and tensor.layout is torch.strided and not vars(tensor)
+    if not is_plain or numpy_dtype(tensor.dtype) is None:
         return None
-    return as_tensor, (array,)
+    return as_tensor, (TENSORS.to_host(tensor),)

@@ -7,6 +7,7 @@ import pytest
 
 import polyaccel
 from polyaccel import errors
+from polyaccel.devices import seeding
 from polyaccel.job import group
 from tests.processes import python
 
@@ -92,6 +93,39 @@ def test_saved_state_resumes_every_stream(framework, warm):
     after_seed(framework, 4)
     polyaccel.set_rng_state(state)
     assert draw(framework, resumable_only=True) == expected
+
+
+def test_tensorflows_ops_do_not_replay_after_any_resume():
+    import tensorflow as tf
+
+    polyaccel.set_backend("tensorflow", "cpu")
+    state, drawn = None, []
+    for _ in range(3):
+        polyaccel.set_seed(0)
+        if state is not None:
+            polyaccel.set_rng_state(state)
+        traced = tf.function(lambda: tf.random.uniform(()), autograph=False)
+        drawn += [float(traced()), float(tf.random.uniform(()))]
+        state = polyaccel.get_rng_state()
+    polyaccel.set_rng_state(state)
+    assert len({*drawn, float(traced())}) == 7
+
+
+def test_noise_splits_by_data_rank_once_a_model_is_parallel(framework, monkeypatch):
+    def noise(rank, is_parallel=True):
+        monkeypatch.setattr(group, "get_topology", lambda: group.Topology(rank, 3))
+        polyaccel.set_seed(0)
+        if is_parallel:
+            seeding.split_noise_by_rank()
+        seeding.start_noise()
+        return draw(framework)
+
+    alone = noise(1, is_parallel=False)
+    runs = [noise(rank) for rank in range(3)]
+    assert runs[0] == alone and runs[1] == noise(1)
+    if framework == "jax":  # One program runs over all ranks' rows, with one key.
+        assert len({run.pop() for run in runs}) == 1
+    assert_all_differ(runs)
 
 
 def test_reading_the_state_disturbs_no_stream(framework):

@@ -96,11 +96,11 @@ def on_torch(world):
     parts = [rows[world.rank :: world.size] for rows in BatchSampler(order, 7, drop_last=False)]
     own = [pa.to_device(batch)[0].tolist() for batch in DataLoader(dataset, batch_sampler=parts)]
 
-    time_major = pa.Loader([torch.ones(5)], 1, collate_fn=lambda rows: torch.stack(rows, 1))
+    time_major = pa.Loader([torch.ones(5)], 1, collate_fn=lambda rows: torch.stack(rows, 1), fill=False)
     return report | {
         "own_pipeline": own,
         "accumulated_sharded": accumulate_sharded(world),
-        "with_workers": [x.tolist() for (x,) in pa.Loader(dataset, 6, workers=1)],
+        "with_workers": [x.tolist() for (x,) in pa.Loader(dataset, 6, workers=1, fill=False)],
         "refusals": {
             "already": refusal(lambda: pa.data_parallel(model)),
             "once": refusal(lambda: like_mps(hooked)),
@@ -173,11 +173,19 @@ def on_tensorflow(world):
         for x, y in loader:
             mean.update(step(x, y, tf.constant(loader.weight)), loader.count)
 
+    scale, loader, gathered = tf.Variable(1.0), pa.Loader(X[:7, 0], 6), []
+    for x in loader:
+        for gather in (loader.gather, pa.all_gather):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(gather(scale * x)) ** 2 * loader.weight
+            gathered.append(float(pa.all_reduce(tape.gradient(loss, scale), "mean")))
+
     pipeline = tf.data.Dataset.range(19).shuffle(19, seed=0).batch(7)
     pipeline = pipeline.map(lambda rows: rows[world.rank :: world.size])
     return {
         "weights": model.get_weights()[0].tolist(),
         "loss": mean.compute(),
+        "gathered_gradients": gathered,
         "own_pipeline": [pa.to_device(batch).numpy().tolist() for batch in pipeline],
         "unwrapped": pa.unwrap(model) is model,
         "refusals": {"all_reduce": refusal(lambda: pa.data_parallel(model))},
@@ -209,9 +217,10 @@ def evaluate():
         gathered += pa.to_numpy(pa.all_gather(batch)).tolist()
     for batch, mask in pa.Loader(values, 4, pad=True):
         padded.update(batch, mask)
-    for batch in pa.Loader([{"x": x, "name": str(i)} for i, x in enumerate(values)], 3):
+    named = pa.Loader([{"x": x, "name": str(i)} for i, x in enumerate(values)], 3)
+    for batch in named:
         stacked.update(batch["x"])
-        names += batch["name"]
+        names += batch["name"][: named.count]
     restored = pa.Mean()
     restored.load_state_dict(plain.state_dict())
     means = [(m.count(), m.compute(), m.compute()) for m in (plain, padded, stacked, restored)]

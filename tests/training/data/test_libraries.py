@@ -50,3 +50,28 @@ def test_a_pipeline_of_samples_or_batches_keeps_its_strings(backend, is_batched)
     assert [text for _, texts in batches for text in np.asarray(texts)] == b"a b c d e".split()
     with pytest.raises(pa.errors.InvalidValueError, match="Leave out workers"):
         pa.Loader(pipeline, 2, workers=1)
+
+
+@pytest.mark.parametrize("stop", [3, 4])
+def test_a_pipeline_with_a_keras_layer_resumes_exactly_in_spite_of_peeks(stop):
+    import keras
+    import tensorflow as tf
+
+    def make():
+        pa.set_backend("tensorflow", "cpu")
+        pa.set_seed(0)
+        rows = tf.data.Dataset.from_tensor_slices(np.linspace(0, 1, 6, dtype="f").reshape(6, 1, 1, 1))
+        layer = keras.layers.RandomBrightness(0.5, value_range=(-1, 2), seed=1)
+        return pa.Loader(rows.shuffle(6, seed=0).batch(2).map(layer).prefetch(1))
+
+    def run(loader):
+        next(iter(loader))
+        while loader.epoch < 3:
+            for batch in loader:
+                yield batch.numpy().tolist(), loader.state_dict()
+
+    batches, states = zip(*run(make()), strict=True)
+    resumed = make()
+    resumed.load_state_dict(states[stop - 1])
+    assert len(batches) == 9
+    assert [batch for batch, _ in run(resumed)] == list(batches[stop:])

@@ -134,3 +134,9 @@ def test_a_users_own_pipeline_sharded_as_documented_is_the_same_at_any_size(laun
     two, three = (joined([r["own_pipeline"] for r in launched(name, n)]) for n in (2, 3))
     assert [sorted(batch) for batch in two] == [sorted(batch) for batch in three]
     assert sorted(i for batch in three for i in batch) == list(range(19))
+
+
+def test_tensorflows_tape_follows_a_gather(launched):
+    sums = script.X[:6, 0].sum(), script.X[6, 0]
+    for report in launched("tensorflow", 2):
+        assert report["gathered_gradients"] == pytest.approx(np.repeat(sums, 2) ** 2 * 2, rel=1e-4)

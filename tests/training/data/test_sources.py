@@ -9,21 +9,12 @@ import pytest
 
 import polyaccel as pa
 from polyaccel import errors
-from polyaccel.job.topology import Topology
-from polyaccel.training.data import loader as loaders
 from polyaccel.training.data.schedule import MAX_TABLE, Schedule
 
 
 @pytest.fixture(autouse=True)
 def on_numpy(fresh_selection):
     pa.set_backend("numpy")
-
-
-@pytest.fixture
-def as_rank(monkeypatch):
-    """Makes this process one of several ranks, for what needs no collective."""
-    monkeypatch.setattr(loaders, "announce", lambda batch: None)
-    return lambda *place: monkeypatch.setattr(loaders, "get_topology", lambda: Topology(*place))
 
 
 def epoch_of(loader):

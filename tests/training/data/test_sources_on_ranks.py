@@ -161,12 +161,14 @@ for workers, sampler in ((0, None), (1, None), (0, range(11)), (2, range(11))):
 """
 
 
-def test_each_rank_resumes_with_its_own_copy_of_a_datasets_state(tmp_path, fresh_selection, caplog):
+def test_each_rank_resumes_with_its_own_copy_of_a_datasets_state(tmp_path, fresh_selection):
     (tmp_path / "script.py").write_text(OWN_STATE)
     job = launch("polyaccel", 2, tmp_path / "script.py", tmp_path, env={"PYTHONPATH": ROOT})
     assert "outside PerRank" not in job.stderr
     pa.set_backend("numpy")
     alone = pa.Loader(Noisy(), 3, sampler=range(11))
     pa.load_checkpoint(tmp_path / "2", into={"loader": alone}, restore_rng=False)
-    assert (np.concatenate(list(alone)) // 100).tolist() == list(range(3, 11))
-    assert "another number of ranks or workers" in caplog.text
+    with pytest.raises(pa.errors.CheckpointMismatchError, match="number of ranks or workers"):
+        list(alone)
+    alone.set_epoch(alone.epoch + 1)
+    assert (np.concatenate(list(alone)) // 100).tolist() == list(range(11))

@@ -39,8 +39,21 @@ def items(loader):
     return [item for batch in loader for item in pa.to_numpy(batch).tolist()]
 
 
-def test_workers_live_across_epochs_and_end_with_their_loader():
+def test_workers_end_with_their_loop():
     loader = pa.Loader(Dataset(lambda index: os.getpid()), 2, workers=2)
+    pids = {*items(loader), *next(iter(loader)).tolist()}
+    assert len(pids) == 3 and not any(map(psutil.pid_exists, pids))
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_persistent_workers_live_across_epochs_and_end_with_their_loader(is_wrapped):
+    from torch.utils.data import DataLoader
+
+    dataset = Dataset(lambda index: os.getpid())
+    if is_wrapped:
+        loader = pa.Loader(DataLoader(dataset, 2, num_workers=2, persistent_workers=True))
+    else:
+        loader = pa.Loader(dataset, 2, workers=2, persistent_workers=True)
     pids = set(items(loader))
     assert len(pids - {os.getpid()}) == 2
     next(iter(loader))
@@ -49,8 +62,9 @@ def test_workers_live_across_epochs_and_end_with_their_loader():
     assert not any(map(psutil.pid_exists, pids))
 
 
-def test_a_loop_after_one_left_early_or_beside_another_gets_its_own_batches():
-    loader = pa.Loader(Dataset(int), 2, workers=2)
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_loop_after_one_left_early_or_beside_another_gets_its_own_batches(persistent):
+    loader = pa.Loader(Dataset(int), 2, workers=2, persistent_workers=persistent)
     next(iter(loader))
     assert items(loader) == list(range(8))
     pairs = [(a.tolist(), b.tolist()) for a, b in zip(loader, loader, strict=True)]
@@ -66,6 +80,18 @@ def test_a_change_to_the_dataset_between_epochs_reaches_the_workers():
     assert items(loader)[0] == 10
     dataset.offset = 20
     assert items(loader)[0] == 20
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_workers_see_a_change_outside_the_dataset_even_after_a_peek(is_stream):
+    scale = [1]
+    data = (lambda: [scale[0]] * 4) if is_stream else Dataset(lambda _: scale[0], 4)
+    loader = pa.Loader(data, 2, workers=1)
+    for scale[0] in (1, 2):
+        assert next(iter(loader)).tolist() == scale * 2
+        scale[0] *= 10
+        assert items(loader) == scale * 4
+    assert loader.epoch == 2
 
 
 class Fussy(Exception):
@@ -150,16 +176,14 @@ def streams():
     return DataLoader, Whole, Split
 
 
-def test_workers_read_each_sample_of_a_stream_once(caplog):
+def test_workers_read_each_sample_of_a_stream_once():
     DataLoader, Whole, Split = streams()
     alone = items(pa.Loader(Whole(), 2))
     assert items(pa.Loader(Whole(), 2, workers=2)) == alone
     assert items(pa.Loader(Whole().__iter__, 2, workers=3)) == alone
     plain = DataLoader(Split(), 2, num_workers=2)
     assert items(pa.Loader(Split(), 2, workers=2)) == items(pa.Loader(plain)) == items(plain)
-    assert not caplog.text
-    assert len(items(pa.Loader(DataLoader(Whole(), 2, num_workers=2)))) == 26
-    assert "each of its 2 workers yields all of it" in caplog.text
+    assert items(pa.Loader(DataLoader(Whole(), 2, num_workers=2))) == alone
 
 
 @pytest.mark.parametrize("kind", [1, 2])

@@ -1,0 +1,168 @@
+"""Which batch the step and `Mean` take for the current one, as the second of two ranks sees it."""
+
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import polyaccel as pa
+from polyaccel import errors
+from polyaccel.job import current_batch
+from polyaccel.job.current_batch import share_to_apply
+
+
+@pytest.fixture(autouse=True)
+def second_rank(as_rank):
+    pa.set_backend("numpy")
+    as_rank(1, 2)
+
+
+def loader(size, batch_size=4, **options):
+    return pa.Loader(np.arange(1.0, size + 1), batch_size, **options)
+
+
+def refused(reason):
+    return pytest.raises(errors.InvalidValueError, match=f"cannot tell which batch.*{reason}")
+
+
+def one_ahead(batches):
+    return (batch for batch, _ in itertools.pairwise(itertools.chain(batches, [None])))
+
+
+def in_a_thread(batches):
+    batches = iter(batches)
+    with ThreadPoolExecutor(1) as pool:
+        while (batch := pool.submit(next, batches, None).result()) is not None:
+            yield batch
+
+
+def test_a_loop_and_next_give_each_batch_its_share():
+    assert [share_to_apply() for _ in loader(7)] == [1, 2 / 3]
+    batches = iter(loader(5))
+    assert [(next(batches), share_to_apply())[1] for _ in range(2)] == [1, 0]
+    del batches
+    assert (current_batch.get(), share_to_apply()) == (None, 1)
+
+
+def test_a_skipped_batch_changes_nothing():
+    data = loader(11)
+    assert [share_to_apply() for _ in data if data.index != 1] == [1, 2 / 3]
+
+
+def finish(inner, mean):
+    for batch in inner:
+        mean.update(batch)
+
+
+def leave(inner, mean):
+    for batch in inner:
+        mean.update(batch)
+        if inner.is_last:
+            break
+
+
+def fail(inner, mean):
+    with pytest.raises(ZeroDivisionError):
+        for batch in inner:
+            mean.update(batch)
+            1 / (not inner.is_last)
+
+
+@pytest.mark.parametrize("validate", [finish, leave, fail])
+@pytest.mark.parametrize(("shard", "count"), [(True, 2), (False, 5)])
+def test_the_outer_batch_is_current_again_after_a_loop_inside(validate, shard, count):
+    shares, inner = [], loader(5, shard=shard)
+    for _ in loader(7):
+        mean = pa.Mean()
+        validate(inner, mean)
+        assert mean.count() == count
+        next(iter(loader(1)))
+        shares.append(share_to_apply())
+    assert shares == [1, 2 / 3]
+
+
+def test_two_iterators_that_take_turns_each_have_their_share():
+    train, other, mean = iter(loader(7)), iter(loader(5)), pa.Mean()
+    for share in (1, 2 / 3):
+        next(train)
+        assert share_to_apply() == share
+        mean.update(next(other))
+    assert mean.count() == 2
+
+
+def test_zip_works_as_long_as_the_shares_agree():
+    assert [share_to_apply() for _ in zip(loader(7), loader(11, 8), strict=True)] == [1, 2 / 3]
+    for read in (share_to_apply, current_batch.get, lambda: pa.Mean().update(1.0)):
+        pairs = zip(loader(7), loader(8), strict=True)
+        next(pairs), read(), next(pairs)
+        with refused("zip"):
+            read()
+        del pairs
+
+
+def test_an_iterator_left_open_before_the_step_is_not_taken_for_the_steps():
+    for _ in loader(4):
+        inner = iter(loader(1))
+        pa.Mean().update(next(inner))
+        with refused("zip"), current_batch.share_applied():
+            pass
+
+
+@pytest.mark.parametrize("wrap", [one_ahead, in_a_thread, list, lambda x: list(x)[:1]])
+def test_batches_that_are_read_ahead_or_kept_are_refused_only_where_it_matters(wrap):
+    assert {share_to_apply() for _ in wrap(loader(10))} == {1}
+    with refused("(read ahead|has kept)"):
+        for _ in wrap(loader(9)):
+            assert share_to_apply() == 1
+    with refused("(read ahead|has kept)"):
+        for _ in wrap(loader(9)):
+            pa.Mean().update(np.ones(1))
+
+
+def test_cycle_is_refused_once_it_repeats_uneven_batches():
+    batches = itertools.cycle(loader(7))
+    assert [(next(batches), share_to_apply())[1] for _ in range(2)] == [1, 2 / 3]
+    next(batches)
+    with refused("has kept"):
+        share_to_apply()
+
+
+def test_a_script_that_carries_the_weights_itself_is_left_alone():
+    data, mean = loader(9), pa.Mean()
+    for wrap in (one_ahead, list):
+        for batch, count, _ in wrap((x, data.count, data.weight) for x in data):
+            assert share_to_apply() == 1
+            mean.update(batch.mean(), count)
+    assert (mean.count(), mean.compute()) == (8, np.mean([3, 4, 7, 8]))
+    first, second = loader(7), loader(7)
+    for _ in zip(first, second, strict=True):
+        assert first.weight and share_to_apply() == 1
+
+
+@pytest.mark.parametrize("pad", [False, True])
+@pytest.mark.parametrize("size", [5, 7])
+def test_a_mean_leaves_out_fillers_and_padding(framework, pad, size):
+    real = np.array([3, 4, 7][: size // 2])
+    means = [pa.Mean() for _ in range(5)]
+    data = loader(size, pad=pad)
+    for item in data:
+        batch = item[0] if pad else item
+        own = pa.to_numpy(batch)
+        mean = own[: data.count or 1].mean()
+        means[0].update(batch)
+        means[1].update(pa.to_device(mean))
+        means[2].update(float(mean), data.count or 1)
+        means[3].update(batch, pa.to_device(np.ones(len(own))))
+        means[4].update(own[: data.count])
+    for mean in means:
+        assert (mean.count(), mean.compute()) == (len(real), pytest.approx(real.mean()))
+
+
+def test_a_mean_refuses_values_whose_padding_it_cannot_find():
+    for batch, mask in loader(3, pad=True):
+        with pytest.raises(errors.InvalidValueError, match="or a mask as weight"):
+            pa.Mean().update(np.tile(batch, 3))
+        mean = pa.Mean()
+        mean.update(np.tile(batch, 3), np.tile(mask, 3))
+        assert mean.count() == 3
