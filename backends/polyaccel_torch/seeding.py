@@ -21,12 +21,6 @@ class TorchSeeding(Seeding):
     def set_state(self, state: Any) -> None:
         torch.set_rng_state(torch.from_numpy(np.array(state, np.uint8)))
 
-    def seed_of(self, state: Any) -> int | None:
-        generator = torch.Generator()
-        generator.set_state(torch.from_numpy(np.array(state, np.uint8)))
-        seed = generator.initial_seed()
-        return seed if seed < 2**32 else None  # Unless given one, torch draws 64 bits.
-
     def set_deterministic(self, enabled: bool) -> None:
         if enabled:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

@@ -86,7 +86,8 @@ class BatchLoop:
 
     def publish(self, batch: CurrentBatch) -> None:
         """Make `batch` the current one."""
-        global _last_yield, _running
+        global _has_padded, _last_yield, _running
+        _has_padded |= 0 < batch.count < batch.rows
         self.batch = self.by_split[batch.split] = batch
         self.taken += 1
         self.is_used, self._thread = False, threading.current_thread()
@@ -146,7 +147,7 @@ _running: list[BatchLoop] = []  # In the order of their last yields.
 _ended: list[BatchLoop] = []
 _last_yield = 0
 _last_to_run_out = (0, 0)
-_share_is_applied = False
+_share_is_applied = _has_padded = False
 
 
 def _loops_in_use(in_backward: bool) -> tuple[list[BatchLoop], str]:
@@ -246,3 +247,13 @@ def share_to_apply() -> float:
     """What the gradients of the running backward pass still have to be multiplied by."""
     batch = None if _share_is_applied else _resolve(in_backward=True)
     return 1.0 if batch is None or batch.weight_was_read else batch.weight
+
+
+def is_share_applied() -> bool:
+    """Whether the loss of the running backward pass has its share, from the step or the script."""
+    return _share_is_applied or any(batch.weight_was_read for batch in possible()[0])
+
+
+def has_padded() -> bool:
+    """Whether any batch so far had padding. A compiler can follow this, unlike `get`."""
+    return _has_padded

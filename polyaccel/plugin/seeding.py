@@ -28,10 +28,6 @@ class Seeding(ABC):
     def set_state(self, state: Any) -> None:
         """Restore what `get_state` returned."""
 
-    def seed_of(self, state: Any) -> int | None:
-        """The seed that a result of `get_state` goes back to; None if it shows none."""
-        return None
-
     def set_deterministic(self, enabled: bool) -> None:
         """Ask for kernels that give the same bits on every run, or stop asking."""
 

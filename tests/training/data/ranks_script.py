@@ -96,7 +96,9 @@ def on_torch(world):
     parts = [rows[world.rank :: world.size] for rows in BatchSampler(order, 7, drop_last=False)]
     own = [pa.to_device(batch)[0].tolist() for batch in DataLoader(dataset, batch_sampler=parts)]
 
-    time_major = pa.Loader([torch.ones(5)], 1, collate_fn=lambda rows: torch.stack(rows, 1), fill=False)
+    time_major = pa.Loader(
+        [torch.ones(5)], 1, collate_fn=lambda rows: torch.stack(rows, 1), fill=False
+    )
     return report | {
         "own_pipeline": own,
         "accumulated_sharded": accumulate_sharded(world),

@@ -16,7 +16,9 @@ X, Y = torch.randn(2, 11, 4, generator=GENERATOR)
 
 
 def contrastive(left, right):
-    return functional.cross_entropy(left @ right.T, pa.to_device(torch.arange(len(left)), left.device))
+    return functional.cross_entropy(
+        left @ right.T, pa.to_device(torch.arange(len(left)), left.device)
+    )
 
 
 def a_gathered_loss_gives_one_processs_gradient():

@@ -60,7 +60,9 @@ def test_a_pipeline_with_a_keras_layer_resumes_exactly_in_spite_of_peeks(stop):
     def make():
         pa.set_backend("tensorflow", "cpu")
         pa.set_seed(0)
-        rows = tf.data.Dataset.from_tensor_slices(np.linspace(0, 1, 6, dtype="f").reshape(6, 1, 1, 1))
+        rows = tf.data.Dataset.from_tensor_slices(
+            np.linspace(0, 1, 6, dtype="f").reshape(6, 1, 1, 1)
+        )
         layer = keras.layers.RandomBrightness(0.5, value_range=(-1, 2), seed=1)
         return pa.Loader(rows.shuffle(6, seed=0).batch(2).map(layer).prefetch(1))
 
