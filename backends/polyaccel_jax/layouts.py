@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from polyaccel.plugin import DeviceSpec, errors, is_numeric
-from polyaccel.plugin.layouts import AXES, DataSplit, Layouts, Options, Setup
+from polyaccel.plugin.layouts import AXES, BatchMesh, DataSplit, Layouts, Options, Setup
 from polyaccel_jax import meshes, plans
 from polyaccel_jax.models import is_nnx, named_leaves, with_states
 from polyaccel_keras import keras_parallelizer
@@ -74,22 +75,16 @@ class JaxLayouts(Layouts):
     def devices_per_rank(self, row: DeviceSpec) -> int:
         return row.count()
 
-    def active_mesh(self) -> Mesh | None:
-        return meshes.active_mesh()
-
-    def own_data_split(self) -> DataSplit | None:
-        mesh = meshes.active_mesh()
+    def batch_mesh(self, mesh: Any = None) -> BatchMesh | None:
+        mesh = mesh or meshes.active_mesh()
         if mesh is None:
             return None
-        split = meshes.rows_of(mesh).split
-        if mesh.is_multi_process:
-            return split
-        return DataSplit(jax.process_index(), jax.process_count(), split.pieces)
-
-    def spread(self, tensor: Any, mesh: Any) -> Any:
         if not isinstance(mesh, Mesh):
             raise errors.InvalidTypeError(f"mesh must be a jax.sharding.Mesh, not {mesh!r}.")
-        return meshes.spread_rows(tensor, mesh)
+        split = meshes.rows_of(mesh).split
+        if not mesh.is_multi_process:
+            split = DataSplit(jax.process_index(), jax.process_count(), split.pieces)
+        return BatchMesh(split, partial(meshes.spread_rows, mesh=mesh))
 
     def mesh(self, setup: Setup) -> Mesh:
         # JAX's numbers for the processes need not be the ranks.
@@ -106,6 +101,10 @@ class JaxLayouts(Layouts):
             raise errors.UnsupportedError(
                 "blocks, recompute and compile are for torch. In JAX, wrap a block in "
                 "jax.checkpoint or nnx.remat, and the step in jit."
+            )
+        if options.per_rank_statistics:
+            raise errors.UnsupportedError(
+                "per_rank_statistics is for torch. A jit step over a global batch sees all rows."
             )
         mesh = setup.core.get_mesh()
         entries = named_leaves(model)

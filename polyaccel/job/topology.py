@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import logging
 from dataclasses import replace
-from functools import cache
 from typing import NamedTuple
 
-from polyaccel.job.layout import CHOICE, VARIABLE
+from polyaccel.job.layout import CHOICE
 from polyaccel.job.state import JOB
 from polyaccel.job.world import World
 
@@ -43,26 +41,15 @@ def laid_out(world: World) -> World:
     return replace(world, ranks_per_batch=max(1, tensor // devices))
 
 
-@cache
-def _warn_of_undeclared_split(degree: int) -> None:
-    logging.getLogger("polyaccel").warning(
-        f"The script splits layers over {degree} ranks, which must then see the same batch. But "
-        "the layout does not say so: Loader gives them different rows, and Mean counts each. Set "
-        f"{VARIABLE}=tensor={degree}, and pass get_mesh()['tensor'] to the framework."
-    )
-
-
 def find_topology(world: World) -> Topology:
     """How the ranks of `world` divide the data, under the layout or the user's own mesh."""
     framework, row = JOB.device or (None, None)
-    if framework and (own := framework.layouts.own_data_split()):
-        return Topology(*own)
+    if framework and (own := framework.layouts.batch_mesh()):
+        return Topology(*own.split)
     world, pieces = laid_out(world), 1
     if row and row is CHOICE.mesh_row:
         tensor, devices = _tensor_degree(world.size)
         pieces = max(1, devices // tensor)
     if world.size > 1:
         CHOICE.data_size_used = world.data_size
-        if framework and (degree := framework.layouts.own_tensor_degree()) > world.ranks_per_batch:
-            _warn_of_undeclared_split(degree)
     return Topology(world.data_rank, world.data_size, pieces)

@@ -47,19 +47,37 @@ class DataSplit(NamedTuple):
     pieces: int
 
 
+class BatchMesh(NamedTuple):
+    """How a mesh divides a batch. `spread` makes one array over it, of each data rank's rows."""
+
+    split: DataSplit
+    spread: Callable[[Any], Any]
+
+
 class CoreCalls(NamedTuple):
     """polyaccel's functions of these names, which a backend cannot import.
 
-    `compute_precision` gives `Setup.precision`, and notes that the variable has had an effect.
+    Attributes:
+        compute_precision: Gives `Setup.precision`, and notes that the variable has had an effect.
+        current_batch: This rank's part of the batch that a `Loader` last yielded, or None. It has
+            `rows`, of which the first `count` are real; all parts together have `total` real ones.
+        share_to_apply: What the running backward pass's gradients must still be multiplied by.
+        is_share_applied: Whether the script or its step has multiplied the loss by its share.
+        has_padded: Whether any batch has had padded rows. A compiler can trace this call.
+        start_noise: Gives each data rank its own random streams. Call it before a forward pass.
     """
 
     to_device: Callable[..., Any]
-    data_parallel: Callable[..., Any]
     broadcast: Callable[..., Any]
     all_reduce: Callable[..., Any]
     all_gather_object: Callable[[Any], list[Any]]
     get_mesh: Callable[[], Any]
     compute_precision: Callable[[], str]
+    current_batch: Callable[[], Any]
+    share_to_apply: Callable[[], float]
+    is_share_applied: Callable[[], bool]
+    has_padded: Callable[[], bool]
+    start_noise: Callable[[], None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,17 +110,11 @@ class Options(NamedTuple):
     plan: Any = None
     recompute: bool = False
     compile: bool = False
-
-    def refuse(self, subject: str, *names: str) -> None:
-        """Raise if one of the options `names` was given. `subject` is what cannot take them."""
-        if given := [name for name in names if getattr(self, name) not in (None, False)]:
-            raise UnsupportedError(
-                f"parallelize cannot apply {' or '.join(given)} to {subject}. Leave it out."
-            )
+    per_rank_statistics: bool = False
 
 
 class Layouts:
-    """The primitives behind `parallelize`, `get_mesh`, `empty_parameters` and `full_state_dict`.
+    """The primitives behind `parallelize`, `data_parallel`, and the calls that go with them.
 
     A layout that splits the model reaches the part only if the row supports "sharding".
     """
@@ -111,21 +123,9 @@ class Layouts:
         """How many devices of the mesh each process drives. It must not communicate."""
         return 1
 
-    def own_data_split(self) -> DataSplit | None:
-        """How a mesh that the user made and activated divides a batch; None if there is none."""
+    def batch_mesh(self, mesh: Any = None) -> BatchMesh | None:
+        """For a native mesh, or else for the one that the script has activated, if there is one."""
         return None
-
-    def active_mesh(self) -> Any | None:
-        """The native mesh that the script has activated, if any."""
-        return None
-
-    def spread(self, tensor: Any, mesh: Any) -> Any:
-        """One array over `mesh`, of each data rank's rows. Needed only with `global_arrays`."""
-        raise NotImplementedError
-
-    def own_tensor_degree(self) -> int:
-        """Over how many ranks the script has split layers by itself, as far as can be seen."""
-        return 1
 
     def mesh(self, setup: Setup) -> Any:
         """A new native mesh of all devices, with `AXES` and the layout's shape. All ranks call."""
@@ -133,10 +133,17 @@ class Layouts:
 
     def parallelize(self, model: Any, setup: Setup, options: Options) -> Any:
         """The model, placed and laid out, with rank 0's values. All ranks call."""
-        options.refuse(f"a {setup.row.framework} model", *Options._fields)
-        return setup.core.data_parallel(setup.core.to_device(model))
+        if given := [name for name, value in options._asdict().items() if value]:
+            raise UnsupportedError(
+                f"parallelize cannot apply {' or '.join(given)} to a {setup.row.framework} model. "
+                "Leave it out."
+            )
+        placed = setup.core.to_device(model)
+        return placed if setup.ranks == 1 else self.replicate(placed, setup, options, {})
 
-    def replicate(self, model: Any, setup: Setup, options: Mapping[str, Any]) -> Any:
+    def replicate(
+        self, model: Any, setup: Setup, options: Options, for_engine: Mapping[str, Any]
+    ) -> Any:
         """`data_parallel` on several ranks, for a framework without `global_arrays`."""
         raise UnsupportedError(
             f"{setup.row.framework} has no model wrapper that averages gradients. Give every rank "
@@ -144,8 +151,11 @@ class Layouts:
             'all_reduce(grads, "mean") in the training step.'
         )
 
-    def averaged(self, parameters: Sequence[Any]) -> list[bool]:
-        """For each parameter, whether an engine averages its gradient in the backward pass."""
+    def averaged(self, parameters: Sequence[Any], batch_parts: int = 1) -> list[bool]:
+        """For each parameter, whether an engine averages its gradient in the backward pass.
+
+        It raises if the way that one is split does not fit a batch that was cut in `batch_parts`.
+        """
         return [False] * len(parameters)
 
     def no_sync(self, model: Any) -> AbstractContextManager[object]:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from polyaccel.devices.selection import get_backend
 from polyaccel.distributed.join import active_group
 from polyaccel.errors import UnsupportedError
+from polyaccel.job.calls import public_call
 from polyaccel.registry.dispatch import framework_of
 from polyaccel.tensors.placement import to_device
 from polyaccel.training.layouts import current_mesh
@@ -16,6 +17,7 @@ from polyaccel.tree import flatten, format_path
 T = TypeVar("T")
 
 
+@public_call
 def global_batch(batch: T, mesh: Any = None) -> T:
     """Join every rank's part of a batch into arrays that span the devices (JAX). All ranks call.
 
@@ -38,8 +40,8 @@ def global_batch(batch: T, mesh: Any = None) -> T:
             f"{backend.framework} has no arrays that span the ranks. Train on each rank's own "
             'batch, with data_parallel (torch) or all_reduce(grads, "mean").'
         )
-    mesh = mesh or layouts.active_mesh() or current_mesh()
-    if group is None and mesh is None:
+    over = layouts.batch_mesh(mesh) or layouts.batch_mesh(current_mesh())
+    if group is None and over is None:
         return placed
     flat = flatten(placed)
     shapes = tuple(
@@ -60,7 +62,7 @@ def global_batch(batch: T, mesh: Any = None) -> T:
     def join(leaf: Any) -> Any:
         if framework_of(leaf) is not backend.impl:
             return leaf
-        return arrays.concatenate(leaf, devices) if mesh is None else layouts.spread(leaf, mesh)
+        return arrays.concatenate(leaf, devices) if over is None else over.spread(leaf)
 
     joined: T = flat.rebuild([join(leaf) for leaf in flat.leaves])
     return joined

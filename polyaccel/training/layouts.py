@@ -6,17 +6,19 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+from polyaccel.devices.seeding import split_noise_by_rank, start_noise
 from polyaccel.devices.selection import Backend, get_backend
 from polyaccel.distributed.collectives import all_gather_object, all_reduce, broadcast
 from polyaccel.distributed.join import active_group, join_alone
 from polyaccel.errors import DistributedError, InvalidTypeError
+from polyaccel.job import current_batch
+from polyaccel.job.calls import public_call
 from polyaccel.job.group import get_world
 from polyaccel.job.layout import CHOICE, VARIABLE, find_layout
 from polyaccel.job.state import JOB, Group
 from polyaccel.plugin.layouts import CoreCalls, Layout, Options, Setup
 from polyaccel.registry.dispatch import framework_of, owner_of
 from polyaccel.tensors.placement import to_device, to_numpy
-from polyaccel.training.models import data_parallel
 from polyaccel.training.precision.regions import compute_precision, resolve
 from polyaccel.tree import map_once
 
@@ -31,6 +33,7 @@ class _Mesh(NamedTuple):
 _meshes: dict[tuple[Backend, Layout], _Mesh] = {}
 
 
+@public_call
 def parallelize(
     model: T,
     *,
@@ -38,6 +41,7 @@ def parallelize(
     plan: Any = None,
     recompute: bool = False,
     compile: bool = False,
+    per_rank_statistics: bool = False,
 ) -> T:
     """Place a model and lay it out as `POLYACCEL_PARALLEL` says, from rank 0's values.
 
@@ -54,6 +58,8 @@ def parallelize(
             (torch) or with axes (JAX). The default is the model's `tp_plan`.
         recompute: Keep only each block's input, and compute the rest again in the backward pass.
         compile: Compile each block.
+        per_rank_statistics: Batch norm uses only this rank's rows (torch). It saves two
+            collectives for each such layer, but the result depends on the number of ranks.
 
     Raises:
         InvalidValueError, UnsupportedError: The layout, the plan or the model cannot work.
@@ -65,11 +71,12 @@ def parallelize(
             f"This {type(model).__name__} belongs to {owner.name}, but {backend.framework} is "
             f"selected. Call set_backend({owner.name!r}) first."
         )
-    for name, switch in (("recompute", recompute), ("compile", compile)):
-        if not isinstance(switch, bool):
+    options = Options(blocks, plan, recompute, compile, per_rank_statistics)
+    for name in ("recompute", "compile", "per_rank_statistics"):
+        if not isinstance(switch := getattr(options, name), bool):
             raise InvalidTypeError(f"{name} must be True or False, not {switch!r}.")
-    options = Options(blocks, plan, recompute, compile)
-    laid_out: T = backend.impl.layouts.parallelize(model, _agree_on_setup(backend), options)
+    laid_out: T = backend.impl.layouts.parallelize(model, agree_on_setup(backend), options)
+    split_noise_by_rank()
     return laid_out
 
 
@@ -82,7 +89,7 @@ def get_mesh() -> Any:
     mesh = _made_mesh(backend)
     if mesh is None:
         join_alone()
-        setup = _agree_on_setup(backend)
+        setup = agree_on_setup(backend)
         mesh = backend.impl.layouts.mesh(setup)
         _meshes[backend, setup.layout] = _Mesh(mesh, JOB.group)
     CHOICE.mesh_row = backend.row
@@ -102,6 +109,7 @@ def empty_parameters() -> AbstractContextManager[object]:
     return get_backend().impl.layouts.empty_parameters()
 
 
+@public_call
 def full_state_dict(model: Any) -> Any:
     """A copy of a model's state, with whole tensors on the host, in any layout. All ranks call.
 
@@ -127,7 +135,8 @@ def _made_mesh(backend: Backend) -> Any | None:
     return mesh.native if mesh and mesh.group is JOB.group else None
 
 
-def _agree_on_setup(backend: Backend) -> Setup:
+def agree_on_setup(backend: Backend) -> Setup:
+    """Where a model is to be laid out. All ranks call."""
     active_group()
     world, layout = get_world(), _layout(backend)
     layouts = all_gather_object(str(layout))
@@ -146,11 +155,15 @@ def _agree_on_setup(backend: Backend) -> Setup:
         precision=resolve(backend, None),
         core=CoreCalls(
             to_device,
-            data_parallel,
             broadcast,
             all_reduce,
             all_gather_object,
             get_mesh,
             partial(compute_precision, backend),
+            current_batch.get,
+            current_batch.share_to_apply,
+            current_batch.is_share_applied,
+            current_batch.has_padded,
+            start_noise,
         ),
     )

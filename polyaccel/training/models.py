@@ -70,14 +70,14 @@ def no_sync(model: object, enabled: bool = True) -> AbstractContextManager[objec
     """A region whose gradients accumulate on this rank, without being averaged yet.
 
     Put both the forward and the backward pass of every micro-batch but the last inside it. It
-    does nothing for a model that is not wrapped, or when `enabled` is false.
+    does nothing for a model on one rank, or when `enabled` is false.
     """
     owner = owner_of(model) if enabled else None
-    return nullcontext() if owner is None else owner.parallel.no_sync(model)
+    return nullcontext() if owner is None else owner.layouts.no_sync(model)
 
 
 def unwrap(model: T) -> T:
-    """Undo `data_parallel`: the model as this rank can use it alone.
+    """The model without its wrappers.
 
     A torch module comes out of `DistributedDataParallel`, `DataParallel` and `torch.compile`.
     Replicated JAX arrays become this rank's own, without a copy.
@@ -123,7 +123,7 @@ def _unwrap_leaf(leaf: Any) -> Any:
     if owner is None:
         return leaf
     if framework_of(leaf) is None:
-        return owner.parallel.unwrap(leaf)
+        return owner.layouts.unwrap(leaf)
     arrays = owner.parallel.global_arrays
     return arrays.localize(leaf) if arrays else leaf
 

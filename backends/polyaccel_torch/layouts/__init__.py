@@ -5,7 +5,7 @@ The modules that need DTensor are imported on first use, since that takes a seco
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -15,17 +15,16 @@ import torch.distributed as dist
 from polyaccel.plugin import errors
 from polyaccel.plugin.layouts import AXES, Layouts, Options, Setup
 from polyaccel_keras import keras_parallelizer
-from polyaccel_torch import split_by_hand
 from polyaccel_torch.attachments import AVERAGED_BY, finish_initialising
 from polyaccel_torch.collectives import COLLECTIVES
+from polyaccel_torch.layouts import wrappers
+from polyaccel_torch.layouts.by_hand import check_ranks_share_rows
+from polyaccel_torch.layouts.private import is_flattened_by_fsdp1
 from polyaccel_torch.shards import is_dtensor
 from polyaccel_torch.stateful import ModuleState
 
 
 class TorchLayouts(Layouts):
-    def own_tensor_degree(self) -> int:
-        return split_by_hand.tensor_degree()
-
     def mesh(self, setup: Setup) -> Any:
         from torch.distributed.device_mesh import init_device_mesh
 
@@ -49,8 +48,29 @@ class TorchLayouts(Layouts):
         arrange(model, setup, options)
         return model
 
-    def averaged(self, parameters: Sequence[Any]) -> list[bool]:
-        return [id(each) in AVERAGED_BY or is_dtensor(each) for each in parameters]
+    def replicate(
+        self, model: Any, setup: Setup, options: Options, for_engine: Mapping[str, Any]
+    ) -> Any:
+        from polyaccel_torch.layouts.arranging import replicate
+
+        replicate(model, setup, options, for_engine)
+        return model
+
+    def averaged(self, parameters: Sequence[Any], batch_parts: int = 1) -> list[bool]:
+        answers = [id(parameter) in AVERAGED_BY for parameter in parameters]
+        for index, parameter in enumerate(() if all(answers) else parameters):
+            if not answers[index]:
+                if is_dtensor(parameter):
+                    check_ranks_share_rows(parameter, batch_parts)
+                answers[index] = is_dtensor(parameter) or is_flattened_by_fsdp1(parameter)
+        return answers
+
+    def no_sync(self, model: Any) -> AbstractContextManager[object]:
+        return wrappers.no_sync(model)
+
+    def unwrap(self, model: Any) -> Any:
+        *_, innermost = wrappers.from_outside_in(model)
+        return innermost
 
     def empty_parameters(self) -> AbstractContextManager[object]:
         from polyaccel_torch.layouts.recording import empty_parameters

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import weakref
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,23 +13,20 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from polyaccel.plugin import errors
 from polyaccel.plugin.layouts import Options, Setup
 from polyaccel_torch import private
-from polyaccel_torch.averaging import AVERAGERS, HostAverager
-from polyaccel_torch.layouts import (
-    additions,
-    plans,
-    recording,
-    replicated,
-    sharding,
-    syncing,
-    unfilled,
-)
+from polyaccel_torch.attachments import NotCopied, attach, find_sync
 from polyaccel_torch.layouts import blocks as blocking
-from polyaccel_torch.layouts.entries import Entry, Replaced, find_entries, reaches_device
+from polyaccel_torch.layouts import ddp, plans, recording, replicated, sharding
+from polyaccel_torch.layouts.batch_norm import Peers, prepare_batch_norms
+from polyaccel_torch.layouts.entries import Entry, find_entries
 from polyaccel_torch.layouts.guarded import is_plain
-from polyaccel_torch.layouts.optimizers import follow_parameters
+from polyaccel_torch.layouts.syncing import SameBatchSync, Sync
+from polyaccel_torch.layouts.unfilled import UnfilledParameters
+from polyaccel_torch.layouts.values import broadcast_in_place, reaches_device
+from polyaccel_torch.layouts.wrappers import from_outside_in
 from polyaccel_torch.shards import is_dtensor
 
 _ARRANGED = "polyaccel_arranged"
+_Check = Callable[[Any, Setup], None]
 
 
 class _Design(NamedTuple):
@@ -40,11 +38,10 @@ class _Design(NamedTuple):
 
 def arrange(model: Any, setup: Setup, options: Options) -> None:
     """Lay `model` out in place. If it is refused, on any rank, no rank's model has changed."""
-    design = _agree_on_design(model, setup, options)
+    design = _agree_on_design(model, setup, options, _check_for_parallelize)
     entries, layout = design.entries, setup.layout
     mesh = setup.core.get_mesh() if layout.splits_model else None
     waiting = [(entry, recording.find(entry.original)) for entry in entries if entry.is_unfilled]
-    replaced: list[Replaced] = []
     # The engines work on meta parameters, so no device ever holds more than one whole tensor.
     if mesh is not None:
         for entry in entries:
@@ -52,53 +49,77 @@ def arrange(model: Any, setup: Setup, options: Options) -> None:
         plans.split_layers(design.plan, entries, mesh)
         replicated.replicate_rest(model, entries, design.blocks, design.plan.summed, mesh)
     elif not waiting and not any(entry.original.is_meta for entry in entries):
-        away = [p for p in model.parameters() if p.device != setup.device]
         setup.core.to_device(model)
-        replaced = [Replaced(weakref.ref(p), p) for p in away]  # An optimizer's state must follow.
         entries = find_entries(model)
     for entry in entries:
         if not entry.is_parameter:
             entry.materialise(setup)
-    blocking.wrap_blocks(model, design.blocks, options)
-    sync = None
+    prepare_layers = _batch_norm_preparer(model, setup, options)
+    prepare_layers()
+    blocking.wrap_blocks(model, design.blocks, options, setup.row.compiler)
+    sync: Sync | None = None
     if mesh is not None and design.units:
         data_axes = tuple(axis for axis in replicated.axes_in_use(mesh) if axis != "tensor")
         sync = sharding.shard(model, design.units, entries, mesh[data_axes], setup)
-    replaced += filter(None, (entry.materialise(setup) for entry in entries if entry.is_parameter))
-    follow_parameters(replaced)
-    if waiting:
-        unfilled.watch(model, waiting, setup, recording.replay)
-    if sync:
-        sync.start(model)
-    elif setup.ranks > 1 and not layout.splits_model:
-        _replicate(model, entries, setup)
     elif layout.tensor > 1:
-        plans.settle_gradients(model)
+        sync = SameBatchSync(model, setup)
+    elif setup.ranks > 1:
+        sync = _replica_sync(model, setup, {"broadcast_buffers": False})
+    for entry in entries:
+        if entry.is_parameter:
+            entry.materialise(setup)
+    if waiting:
+        UnfilledParameters(model, waiting, setup, recording.replay)
+    if sync:
+        sync.start(prepare_layers)
     if layout.tensor > 1:
+        if not design.units:
+            plans.settle_gradients(model)
         _share_generators(setup)
-    if setup.ranks > 1:
-        additions.watch(model, is_split=layout.splits_model)
-    vars(model)[_ARRANGED] = syncing.NotCopied()
+    attach(model, _ARRANGED, NotCopied())
 
 
-def _replicate(model: nn.Module, entries: list[Entry], setup: Setup) -> None:
-    if reaches_device(setup):
-        syncing.ReplicaSync(entries, setup).start(model)
-    else:
-        AVERAGERS[model] = HostAverager(model)
+def replicate(model: Any, setup: Setup, options: Options, for_ddp: Mapping[str, Any]) -> None:
+    """`data_parallel`: `arrange` for a model that is placed already, and may be compiled."""
+    ddp.check_options(for_ddp)
+    for entry in _agree_on_design(model, setup, options, _check_for_data_parallel).entries:
+        broadcast_in_place(entry.original, setup)
+    prepare_layers = _batch_norm_preparer(model, setup, options)
+    prepare_layers()
+    _replica_sync(model, setup, for_ddp).start(prepare_layers)
+    attach(model, _ARRANGED, NotCopied())
+
+
+def _replica_sync(model: nn.Module, setup: Setup, for_ddp: Mapping[str, Any]) -> Sync:
+    return ddp.ReplicaSync(model, setup, for_ddp) if reaches_device(setup) else Sync(model, setup)
+
+
+def _batch_norm_preparer(model: nn.Module, setup: Setup, options: Options) -> Callable[[], None]:
+    peers = Peers(
+        ranks=setup.ranks if setup.ranks > setup.layout.tensor else 1,
+        is_counted=setup.ranks == setup.layout.tensor or setup.rank % setup.layout.tensor == 0,
+        through_host=not reaches_device(setup),
+        current_batch=setup.core.current_batch,
+        has_padded=setup.core.has_padded,
+        share_to_apply=setup.core.share_to_apply,
+    )
+    per_rank, recompute = options.per_rank_statistics, options.recompute
+    return partial(prepare_batch_norms, model, peers, per_rank=per_rank, recompute=recompute)
 
 
 def _share_generators(setup: Setup) -> None:
     """Ranks that compute one activation together must drop the same units from it."""
     index = setup.device.index or 0
     own = torch.get_rng_state().numpy(), setup.row.get_rng_state(index)
-    host, device = setup.core.all_gather_object(own)[setup.rank - setup.rank % setup.layout.tensor]
+    first = setup.rank - setup.rank % setup.layout.tensor
+    host, device = setup.core.all_gather_object(own)[first]
     torch.set_rng_state(torch.tensor(host))
     setup.row.set_rng_state(index, device)
 
 
-def _agree_on_design(model: Any, setup: Setup, options: Options) -> _Design:
+def _agree_on_design(model: Any, setup: Setup, options: Options, check: _Check) -> _Design:
     try:
+        check(model, setup)
         design = _design(model, setup, options)
     except errors.PolyaccelError as error:
         setup.core.all_gather_object((str(error), [], []))
@@ -111,7 +132,7 @@ def _agree_on_design(model: Any, setup: Setup, options: Options) -> _Design:
     answers = setup.core.all_gather_object((None, described, on_meta))
     for rank, (refusal, _, _) in enumerate(answers):
         if refusal:
-            raise errors.DistributedError(f"parallelize was refused on rank {rank}: {refusal}")
+            raise errors.DistributedError(f"The model was refused on rank {rank}: {refusal}")
     _, first, first_on_meta = answers[0]
     for rank, (_, theirs, _) in enumerate(answers):
         if theirs != first:
@@ -119,7 +140,7 @@ def _agree_on_design(model: Any, setup: Setup, options: Options) -> _Design:
             here, there = next(pair for pair in pairs if pair[0] != pair[1])
             raise errors.DistributedError(
                 f"Rank 0's model has {here} where rank {rank}'s has {there}. Build the same model "
-                "on every rank, and give parallelize the same arguments."
+                "on every rank, and pass the same arguments."
             )
     for entry, is_meta in zip(design.entries, first_on_meta, strict=True):
         entry.is_unfilled = is_meta
@@ -127,18 +148,42 @@ def _agree_on_design(model: Any, setup: Setup, options: Options) -> _Design:
 
 
 def _design(model: Any, setup: Setup, options: Options) -> _Design:
-    _check_model(model)
     entries, layout = find_entries(model), setup.layout
     for entry in entries:
         _check_entry(entry, setup)
+    if options.compile and not setup.row.supports("compile", setup.device.index or 0):
+        raise errors.UnsupportedError(
+            f"torch.compile has no backend for {setup.row.kind!r}. Leave out compile=True."
+        )
     blocks = blocking.find_blocks(model, options)
     plan = plans.read_plan(model, options.plan, entries, layout.tensor)
     has_units = layout.splits_model and layout.devices > layout.tensor
+    rounds = has_units and sharding.gathered_dtype(setup) is not None
+    sharding.mark_whole(entries, plan.styles, rounds)
     units = sharding.find_units(model, blocks, entries) if has_units else []
     return _Design(entries, blocks, plan, units)
 
 
-def _check_model(model: Any) -> None:
+def _check_for_data_parallel(model: Any, setup: Setup) -> None:
+    if not isinstance(model, nn.Module):
+        raise errors.InvalidTypeError(
+            f"data_parallel takes a torch.nn.Module, not a {type(model).__name__}. For loose "
+            'tensors, apply all_reduce(grads, "mean") in the training step.'
+        )
+    for layer in from_outside_in(model):
+        if isinstance(layer, DistributedDataParallel) or find_sync(layer):
+            raise errors.InvalidValueError(
+                "This model averages its gradients already. Call data_parallel once."
+            )
+    places = {parameter.device for parameter in model.parameters()}
+    if elsewhere := [str(place) for place in places if place.type != setup.device.type]:
+        raise errors.InvalidValueError(
+            f"The model is on {min(elsewhere)}, but this rank trains on {setup.device}. Call "
+            "data_parallel(to_device(model))."
+        )
+
+
+def _check_for_parallelize(model: Any, setup: Setup) -> None:
     if not isinstance(model, nn.Module):
         raise errors.InvalidTypeError(
             f"parallelize takes a torch.nn.Module, not a {type(model).__name__}. Pass the model "
@@ -150,7 +195,7 @@ def _check_model(model: Any) -> None:
         )
     for module in model.modules():
         is_wrapper = isinstance(module, DistributedDataParallel | DataParallel)
-        if is_wrapper or module in AVERAGERS or vars(module).get(_ARRANGED):
+        if is_wrapper or vars(module).get(_ARRANGED):
             raise errors.InvalidValueError(
                 "This model, or a part of it, is laid out already. Call parallelize once, on the "
                 "plain model, in place of data_parallel."

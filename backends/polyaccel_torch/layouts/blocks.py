@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from polyaccel.plugin import errors
 from polyaccel.plugin.layouts import Options
 from polyaccel_torch import private
+from polyaccel_torch.attachments import ForwardWrapper
 
 
 def has_forward(module: nn.Module) -> bool:
@@ -88,22 +89,19 @@ def _recomputed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
     return checkpoint(forward, *args, use_reentrant=False, **kwargs)
 
 
-class _Forward:
-    """A block's `forward`, recomputed or compiled. No wrapper module, so no name changes."""
+class _BlockForward(ForwardWrapper):
+    """A block's `forward`: recomputed, compiled by the backend `compiler`, or both."""
 
-    def __init__(self, forward: Callable[..., Any], recompute: bool, compile: bool) -> None:
-        self.__wrapped__, self._switches = forward, (recompute, compile)
-        call = partial(_recomputed, forward) if recompute else forward
-        self._call = torch.compile(call) if compile else call
+    def __init__(self, block: nn.Module, recompute: bool, compiler: str | None) -> None:
+        super().__init__(block)
+        call = partial(_recomputed, self.__wrapped__) if recompute else self.__wrapped__
+        self._call = torch.compile(call, backend=compiler) if compiler else call
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._call(*args, **kwargs)
 
-    def __reduce__(self) -> tuple[Any, ...]:  # A copy of the model runs its own blocks.
-        return type(self), (self.__wrapped__, *self._switches)
 
-
-def wrap_blocks(model: nn.Module, blocks: list[nn.Module], options: Options) -> None:
+def wrap_blocks(model: nn.Module, blocks: list[nn.Module], options: Options, compiler: str) -> None:
     """Recompute and compile the outermost blocks. A model without any is compiled whole."""
     nested = {module for block in blocks for module in block.modules() if module is not block}
     outermost = [block for block in blocks if block not in nested]
@@ -111,7 +109,7 @@ def wrap_blocks(model: nn.Module, blocks: list[nn.Module], options: Options) -> 
     for block in outermost or [model]:
         recompute = options.recompute and block not in served
         if recompute or options.compile:
-            block.forward = _Forward(block.forward, recompute, options.compile)
+            _BlockForward(block, recompute, compiler if options.compile else None)
 
 
 def _use_own_recompute(model: nn.Module, blocks: list[nn.Module]) -> set[nn.Module]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import inspect
 import threading
+from types import FrameType
 from typing import Any
 
 import torch
@@ -19,31 +20,39 @@ _DATA: Any = torch.Tensor.data
 _IS_META: Any = torch.Tensor.is_meta
 
 
-def _is_asked_by(module: object) -> bool:
-    """Whether the code that called the caller is in `module`."""
+def calling_initialiser() -> FrameType | None:
+    """The frame of the function of `nn.init` that called the caller, if one did.
+
+    `trunc_normal_`, `orthogonal_`, `dirac_` and `sparse_` ask `is_meta`, and then do nothing. No
+    mode or hook sees them, so only the caller tells that an initialisation is being skipped.
+    """
     frame = inspect.currentframe()
     for _ in range(2):
         frame = frame and frame.f_back
-    return frame is not None and frame.f_globals is vars(module)
+    return frame if frame and frame.f_globals is vars(nn.init) else None
 
 
 class EmptyParameter(nn.Parameter):
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         return nn.Parameter(*args, **kwargs)  # A copy has no noted initialisation to guard.
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
+        """As `Parameter`'s, which would take `data`."""
+        return nn.Parameter(self.detach().clone(), self.requires_grad)
+
     @property
     def is_meta(self) -> bool:  # type: ignore[override]
         if not _IS_META.__get__(self):
             self.__class__ = nn.Parameter  # type: ignore[assignment]
             return False
-        if _is_asked_by(nn.init):  # trunc_normal_ and orthogonal_ ask this, and then do nothing.
+        if calling_initialiser():
             increment_version(self)
         return True
 
     @property
     def data(self) -> Any:
         # What it gives has a version of its own, so to take it must count as a write.
-        if self.is_meta and not getattr(THREAD, "tape", None) and not _is_asked_by(nn.parameter):
+        if self.is_meta and not getattr(THREAD, "tape", None):
             increment_version(self)
         return _DATA.__get__(self)
 

@@ -17,7 +17,6 @@ from torch.distributed.tensor.parallel import (
 )
 
 from polyaccel.plugin import errors
-from polyaccel_torch import split_by_hand
 from polyaccel_torch.layouts.entries import Entry
 
 # transformers' names. The last is for a layer that stays whole but sees only some of the heads.
@@ -150,7 +149,6 @@ def _split_tied_alike(entry: Entry, plan: Plan) -> None:
 def split_layers(plan: Plan, entries: list[Entry], mesh: Any) -> None:
     for layer, style in plan.styles.items():
         parallelize_module(layer, mesh["tensor"], style, src_data_rank=None)
-        split_by_hand.forget(layer)
     for entry in entries:
         if entry.is_parameter:
             entry.set(entry.get())  # Each layer has made its own copy of a tied weight.

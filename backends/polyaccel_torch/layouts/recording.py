@@ -5,12 +5,12 @@ Running those ops later, one tensor at a time, initialises a model as its own co
 
 from __future__ import annotations
 
-import gc
-import inspect
+import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,8 +19,8 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 
 from polyaccel_torch import private
-from polyaccel_torch.layouts.entries import can_be_nan
-from polyaccel_torch.layouts.guarded import THREAD, EmptyParameter, is_plain
+from polyaccel_torch.layouts.guarded import THREAD, EmptyParameter, calling_initialiser, is_plain
+from polyaccel_torch.layouts.values import can_be_nan
 
 _KEY = "polyaccel_history"
 _OVERWRITES = {"bernoulli_", "copy_", "fill_", "normal_", "random_", "uniform_", "zero_"}
@@ -56,7 +56,12 @@ class Record:
 
 @dataclass(eq=False)
 class _Step:
-    """One op. `state` is the generator's before it, once that is known."""
+    """One op.
+
+    Attributes:
+        state: The generator's before it, once that is known.
+        follows: For a skipped draw, the skipped draw that would have left that state.
+    """
 
     index: int
     name: str
@@ -65,6 +70,7 @@ class _Step:
     made: list[Record | None]
     is_random: bool
     state: torch.Tensor | None = None
+    follows: _Step | None = None
 
     def run(self, storage_of: Callable[[_History], torch.UntypedStorage]) -> list[torch.Tensor]:
         args, kwargs = private.tree_map_only(
@@ -90,6 +96,11 @@ def _fork_generator(generator: torch.Generator) -> torch.Generator:
     return torch.Generator().manual_seed(int(seed))
 
 
+def _generator_digest() -> int:
+    state = torch.get_rng_state().numpy().tobytes()
+    return int.from_bytes(hashlib.blake2b(state, digest_size=4).digest(), "big")
+
+
 def _tensors_in(tree: Any) -> list[torch.Tensor]:
     found: list[torch.Tensor] = []
     private.tree_map_only(torch.Tensor, found.append, tree)
@@ -108,7 +119,19 @@ class _Tape(private.TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.count = 0
         self.skipped: list[_Step] = []  # The random ops that drew nothing, being on meta.
-        self.state, self.seed = torch.get_rng_state(), 0
+        self._left_by: dict[int, _Step] = {}  # Which of them left the generator in each state.
+        self._parameters: list[nn.Parameter] = []
+        self.seed = 0
+
+    def skip(self, step: _Step) -> None:
+        """Note where in the generator's stream a draw belongs, even if the model has seeded it."""
+        digest = _generator_digest()
+        step.follows = self._left_by.get(digest)
+        if step.follows is None:
+            step.state = torch.get_rng_state()
+        self.skipped.append(step)
+        torch.default_generator.manual_seed(digest)  # Real draws must not use the same numbers.
+        self._left_by[_generator_digest()] = step
 
     def record(self, tensor: torch.Tensor, is_new: bool = False) -> Record:
         storage = tensor.untyped_storage()
@@ -152,7 +175,7 @@ class _Tape(private.TorchDispatchMode):
             if made:
                 made.history.steps.append(step)
         if is_random and any(output.is_meta for output in outputs):
-            self.skipped.append(step)
+            self.skip(step)
         elif before is not None and not torch.equal(before, torch.get_rng_state()):
             step.state = before
         return result
@@ -174,19 +197,25 @@ class _Tape(private.TorchDispatchMode):
             vars(empty).update(vars(parameter))
             with suppress(RuntimeError):  # A view of it is in use, so it keeps its memory.
                 torch.utils.swap_tensors(parameter, empty)
+        self._keep(parameter)
+
+    def _keep(self, parameter: nn.Parameter) -> nn.Parameter:
+        if parameter.is_meta:
+            self._parameters.append(parameter)
+            # No hook sees the parameters of a layer that is copied, as TransformerEncoder's are.
+            vars(parameter)["__deepcopy__"] = partial(self._copy, parameter)
+        return parameter
+
+    def _copy(self, parameter: nn.Parameter, memo: object) -> nn.Parameter:
+        return self._keep(nn.Parameter(parameter.detach().clone(), parameter.requires_grad))
 
     def close(self) -> None:
-        made_any = False
-        # No hook sees the parameters of a layer that is copied, as TransformerEncoder's are.
-        for parameter in [each for each in gc.get_objects() if type(each) is nn.Parameter]:
-            if parameter.is_meta and (history := _history_of(parameter)) and history.tape is self:
-                history.version, made_any = private.version(parameter), True
+        for parameter in self._parameters:
+            vars(parameter).pop("__deepcopy__", None)
+            if history := _history_of(parameter):
+                history.version = private.version(parameter)
                 parameter.__class__ = EmptyParameter
-        # The skipped draws get the generator as it is now, and later draws get another stream.
-        self.state = torch.get_rng_state()
-        if self.skipped or made_any:
-            self.seed = int(torch.randint(2**31, (), device="cpu"))
-            torch.default_generator.manual_seed(self.seed)
+        self._parameters, self.seed = [], _generator_digest()
 
 
 class _MetaAware(TorchFunctionMode):
@@ -201,15 +230,12 @@ class _MetaAware(TorchFunctionMode):
         if descriptor is torch.Tensor.data and len(args) == 2 and args[0].is_meta:
             args = (args[0], args[1].to("meta"))
         result = call(*args, **kwargs or {})
-        if descriptor is torch.Tensor.is_meta and result:
-            # trunc_normal_ and orthogonal_ ask this, and then do nothing: note the whole call.
-            frame = inspect.currentframe()
-            if frame and (frame := frame.f_back) and frame.f_globals is vars(nn.init):
-                code = frame.f_code
-                values = [frame.f_locals[name] for name in code.co_varnames[: code.co_argcount]]
-                function = frame.f_globals[code.co_name]
-                step = self._tape.note("init", function, (values, {}), [args[0]], is_random=True)
-                self._tape.skipped.append(step)
+        if descriptor is torch.Tensor.is_meta and result and (frame := calling_initialiser()):
+            code = frame.f_code  # The whole call is noted, as one op.
+            values = [frame.f_locals[name] for name in code.co_varnames[: code.co_argcount]]
+            function = frame.f_globals[code.co_name]
+            step = self._tape.note("init", function, (values, {}), [args[0]], is_random=True)
+            self._tape.skip(step)
         return result
 
 
@@ -220,6 +246,7 @@ def empty_parameters() -> Iterator[None]:
         return
     tape = THREAD.tape = _Tape()
     try:
+        # The one way to meet a parameter before it is initialised. It ends with the region.
         with register_module_parameter_registration_hook(tape.on_register), _MetaAware(tape), tape:
             yield
     finally:
@@ -254,7 +281,7 @@ def _compute(history: _History, before: float = math.inf) -> torch.UntypedStorag
         def storage_of(other: _History, step: _Step = step, own: Any = storage) -> Any:
             return own if other is history else _compute(other, step.index)
 
-        results = step.run(storage_of) if not step.is_random else _draw(step, storage_of, history)
+        results = _draw(step, storage_of, history.tape) if step.is_random else step.run(storage_of)
         for made, result in zip(step.made, results, strict=False):
             if made and made.history is history:
                 if (result.storage_offset(), result.shape, result.stride()) != made.geometry:
@@ -274,13 +301,13 @@ def _overwrites(step: _Step, history: _History) -> bool:
     return target.is_whole and all(getattr(other, "history", 0) is not history for other in others)
 
 
-def _draw(step: _Step, storage_of: Callable[[_History], Any], history: _History) -> list[Any]:
+def _draw(step: _Step, storage_of: Callable[[_History], Any], tape: _Tape) -> list[Any]:
     def keeping_state(other: _History) -> Any:
         with torch.random.fork_rng(devices=[]):
             return storage_of(other)
 
     if step.state is None:
-        torch.default_generator.manual_seed(history.tape.seed + step.index)
+        torch.default_generator.manual_seed(tape.seed + step.index)
     else:
         torch.set_rng_state(step.state)
     return step.run(keeping_state)
@@ -293,11 +320,13 @@ def replay(records: Sequence[Record | None], whole_model: bool) -> Iterator[torc
     the model would have had outside the region. Otherwise each draw gets a seed of its own.
     """
     for tape in {record.history.tape for record in records if record and whole_model}:
+        states_after: dict[_Step, torch.Tensor] = {}
         with torch.random.fork_rng(devices=[]):
-            torch.set_rng_state(tape.state)
             for step in tape.skipped:
-                step.state = torch.get_rng_state()
-                step.run(lambda history: _zeros(history.nbytes))
+                if step.follows:
+                    step.state = states_after[step.follows]
+                _draw(step, lambda history: _zeros(history.nbytes), tape)
+                states_after[step] = torch.get_rng_state()
     for record in records:
         try:
             with torch.random.fork_rng(devices=[]):

@@ -1,4 +1,4 @@
-"""Parameters that stay whole in a split model: scalars, and those that the plan leaves out.
+"""Parameters that stay whole in a split model: those that FSDP or the plan leaves out.
 
 Optimizers and checkpoints need them to be DTensors like the rest, and the model's code needs
 plain tensors. So they are replicated DTensors, except while their module runs.
@@ -74,9 +74,9 @@ def replicate_rest(
         parameter = entry.get()
         if not entry.is_parameter or isinstance(parameter, DTensor):
             continue
-        if parameter.dim() and mesh["tensor"].size() == 1:
+        if not entry.stays_whole and mesh["tensor"].size() == 1:
             continue
-        over = mesh["tensor"] if parameter.dim() else mesh[axes_in_use(mesh)]
+        over = mesh[axes_in_use(mesh)] if entry.stays_whole else mesh["tensor"]
         whole = DTensor.from_local(parameter.detach(), over, [Replicate()] * over.ndim)
         entry.set(nn.Parameter(whole, parameter.requires_grad))
         for module, name in entry.slots:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 import warnings
+from collections.abc import Container
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +17,8 @@ from polyaccel.plugin.layouts import Setup
 from polyaccel_torch import private
 from polyaccel_torch.layouts.blocks import has_forward
 from polyaccel_torch.layouts.entries import Entry
-from polyaccel_torch.layouts.syncing import ShardSync
+from polyaccel_torch.layouts.fsdp import ShardSync
+from polyaccel_torch.layouts.parts import allow_calls_of_parts
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -27,6 +30,24 @@ class Unit(NamedTuple):
     entries: list[Entry]
 
 
+def gathered_dtype(setup: Setup) -> torch.dtype | None:
+    """The job's precision, if that has 16 bits."""
+    return _DTYPES.get(setup.core.compute_precision())
+
+
+def mark_whole(entries: list[Entry], split: Container[nn.Module], rounds: bool) -> None:
+    """Choose the parameters that FSDP leaves alone. It cannot shard a scalar.
+
+    If gathering `rounds` to 16 bits, the vectors of a layer without a matrix are left too, such as
+    a norm's gain or a table of frequencies. They are small, and autocast does not round them.
+    """
+    parameters = [entry for entry in entries if entry.is_parameter]
+    with_matrix = {m for entry in parameters if entry.original.dim() > 1 for m, _ in entry.slots}
+    for entry in parameters:
+        is_alone = not any(m in with_matrix or m in split for m, _ in entry.slots)
+        entry.stays_whole = not entry.original.dim() or (rounds and is_alone)
+
+
 def find_units(model: nn.Module, blocks: list[nn.Module], entries: list[Entry]) -> list[Unit]:
     """The units, inner ones first and the model last."""
     if not has_forward(model):
@@ -34,7 +55,7 @@ def find_units(model: nn.Module, blocks: list[nn.Module], entries: list[Entry]) 
             f"A {type(model).__name__} has no forward, and a sharded model gathers its parameters "
             "when it is called. Call parallelize on each model inside it."
         )
-    left = dict.fromkeys(e for e in entries if e.is_parameter and e.original.dim())
+    left = dict.fromkeys(e for e in entries if e.is_parameter and not e.stays_whole)
     held: dict[nn.Module, list[Entry]] = {}
     for entry in left:
         for module, _ in entry.slots:
@@ -78,25 +99,38 @@ def shard(
     model: nn.Module, units: list[Unit], entries: list[Entry], mesh: Any, setup: Setup
 ) -> ShardSync:
     """Shard each unit over the data axes, `mesh`. Start the result once parameters have memory."""
-    sync = ShardSync(entries, setup)
-    scalars = {entry.get() for entry in entries if entry.is_parameter and not entry.get().dim()}
-    policy = _policy(model, setup)
+    sync, dtype = ShardSync(model, setup), gathered_dtype(setup)
+    whole = {entry.get() for entry in entries if entry.stays_whole}
+    # Inputs keep their dtype: 16 bits cannot tell timestep 998 from 999.
+    policy = MixedPrecisionPolicy(dtype, dtype and torch.float32, cast_forward_inputs=False)
     for unit in units:
         sync.watch_unit(unit.module, unit.entries)
         unit.module.register_forward_hook(_own_memory)
-        fully_shard(unit.module, mesh=mesh, mp_policy=policy, ignored_params=scalars)
+        fully_shard(unit.module, mesh=mesh, mp_policy=policy, ignored_params=whole)
+        if dtype:
+            _run_under_autocast(unit.module, setup.device.type, dtype)
+    allow_calls_of_parts(model, [unit.module for unit in units[:-1]])
     if len(units) > 1:  # The model's own unit stays gathered, so it needs no hook on its output.
         name = re.escape(type(model).__name__)
         warnings.filterwarnings("ignore", rf"FSDP2-wrapped module \({name}\) returned a view")
     return sync
 
 
-def _policy(model: nn.Module, setup: Setup) -> MixedPrecisionPolicy:
-    """Gather in the job's precision, and sum gradients in float32."""
-    # BatchNorm refuses 16-bit weights beside its float32 statistics.
-    has_statistics = any(getattr(m, "track_running_stats", False) for m in model.modules())
-    dtype = None if has_statistics else _DTYPES.get(setup.core.compute_precision())
-    return MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=dtype and torch.float32)
+def _run_under_autocast(module: nn.Module, kind: str, dtype: torch.dtype) -> None:
+    """Weights of 16 bits meet inputs of 32, also where the script has no autocast of its own."""
+    regions: list[ExitStack] = []
+
+    def enter(*call: object) -> None:
+        regions.append(ExitStack())
+        if not torch.is_autocast_enabled(kind):
+            regions[-1].enter_context(torch.autocast(kind, dtype))
+
+    def leave(*call: object) -> None:
+        if regions:
+            regions.pop().close()
+
+    module.register_forward_pre_hook(private.eagerly(enter))
+    module.register_forward_hook(private.eagerly(leave), always_call=True)
 
 
 def _own_memory(module: nn.Module, inputs: Any, output: Any) -> Any:

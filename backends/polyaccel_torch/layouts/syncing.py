@@ -1,58 +1,70 @@
-"""What happens around each backward pass of a model that several ranks train.
+"""Gives a model that several ranks train the gradients that one process would compute.
 
-DDP and FSDP need a gradient for every parameter on every rank. So one that a rank did not use
-gets zeros there, and one that no rank used is then put back to None, as in a single process.
+Each gradient is multiplied by its rank's share of the batch, and then averaged. An engine, DDP or
+FSDP, averages while the backward pass runs. What no engine has is averaged when the pass ends.
+A parameter that no rank used keeps `grad=None`.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
+from torch.autograd.graph import Node, get_gradient_edge
 
 from polyaccel.plugin import errors
 from polyaccel.plugin.layouts import Setup
 from polyaccel_torch import private
-from polyaccel_torch.attachments import AVERAGED_BY, SYNC, find_sync
-from polyaccel_torch.layouts.entries import Entry, local_of
-
-
-class NotCopied:
-    """An attribute of a model that is None in its copies, such as an EMA, which train alone."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()
+from polyaccel_torch.attachments import (
+    AVERAGED_BY,
+    SYNC,
+    NotCopied,
+    attach,
+    attach_hook,
+    find_sync,
+)
+from polyaccel_torch.layouts.values import broadcast_in_place, can_be_nan, local_of
+from polyaccel_torch.shards import is_dtensor
 
 
 class Sync(NotCopied):
-    """Follows a model's backward passes. A step is those up to the first outside `no_sync`."""
+    """Follows a model's backward passes. A step is those up to the first outside `no_sync`.
 
-    def __init__(self, entries: list[Entry], setup: Setup) -> None:
-        self._entries = [entry for entry in entries if entry.is_parameter]
+    This class has no engine. It serves devices whose tensors none carries, such as mps and xla:
+    DDP cannot serve there even with a hook, as it sends its bookkeeping from the model's device.
+
+    Attributes:
+        parameters: Those that it follows, by id, in an order that the ranks share.
+    """
+
+    def __init__(self, model: nn.Module, setup: Setup) -> None:
+        self.parameters: dict[int, Any] = {}
+        self._model: Any = model
         self._setup = setup
-        self._parameters: list[Any] = []
-        self._watched: set[int] = set()
+        self._accumulators: dict[int, Node] = {}  # They keep their hooks only while they live.
+        self._others: list[Sync] = []  # Those of other models, that average a shared parameter.
         self._deferring = False
+        self._share = 1.0
         self._in_backward = False
         self._fired: set[int] = set()  # The parameters that got a gradient in this pass,
         self._used: set[int] = set()  # and in this step.
-        self._had_none: list[bool] | None = None  # As the step began.
-        self._order = 0  # A hash of the order in which the blocks ran.
+        self._had_none: set[int] | None = None  # Those without one when the step began.
 
-    def start(self, model: nn.Module) -> None:
-        self._parameters = [entry.get() for entry in self._entries]
-        vars(model)[SYNC] = self
-        AVERAGED_BY.update(dict.fromkeys(map(id, self._parameters), self))
-        model.register_forward_hook(_after_forward)
+    def start(self, prepare_layers: Callable[[], None]) -> None:
+        """Begin. `prepare_layers` is called again whenever the model has gained layers."""
+        model, self._prepare_layers = self._model, prepare_layers
+        self._follow(self._unknown_parameters())
+        attach(model, SYNC, self)
+        attach_hook(model, model.register_forward_pre_hook(_before_forward, prepend=True))
+        attach_hook(model, model.register_forward_hook(_after_forward))
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -62,199 +74,190 @@ class Sync(NotCopied):
         finally:
             self._deferring = before
 
-    def after_forward(self, model: Any, output: Any) -> None:
-        if private.current_backward_id() < 0:  # The last pass may have ended in an exception.
-            self._in_backward = False
+    def before_forward(self) -> None:
+        """Take in the layers that were added since the last call, with rank 0's values."""
+        self._setup.core.start_noise()
+        if not torch.is_grad_enabled() or private.current_backward_id() >= 0:
+            return
+        self._in_backward = False  # The last pass may have ended in an exception.
+        if any(map(self._lost_its_hook, islice(self.parameters.values(), 1))):
+            for parameter in filter(self._lost_its_hook, self.parameters.values()):
+                self._watch_new(parameter)
+        if self._contents() != self._known_contents:
+            new = self._unknown_parameters()
+            self._check_additions(new)
+            for parameter in new:
+                if id(parameter) not in AVERAGED_BY:
+                    broadcast_in_place(parameter, self._setup)
+            self._prepare_layers()
+            self._follow(new)
+
+    def after_forward(self, output: Any) -> None:
         for tensor in _tensors_in(output):
             if tensor.grad_fn is not None:
                 tensor.register_hook(self._begin)
 
-    def _watch(self, index: int, parameter: torch.Tensor) -> None:
-        self._watched.add(index)
-        parameter.register_hook(partial(_on_gradient, weakref.ref(self), index))
+    def _contents(self) -> list[int]:
+        """The ids of all modules and parameters. It is much faster than a walk of the model."""
+        return list(map(id, chain.from_iterable(self._stores)))
 
-    def on_gradient(self, index: int) -> None:
+    def _unknown_parameters(self) -> list[nn.Parameter]:
+        # functional_call and export put other kinds of tensor in the model for a while.
+        found = (p for p in self._model.parameters() if isinstance(p, nn.Parameter))
+        return [p for p in found if id(p) not in self.parameters and not _is_traced(p)]
+
+    def _check_additions(self, new: list[nn.Parameter]) -> None:
+        """Raise if parameters cannot join the model now."""
+
+    def _follow(self, new: list[nn.Parameter]) -> None:
+        for parameter in new:
+            if (owner := AVERAGED_BY.setdefault(id(parameter), self)) is not self:
+                self._others.append(owner)
+                continue
+            self.parameters[id(parameter)] = parameter
+            self._watch_new(parameter)
+        self._modules = list(self._model.modules())  # Alive, so that their ids stay theirs.
+        self._stores = [private.children(module).values() for module in self._modules]
+        self._stores += [private.parameters_and_buffers(m)[0].values() for m in self._modules]
+        self._known_contents = self._contents()
+
+    def _watch_new(self, parameter: nn.Parameter) -> None:
+        self._watch(id(parameter), parameter)
+
+    def _watch(self, key: int, tensor: torch.Tensor) -> None:
+        """Hear of each gradient that is stored in `tensor`; `torch.autograd.grad` stores none."""
+        if accumulator := accumulator_of(tensor):
+            self._accumulators[key] = accumulator
+            accumulator.register_prehook(partial(_on_gradient, weakref.ref(self), key))
+
+    def on_gradient(self, key: int, grad: torch.Tensor | None) -> torch.Tensor | None:
+        """The gradient to store, if it is not `grad`."""
         self._begin()
-        self._fired.add(index)
+        if not self._fired:
+            self._share = self._setup.core.share_to_apply()
+            self._on_first_gradient()
+        self._fired.add(key)
+        if self._share == 1 or grad is None:
+            return None
+        return grad * self._share if self._share else torch.zeros_like(grad)
+
+    def _on_first_gradient(self) -> None:
+        """Prepare the engine for a pass that stores gradients."""
 
     def _begin(self, *grad: object) -> None:
         if not self._in_backward:
             self._in_backward, self._fired = True, set()
             if self._had_none is None:
-                self._had_none = [parameter.grad is None for parameter in self._parameters]
-            private.after_backward(self._end)
+                self._had_none = {key for key, p in self.parameters.items() if p.grad is None}
+            # Queued again when its turn comes, so that it follows the engine's own callback.
+            private.after_backward(partial(private.after_backward, self._end))
 
     def _end(self) -> None:
-        self._used |= self._fired
-        if self._fired and not self._deferring:
-            self._reduce()
-            self._restore_unused()
-        if not self._used:  # Also after a pass that only took the input's gradient.
-            self._had_none = None
-        self._in_backward = False
+        try:
+            self._check_nothing_was_missed()
+            self._used |= self._fired
+            if self._fired and not self._deferring:
+                unused, self._used = self._average(), set()
+                for key in unused & (self._had_none or set()):
+                    self.parameters[key].grad = None
+            if not self._used:  # Also after a pass that only took the input's gradient.
+                self._had_none = None
+        finally:
+            self._in_backward = False
 
-    def _reduce(self) -> None:
-        """Complete the averaging of the gradients."""
-
-    def _restore_unused(self) -> None:
-        counts = np.zeros(len(self._parameters) + 1, np.int64)
-        counts[list(self._used)], counts[-1] = 1, self._order
-        order, self._order, self._used = self._order, 0, set()
-        *users, orders = self._setup.core.all_reduce(counts).tolist()
-        if orders != order * self._setup.ranks:
-            raise errors.DistributedError(
-                "The ranks ran different blocks of a sharded model, and so gathered each other's "
-                "parameters. Pass parallelize only blocks that every rank runs, in one order."
+    def _check_nothing_was_missed(self) -> None:
+        suspects = [self.parameters[key] for key in self._accumulators.keys() - self._fired]
+        missed = [p for p in suspects if p.requires_grad and self._lost_its_hook(p)]
+        if self._contents() != self._known_contents:
+            missed += [p for p in self._unknown_parameters() if id(p) not in AVERAGED_BY]
+        if missed := [parameter for parameter in missed if parameter.grad is not None]:
+            raise errors.InvalidValueError(
+                f"{self._name_of(missed[0])} was added, moved or cast after parallelize, and its "
+                "gradient has not been averaged. Make such changes before parallelize or "
+                "data_parallel."
             )
-        self._check_users(users)
-        for parameter, count, had_none in zip(
-            self._parameters, users, self._had_none or (), strict=True
-        ):
-            if had_none and not count and parameter.grad is not None:
-                parameter.grad = None
 
-    def _check_users(self, users: list[int]) -> None:
-        """Raise if the engine cannot serve parameters that only some ranks used."""
+    def _lost_its_hook(self, parameter: nn.Parameter) -> bool:
+        """`Module.to` gives a parameter a new accumulator, which no engine has hooked."""
+        hooked = self._accumulators.get(id(parameter))
+        return hooked is not None and accumulator_of(parameter) is not hooked
 
+    def _name_of(self, parameter: nn.Parameter) -> str:
+        names = (name for name, each in self._model.named_parameters() if each is parameter)
+        return next(names, "A parameter")
 
-class ReplicaSync(Sync):
-    """Drives DDP's reducer from the backward pass, so that the model needs no wrapper.
+    def _average(self) -> set[int]:
+        """Complete the averaging. Returns the parameters that no rank used in this step."""
+        users = self._average_here(self.parameters.values(), self._usage())
+        return {key for key, count in zip(self.parameters, users, strict=True) if not count}
 
-    Its attributes, its keys and its other methods then stay as they are in every other layout.
-    """
-
-    def start(self, model: nn.Module) -> None:
-        super().start(model)
-        self._trained: list[int] = []
-        self._frozen = dict(enumerate(self._parameters))
-        self._follow_unfreezing(model)
-        self._sparse = {
-            module.weight
-            for module in model.modules()
-            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
-        }
-
-    def after_forward(self, model: Any, output: Any) -> None:
-        super().after_forward(model, output)
-        self._follow_unfreezing(model)
-
-    def _follow_unfreezing(self, model: nn.Module) -> None:
-        """DDP averages only the parameters that were being trained when it was made."""
-        thawed = [index for index, parameter in self._frozen.items() if parameter.requires_grad]
-        if not thawed:
-            return
-        for index in thawed:
-            parameter = self._frozen.pop(index)
-            if index not in self._watched:
-                self._watch(index, parameter)
-                hook = partial(_on_stored, weakref.ref(self), index)
-                parameter.register_post_accumulate_grad_hook(hook)
-        self._frozen = {i: p for i, p in enumerate(self._parameters) if not p.requires_grad}
-        self._trained = [i for i in range(len(self._parameters)) if i not in self._frozen]
-        self._ddp = DistributedDataParallel(model, init_sync=False)
-        self._ddp.broadcast_buffers = False
-
-    def on_gradient(self, index: int) -> None:
-        self._begin()
-
-    def on_stored(self, index: int) -> None:
-        """Runs just before the reducer's own hook, and not for `torch.autograd.grad`."""
-        if not self._fired and not self._deferring:
-            private.expect_backward(self._ddp)
-        self._fired.add(index)
-
-    def _reduce(self) -> None:
-        missing = [self._parameters[index] for index in self._trained if index not in self._fired]
-        frozen = [parameter for parameter in missing if not parameter.requires_grad]
-        if missing:
-            zeros = [torch.zeros_like(parameter.requires_grad_()) for parameter in missing]
-            pairs = zip(missing, zeros, strict=True)
-            torch.autograd.backward(
-                missing, [z.to_sparse(1) if p in self._sparse else z for p, z in pairs]
-            )
-        for parameter in frozen:
-            parameter.requires_grad_(False)
-
-
-class ShardSync(Sync):
-    """Beside FSDP. `no_sync` defers only HSDP's all-reduce, so gradients always stay sharded."""
-
-    def __init__(self, entries: list[Entry], setup: Setup) -> None:
-        super().__init__(entries, setup)
-        self._indices = {entry: index for index, entry in enumerate(self._entries)}
-        self._scalars = [i for i, entry in enumerate(self._entries) if not entry.get().dim()]
-        self._units = 0
-        self._fills_unused = False
-        self._all_reduces = True
-
-    def watch_unit(self, module: nn.Module, entries: list[Entry]) -> None:
-        """Call before `fully_shard`, whose own hook then gathers the parameters before this."""
-        self._units += 1
-        hook = partial(self._on_unit, self._units, [self._indices[entry] for entry in entries])
-        module.register_forward_pre_hook(hook, prepend=True)
-
-    def _on_unit(self, number: int, unwatched: list[int], *call: object) -> None:
-        if not torch.is_grad_enabled():
-            return
-        self._order = (self._order * 1_000_003 + number) % 2**31
-        for index in [i for i in unwatched if self._parameters[i].requires_grad]:
-            self._watch(index, self._entries[index].get())  # FSDP keeps the gathered parameter.
-            unwatched.remove(index)
-
-    def start(self, model: Any) -> None:
-        super().start(model)
-        self._fills_unused = hasattr(model, "set_reduce_scatter_unused_params")  # Since 2.13.
-        if self._fills_unused:
-            model.set_reduce_scatter_unused_params(True)
-        self._model = model
-
-    def after_forward(self, model: Any, output: Any) -> None:
-        super().after_forward(model, output)
-        for index in self._scalars:
-            if index not in self._watched and self._parameters[index].requires_grad:
-                self._watch(index, self._parameters[index])
-        if not torch.is_grad_enabled():
-            model.reshard()  # FSDP keeps the outermost unit gathered for the backward pass.
-
-    def _begin(self, *grad: object) -> None:
-        super()._begin()
-        if self._setup.layout.replicate > 1 and self._all_reduces == self._deferring:
-            self._all_reduces = not self._deferring
-            self._model.set_requires_all_reduce(self._all_reduces)
+    def _usage(self) -> list[int]:
+        return [int(key in self._used) for key in self.parameters]
 
     @torch.no_grad()
-    def _reduce(self) -> None:
-        for parameter in (self._parameters[index] for index in self._scalars):
+    def _average_here(self, parameters: Iterable[Any], counts: list[int]) -> list[int]:
+        """Average these gradients and sum `counts`, in one collective."""
+        by_dtype: dict[torch.dtype, list[torch.Tensor]] = {}
+        for parameter in parameters:
             if parameter.requires_grad:
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
-                dist.all_reduce(local_of(parameter.grad).div_(self._setup.ranks).view(1))
+                by_dtype.setdefault(parameter.dtype, []).append(local_of(parameter.grad))
+        # Joined on the device, so that a lazy one runs its graph once and not for each tensor.
+        joined = [torch.cat([grad.reshape(-1) for grad in grads]) for grads in by_dtype.values()]
+        parts = [flat.div_(self._setup.ranks) for flat in joined]
+        means, sums = self._setup.core.all_reduce((parts, np.array(counts, np.int64)))
+        for grads, flat in zip(by_dtype.values(), means, strict=True):
+            for grad, mean in zip(grads, flat.split([g.numel() for g in grads]), strict=True):
+                grad.copy_(mean.view(grad.shape))
+        totals: list[int] = sums.tolist()
+        return totals
 
-    def _check_users(self, users: list[int]) -> None:
-        for index, count in enumerate(() if self._fills_unused else users):
-            if 0 < count < self._setup.ranks and index not in self._scalars:
-                raise errors.UnsupportedError(
-                    f"Only some ranks used {self._entries[index].name}, and this torch's FSDP "
-                    "then mixes up the gradients. Install torch 2.13 or later, or set "
-                    "POLYACCEL_PARALLEL=replicate."
-                )
+
+class SameBatchSync(Sync):
+    """For ranks that all work on one batch, under tensor parallelism: nothing is averaged."""
+
+    def _watch_new(self, parameter: nn.Parameter) -> None:
+        pass
+
+    def after_forward(self, output: Any) -> None:
+        pass
+
+
+def accumulator_of(parameter: torch.Tensor) -> Node | None:
+    """The node that stores a parameter's gradients. A frozen one has it for when it thaws."""
+    if parameter.requires_grad:
+        return get_gradient_edge(parameter).node
+    is_ordinary = type(parameter) is nn.Parameter or is_dtensor(parameter)
+    if not is_ordinary or parameter.is_inference() or not can_be_nan(parameter):
+        return None
+    try:
+        return get_gradient_edge(parameter.requires_grad_()).node
+    finally:
+        parameter.requires_grad_(False)
+
+
+def _is_traced(parameter: torch.Tensor) -> bool:
+    return parameter.is_meta or torch.compiler.is_exporting()
+
+
+@private.eagerly
+def _before_forward(model: nn.Module, inputs: Any) -> None:
+    if sync := find_sync(model):
+        sync.before_forward()
 
 
 @private.eagerly
 def _after_forward(model: nn.Module, inputs: Any, output: Any) -> None:
     if sync := find_sync(model):
-        sync.after_forward(model, output)
+        sync.after_forward(output)
 
 
-# Python's collector cannot see a parameter's hooks, so they must not keep the model alive.
-def _on_gradient(sync: weakref.ref[Sync], index: int, grad: object) -> None:
-    if alive := sync():
-        alive.on_gradient(index)
-
-
-def _on_stored(sync: weakref.ref[ReplicaSync], index: int, parameter: object) -> None:
-    if alive := sync():
-        alive.on_stored(index)
+# Python's collector cannot see a node's hooks, so they must not keep the model alive.
+def _on_gradient(sync: weakref.ref[Sync], key: int, grads: tuple[Any, ...]) -> Any:
+    alive = sync()
+    changed = alive.on_gradient(key, grads[0]) if alive else None
+    return None if changed is None else (changed,)
 
 
 def _tensors_in(value: Any) -> Iterator[torch.Tensor]:

@@ -6,7 +6,6 @@ The rest are initialised, or refused, before the model is first run, saved or co
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,9 +15,9 @@ from torch import nn
 from polyaccel.plugin import errors
 from polyaccel.plugin.layouts import Setup
 from polyaccel_torch import private
-from polyaccel_torch.attachments import UNFILLED
-from polyaccel_torch.layouts.entries import (
-    Entry,
+from polyaccel_torch.attachments import UNFILLED, NotCopied, attach
+from polyaccel_torch.layouts.entries import Entry
+from polyaccel_torch.layouts.values import (
     can_be_nan,
     from_rank_0,
     local_of,
@@ -28,15 +27,18 @@ from polyaccel_torch.layouts.entries import (
 
 # Takes records, and whether they are the whole model's; gives each one's values, or None.
 Replay = Callable[[Sequence[Any], bool], Iterator[torch.Tensor | None]]
-_NAN, _NUMBER = "NaN", "number"
+_NAN, _NUMBER, _CHANGED = "NaN", "number", "NaN that arithmetic has changed"
 
 
 def _holds(tensor: torch.Tensor) -> set[str]:
     is_nan = tensor != tensor
-    return {what for what, found in ((_NAN, is_nan.any()), (_NUMBER, ~is_nan.all())) if found}
+    holds = {what for what, found in ((_NAN, is_nan.any()), (_NUMBER, ~is_nan.all())) if found}
+    return {_NAN, _CHANGED} if holds == {_NAN} and was_computed_on(tensor) else holds
 
 
-class _Unfilled:
+class UnfilledParameters(NotCopied):
+    """Sees to it that the entries, each given with its record, have values when needed."""
+
     def __init__(
         self, model: nn.Module, waiting: list[tuple[Entry, Any]], setup: Setup, replay: Replay
     ) -> None:
@@ -47,10 +49,11 @@ class _Unfilled:
         self._waiting = [each for each in waiting if each not in early]
         hook = private.eagerly(lambda *call: self.finish())
         self._hooks = [m.register_forward_pre_hook(hook, prepend=True) for m in model.modules()]
+        attach(model, UNFILLED, self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.finish()
-        return type(None), ()
+        return super().__reduce__()
 
     def finish(self) -> None:
         if not self._hooks:
@@ -61,6 +64,12 @@ class _Unfilled:
             ranks = self._setup.core.all_gather_object(ranks[0])
         holds = [set().union(*column) for column in zip(*ranks, strict=True)]
         for (entry, _), held in zip(self._waiting, holds, strict=True):
+            if held == {_NAN, _CHANGED}:
+                raise errors.InvalidValueError(
+                    f"{entry.name} was changed while it had no values, or was filled with NaN. "
+                    "Scale or cast parameters inside polyaccel.empty_parameters(), or after "
+                    "load_checkpoint."
+                )
             if len(held) > 1:
                 raise errors.InvalidValueError(
                     f"{entry.name} has values in some places, and NaN in others. It was filled "
@@ -69,7 +78,6 @@ class _Unfilled:
                 )
         blank = [_NAN in held for held in holds]
         wanted = [each for each, is_blank in zip(self._waiting, blank, strict=True) if is_blank]
-        self._warn_of_lost_changes([entry for entry, _ in wanted])
         if wanted and (names := self._initialise(wanted, whole_model=all(blank))):
             more = f" and {len(names) - 3} more" if len(names) > 3 else ""
             raise errors.InvalidValueError(
@@ -81,15 +89,6 @@ class _Unfilled:
         for hook in self._hooks:
             hook.remove()
         self._hooks, self._waiting = [], []
-
-    def _warn_of_lost_changes(self, blank: list[Entry]) -> None:
-        changed = (e for e in blank if was_computed_on(local_of(e.get())))
-        if self._setup.rank == 0 and (entry := next(changed, None)):
-            logging.getLogger("polyaccel").warning(
-                "%s was changed while it had no values, and is now initialised afresh. Scale or "
-                "cast parameters inside polyaccel.empty_parameters().",
-                entry.name,
-            )
 
     @torch.no_grad()
     def _initialise(self, wanted: list[tuple[Entry, Any]], whole_model: bool) -> list[str]:
@@ -104,12 +103,3 @@ class _Unfilled:
                     tensor = entry.get()
                     local_of(tensor).copy_(own_part(from_rank_0(values, tensor, setup), tensor))
         return unknown
-
-
-def watch(model: nn.Module, waiting: list[tuple[Entry, Any]], setup: Setup, replay: Replay) -> None:
-    """See to it that the entries, each given with its record, have values when they are needed."""
-    # First among the attributes, so that deepcopy and pickle reach it before any parameter.
-    attributes = {UNFILLED: _Unfilled(model, waiting, setup, replay)}
-    attributes |= {key: value for key, value in vars(model).items() if key != UNFILLED}
-    vars(model).clear()
-    vars(model).update(attributes)

@@ -15,6 +15,7 @@ from polyaccel.errors import (
     InvalidValueError,
     UnsupportedError,
 )
+from tests.training.layouts import batch_norm_checks, plain_loop_checks  # noqa: F401 (more cases)
 from tests.training.layouts.kit import (
     MLP_PLAN,
     ROWS,
@@ -32,6 +33,7 @@ from tests.training.layouts.kit import (
     optimizer_of,
     setting,
     square_loss,
+    through_the_host,
     train,
     train_alone,
 )
@@ -98,7 +100,8 @@ def data_metrics_and_seeds_go_by_the_data_rank(parts):
 
 
 @case(2, "tensor=2")
-def layers_split_by_hand_train_right_if_declared_and_warn_if_not():
+def layers_split_by_hand_train_right_if_declared_and_are_refused_if_not():
+    from torch.distributed.tensor import Replicate
     from torch.distributed.tensor.parallel import (
         ColwiseParallel,
         RowwiseParallel,
@@ -113,9 +116,13 @@ def layers_split_by_hand_train_right_if_declared_and_warn_if_not():
     with TestCase().assertNoLogs("polyaccel"):
         model = train(parallelize_module(build(), pa.get_mesh()["tensor"], plan), square_loss, ROWS)
     assert_same_weights(model, train_alone(build(), square_loss, ROWS))
-    with in_layout(""), TestCase().assertLogs("polyaccel") as logs:
-        list(pa.Loader(ROWS, 8))
-    assert "POLYACCEL_PARALLEL=tensor=2" in logs.output[0]
+    for styles in (plan, {"0": ColwiseParallel(output_layouts=Replicate())}):
+        model = parallelize_module(build(), pa.get_mesh()["tensor"], styles)
+        optimizer = torch.optim.SGD(
+            model[0].parameters() if len(styles) < 2 else model.parameters()
+        )
+        with in_layout(""), pytest.raises(InvalidValueError, match="POLYACCEL_PARALLEL=tensor=2"):
+            train(model, square_loss, ROWS, optimizer)
 
 
 @case(2, "tensor=2")
@@ -170,10 +177,7 @@ def layers_may_be_unfrozen_later_and_changed_in_place():
 
 @case(2, "replicate")
 def the_host_averages_layers_that_are_unfrozen_later():
-    from polyaccel_torch.averaging import HostAverager
-
-    model = nn.Linear(1, 1).requires_grad_(False)
-    HostAverager(model)
+    model = through_the_host(nn.Linear(1, 1).requires_grad_(False))
     assert not model.weight.requires_grad
     model.requires_grad_()(torch.tensor([float(pa.get_rank())])).backward()
     assert model.weight.grad.item() == 0.5
@@ -196,18 +200,6 @@ def a_rank_may_have_no_part_of_the_model():
     wanted = train_alone(build(), square_loss, ROWS)
     del wanted.norms[0]
     assert_same_weights(model, wanted)
-
-
-@case(2, "replicate", "shard")
-def a_layer_that_is_added_later_gets_a_warning():
-    model, other = pa.parallelize(Net()), pa.parallelize(Net())
-    with TestCase().assertNoLogs("polyaccel"):
-        train(model, square_loss, ROWS)
-        model.layers[0].dropout, model.head.weight = nn.Identity(), model.head.weight
-    with TestCase().assertLogs("polyaccel") as logs:
-        model.head, other.extra = nn.Linear(4, 2), nn.Parameter(torch.ones(2))
-    assert "Net.head was set after parallelize" in logs.output[0]
-    assert "Net.extra was set after parallelize" in logs.output[1]
 
 
 @case(2, "shard")
@@ -309,6 +301,16 @@ def lora_trains_over_frozen_bf16_weights():
     assert max((after[key] - before[key]).abs().max() for key in before) > 5e-3
 
 
+@case(2, "shard")
+def a_model_with_adapters_generates_and_merges():
+    model, wanted = pa.parallelize(lora().float().eval()), lora().float().eval()
+    options = {"input_ids": TOKENS[:1], "max_new_tokens": 3, "do_sample": False}
+    assert torch.equal(model.generate(**options), wanted.generate(**options))
+    with torch.no_grad():
+        got = model.merge_and_unload()(TOKENS).logits
+        torch.testing.assert_close(got, wanted.merge_and_unload()(TOKENS).logits)
+
+
 @case(2, *((layout, "llama") for layout in ON_TWO), ("shard", "gpt2"))
 def an_empty_model_starts_from_the_weights_of_one_process(kind):
     with pa.empty_parameters():
@@ -351,20 +353,20 @@ def a_meta_model_that_nothing_filled_is_refused_until_it_is():
 @case(1, *(("shard", engine) for engine in ("ddp", "fsdp", "fsdp-tensor")))
 def the_engines_run_on_one_rank(engine):
     """parallelize leaves them out on one device, so a single GPU reaches them only like this."""
-    from polyaccel.training.layouts import _agree_on_setup
-    from polyaccel_torch.layouts import entries, plans, sharding, syncing
+    from polyaccel.training.layouts import agree_on_setup
+    from polyaccel_torch.layouts import ddp, entries, plans, sharding
 
     model, mesh = Net(), pa.get_mesh()
     model.scale = nn.Parameter(model.scale.detach()[None])
     wanted = train_alone(copy.deepcopy(model), square_loss, ROWS)
-    setup, found = _agree_on_setup(pa.get_backend()), entries.find_entries(pa.to_device(model))
+    setup, found = agree_on_setup(pa.get_backend()), entries.find_entries(pa.to_device(model))
     if engine == "ddp":
-        syncing.ReplicaSync(found, setup).start(model)
+        ddp.ReplicaSync(model, setup, {}).start(lambda: None)
     else:
         units = sharding.find_units(model, list(model.layers), found)
         if engine == "fsdp-tensor":
             plans.split_layers(plans.read_plan(model, MLP_PLAN, found, 2), found, mesh)
-        sharding.shard(model, units, found, mesh["shard"], setup).start(model)
+        sharding.shard(model, units, found, mesh["shard"], setup).start(lambda: None)
     optimizer = torch.optim.AdamW(
         model.parameters(), 0.01, eps=1e-3, weight_decay=0.1, foreach=False
     )

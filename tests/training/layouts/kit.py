@@ -1,5 +1,6 @@
 """What the checks of torch's layouts share: cases, models, and the same training done two ways."""
 
+import dataclasses
 import json
 import os
 import sys
@@ -13,6 +14,8 @@ import torch
 from torch import nn
 
 import polyaccel as pa
+from polyaccel.plugin.layouts import Options
+from polyaccel.training.layouts import agree_on_setup
 
 VOCABULARY = 37  # Odd, so that shards are uneven.
 TOKENS = torch.randint(VOCABULARY, (24, 6), generator=torch.Generator().manual_seed(0))
@@ -163,3 +166,28 @@ def assert_same_weights(model, reference, tolerance=1e-5):
 
 def local(tensor):
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def through_the_host(model):
+    """data_parallel as on a device that has no engine of its own, such as mps."""
+    backend = pa.get_backend()
+    row = dataclasses.replace(backend.row, is_host=False, collectives=None)
+    setup = dataclasses.replace(agree_on_setup(backend), row=row)
+    return backend.impl.layouts.replicate(pa.to_device(model), setup, Options(), {})
+
+
+def plain_steps(model, batches, loss_of=square_loss, accumulate=1):
+    """torch's own loop, with momentum and weight decay, which show a wrong or a needless zero."""
+    optimizer = torch.optim.SGD(model.parameters(), 0.05, 0.5, weight_decay=0.1, foreach=False)
+    for number, batch in enumerate(batches, 1):
+        with pa.no_sync(model, enabled=number % accumulate > 0):
+            loss_of(model, batch).backward()
+        if number % accumulate == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+    return model
+
+
+def assert_same_state(model, reference, tolerance=2e-5):
+    wanted = dict(reference.state_dict())
+    torch.testing.assert_close(pa.full_state_dict(model), wanted, atol=tolerance, rtol=tolerance)

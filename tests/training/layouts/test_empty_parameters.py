@@ -38,7 +38,21 @@ class Drawn(nn.Module):
         self.other = nn.Parameter(torch.rand(4, generator=torch.Generator().manual_seed(1)))
 
 
+class Seeded(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Linear(3, 3)
+        with torch.random.fork_rng():
+            torch.manual_seed(0)  # As the test's own seed.
+            self.second = nn.Linear(3, 3)
+        self.third = nn.Linear(3, 3)
+        torch.manual_seed(1)
+        nn.init.trunc_normal_(self.first.weight)
+        nn.init.normal_(self.first.bias)
+
+
 MODELS = {
+    "seeded": Seeded,
     "custom": Custom,
     "drawn": Drawn,
     "cast": lambda: nn.Sequential(nn.Conv2d(2, 3, 2), nn.BatchNorm2d(3)).bfloat16(),
@@ -128,14 +142,16 @@ def test_a_parameter_that_was_filled_in_part_is_refused():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("scales", [False, True])
-def test_scaling_a_parameter_that_has_no_values_yet_is_reported(scales, dtype, caplog):
+def test_scaling_a_parameter_that_has_no_values_yet_is_refused(scales, dtype):
     with pa.empty_parameters():
         model = nn.Linear(2, 2, dtype=dtype)
     pa.parallelize(model)
     if scales:
         model.bias.data.mul_(0.1)
-    assert model(torch.ones(2, dtype=dtype)).isfinite().all()
-    assert ("was changed while it had no values" in caplog.text) == scales
+        with pytest.raises(InvalidValueError, match="bias was changed while it had no values"):
+            model(torch.ones(2, dtype=dtype))
+    else:
+        assert model(torch.ones(2, dtype=dtype)).isfinite().all()
 
 
 def test_a_model_that_is_loaded_without_parallelize_has_ordinary_parameters(tmp_path):
@@ -146,3 +162,13 @@ def test_a_model_that_is_loaded_without_parallelize_has_ordinary_parameters(tmp_
     pa.load_checkpoint(tmp_path, into={"model": model})
     assert torch.equal(model.weight.data, saved.weight)
     assert type(model.weight) is nn.Parameter
+
+
+def test_an_optimizer_that_was_made_of_empty_parameters_trains_the_model():
+    with pa.empty_parameters():
+        model = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 1.0)
+    pa.parallelize(model)(torch.ones(1)).backward()
+    before = model.bias.item()
+    optimizer.step()
+    assert model.bias.item() == pytest.approx(before - 1)

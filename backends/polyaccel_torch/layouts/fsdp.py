@@ -1,0 +1,143 @@
+"""What FSDP leaves undone in a backward pass, and what it would do wrong in silence."""
+
+from __future__ import annotations
+
+import weakref
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from polyaccel.plugin import errors
+from polyaccel.plugin.layouts import Setup
+from polyaccel_torch import private
+from polyaccel_torch.layouts.entries import Entry
+from polyaccel_torch.layouts.syncing import Sync, accumulator_of
+
+
+class ShardSync(Sync):
+    """Beside FSDP. `no_sync` defers only HSDP's all-reduce, so gradients always stay sharded."""
+
+    def __init__(self, model: nn.Module, setup: Setup) -> None:
+        super().__init__(model, setup)
+        self._entries: list[Entry] = []  # FSDP's parameters,
+        self._keys: dict[Entry, int] = {}  # the id of each one's shard,
+        self._gathered: dict[int, Any] = {}  # and by its own id, the whole one that FSDP keeps.
+        self._shard_accumulators: list[Any] = []
+        self._direct: list[tuple[Any, Any]] = []  # Shards, with their gradients in this pass.
+        self._used_directly: set[int] = set()
+        self._units = 0
+        self._order = 0  # A hash of the order in which the blocks ran.
+        self._fills_unused = False
+        self._all_reduces = True
+
+    def watch_unit(self, module: nn.Module, entries: list[Entry]) -> None:
+        """Call before `fully_shard`, whose own hook then gathers the parameters before this."""
+        self._units += 1
+        self._entries += entries
+        hook = private.eagerly(partial(self._on_unit, self._units, list(entries)))
+        module.register_forward_pre_hook(hook, prepend=True)
+
+    def _on_unit(self, number: int, unwatched: list[Entry], *call: object) -> None:
+        if not torch.is_grad_enabled():
+            return
+        self._order = (self._order * 1_000_003 + number) % 2**31
+        while unwatched:
+            entry = unwatched.pop()
+            self._gathered[id(entry.get())] = entry.get()
+            self._watch(self._keys[entry], entry.get())
+
+    def start(self, prepare_layers: Any) -> None:
+        self._keys = {entry: id(entry.get()) for entry in self._entries}
+        self._shards = set(self._keys.values())
+        super().start(prepare_layers)
+        self._fills_unused = hasattr(self._model, "set_reduce_scatter_unused_params")  # Since 2.13.
+        if self._fills_unused:
+            self._model.set_reduce_scatter_unused_params(True)
+
+    def after_forward(self, output: Any) -> None:
+        super().after_forward(output)
+        if not torch.is_grad_enabled():
+            self._model.reshard()  # FSDP keeps the outermost unit gathered for the backward pass.
+
+    def _unknown_parameters(self) -> list[nn.Parameter]:
+        return [p for p in super()._unknown_parameters() if id(p) not in self._gathered]
+
+    def _check_additions(self, new: list[nn.Parameter]) -> None:
+        new_ids = set(map(id, new))
+        for entry in self._entries:
+            if id(entry.get()) in new_ids:
+                raise errors.InvalidValueError(
+                    f"{entry.name} is sharded, and was replaced after parallelize. Copy the values "
+                    "into it, replace its whole layer, or make the change before parallelize."
+                )
+
+    def _watch_new(self, parameter: nn.Parameter) -> None:
+        if id(parameter) not in self._shards:
+            super()._watch_new(parameter)
+        elif accumulator := accumulator_of(parameter):
+            self._shard_accumulators.append(accumulator)
+            accumulator.register_prehook(partial(_on_shard, weakref.ref(self), id(parameter)))
+
+    def _lost_its_hook(self, parameter: nn.Parameter) -> bool:
+        return id(parameter) not in self._shards and super()._lost_its_hook(parameter)
+
+    def on_shard_gradient(self, key: int, grad: Any) -> None:
+        """A loss term is made of a shard. No other rank has it, so it must get no rank's share."""
+        if self._setup.core.is_share_applied():
+            raise errors.UnsupportedError(
+                f"The loss has a term made of {self._name_of(self.parameters[key])}, which is "
+                "sharded, and the whole loss was weighed by this rank's share of the batch. Use "
+                "the optimizer's weight_decay, or set POLYACCEL_PARALLEL=replicate."
+            )
+        self._begin()
+        self._direct.append((self.parameters[key], grad))
+        self._used_directly.add(key)
+
+    def _end(self) -> None:
+        # Only now, since FSDP writes to the same gradients from a stream of its own.
+        while self._direct:
+            shard, grad = self._direct.pop()
+            grad = grad.redistribute(placements=shard.placements)
+            shard.grad = grad.clone() if shard.grad is None else shard.grad.add_(grad)
+        super()._end()
+
+    def _begin(self, *grad: object) -> None:
+        if torch.is_grad_enabled():
+            raise errors.UnsupportedError(
+                "FSDP frees a block's weights after each backward pass, so a sharded model cannot "
+                "take create_graph=True, as a gradient penalty needs. Set "
+                "POLYACCEL_PARALLEL=replicate."
+            )
+        super()._begin()
+        if self._setup.layout.replicate > 1 and self._all_reduces == self._deferring:
+            self._all_reduces = not self._deferring
+            self._model.set_requires_all_reduce(self._all_reduces)
+
+    def _average(self) -> set[int]:
+        order, self._order = self._order, 0
+        rest = [p for key, p in self.parameters.items() if key not in self._shards]
+        *users, orders = self._average_here(rest, [*self._usage(), order])
+        if orders != order * self._setup.ranks:
+            raise errors.DistributedError(
+                "The ranks ran different blocks of a sharded model, and so gathered each other's "
+                "parameters. Pass parallelize only blocks that every rank runs, in one order."
+            )
+        counts = dict(zip(self.parameters, users, strict=True))
+        for entry, key in () if self._fills_unused else self._keys.items():
+            if 0 < counts[key] < self._setup.ranks:
+                raise errors.UnsupportedError(
+                    f"Only some ranks used {entry.name}, and this torch's FSDP then mixes up the "
+                    "gradients. Install torch 2.13 or later, or set POLYACCEL_PARALLEL=replicate."
+                )
+        unused = {key for key, count in counts.items() if not count} - self._used_directly
+        self._used_directly = set()
+        return unused
+
+
+def _on_shard(sync: weakref.ref[ShardSync], key: int, grads: tuple[Any, ...]) -> Any:
+    if (alive := sync()) and grads[0] is not None:
+        alive.on_shard_gradient(key, grads[0])
+        return (None,)
+    return None
