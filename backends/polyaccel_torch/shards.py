@@ -1,4 +1,4 @@
-"""DTensor gradients, as FSDP2 and tensor parallelism make them."""
+"""DTensors and their gradients, as FSDP2 and tensor parallelism make them."""
 
 from __future__ import annotations
 
@@ -39,6 +39,21 @@ def from_whole(grad: Any, whole: torch.Tensor) -> Any:
     from torch.distributed.tensor import distribute_tensor
 
     return distribute_tensor(whole, grad.device_mesh, grad.placements, src_data_rank=None)
+
+
+def own_part(whole: torch.Tensor, like: Any) -> torch.Tensor:
+    """This rank's part of `whole`, if it is laid out as `like`."""
+    if not is_dtensor(like):
+        return whole
+    mesh = like.device_mesh
+    # Tensor parallelism, the last axis, cuts first; FSDP then cuts what it left.
+    for axis in reversed(range(mesh.ndim)):
+        if (dim := getattr(like.placements[axis], "dim", None)) is not None:
+            length = whole.shape[dim]
+            step = -(-length // mesh.size(axis))
+            start = min(step * mesh.get_local_rank(axis), length)
+            whole = whole.narrow(dim, start, min(step, length - start))
+    return whole
 
 
 def are_split_alike(grads: Sequence[Any]) -> bool:

@@ -10,15 +10,14 @@ from torch import nn
 
 from polyaccel.plugin.layouts import Setup
 from polyaccel_torch import private
-from polyaccel_torch.layouts.optimizers import replace
 from polyaccel_torch.layouts.values import (
     blank,
     broadcast_in_place,
     from_rank_0,
     local_of,
-    own_part,
 )
-from polyaccel_torch.shards import from_local, is_dtensor
+from polyaccel_torch.replaced import replace
+from polyaccel_torch.shards import from_local, is_dtensor, own_part
 
 
 @dataclass(eq=False)

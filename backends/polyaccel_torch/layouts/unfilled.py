@@ -21,9 +21,9 @@ from polyaccel_torch.layouts.values import (
     can_be_nan,
     from_rank_0,
     local_of,
-    own_part,
     was_computed_on,
 )
+from polyaccel_torch.shards import own_part
 
 # Takes records, and whether they are the whole model's; gives each one's values, or None.
 Replay = Callable[[Sequence[Any], bool], Iterator[torch.Tensor | None]]

@@ -45,21 +45,6 @@ def local_of(tensor: Any) -> torch.Tensor:
     return local
 
 
-def own_part(whole: torch.Tensor, like: Any) -> torch.Tensor:
-    """This rank's part of `whole`, if it is laid out as `like`."""
-    if not is_dtensor(like):
-        return whole
-    mesh = like.device_mesh
-    # Tensor parallelism, the last axis, cuts first; FSDP then cuts what it left.
-    for axis in reversed(range(mesh.ndim)):
-        if (dim := getattr(like.placements[axis], "dim", None)) is not None:
-            length = whole.shape[dim]
-            step = -(-length // mesh.size(axis))
-            start = min(step * mesh.get_local_rank(axis), length)
-            whole = whole.narrow(dim, start, min(step, length - start))
-    return whole
-
-
 def reaches_device(setup: Setup) -> bool:
     """Whether torch.distributed can send tensors that lie on the device."""
     return setup.row.is_host or setup.row.collectives not in (None, "gloo")

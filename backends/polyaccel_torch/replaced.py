@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from polyaccel.plugin import errors
-from polyaccel_torch.layouts.values import own_part
-from polyaccel_torch.shards import from_local, is_dtensor
+from polyaccel_torch.shards import from_local, is_dtensor, own_part
 
 _SUCCESSOR = "polyaccel_successor"
+_FOLLOWED = "polyaccel_followed"
 
 
 class ReplacedParameter(nn.Parameter):
@@ -42,16 +42,17 @@ def replace(old: nn.Parameter, new: nn.Parameter) -> nn.Parameter:
 
 def follow_replacements(optimizer: Any) -> None:
     """Give the optimizer the parameters that its model has now, and lay its state out as they."""
+    if not isinstance(optimizer, torch.optim.Optimizer) or _FOLLOWED in vars(optimizer):
+        return
+    vars(optimizer)[_FOLLOWED] = True
     for group in optimizer.param_groups:
         for index, old in enumerate(group["params"]):
-            new = group["params"][index] = vars(old).get(_SUCCESSOR, old)
-            if state := optimizer.state.get(old):
-                moved = {key: _laid_out_as(new, value, key) for key, value in state.items()}
-                if new is not old:
-                    del optimizer.state[old]
-                    optimizer.state[new] = moved
-                elif not new.is_cpu and isinstance(optimizer, torch.optim.Adagrad):
-                    state.update(moved)  # It makes its state at once, on the host.
+            new = vars(old).get(_SUCCESSOR, old)
+            # Adagrad makes its state at once, and so on the host if the model was still there.
+            if new is not old or (type(optimizer) is torch.optim.Adagrad and not new.is_cpu):
+                group["params"][index] = new
+                if state := optimizer.state.pop(old, None):
+                    optimizer.state[new] = {k: _laid_out_as(new, v, k) for k, v in state.items()}
 
 
 def _laid_out_as(parameter: Any, value: Any, key: str) -> Any:
