@@ -87,7 +87,7 @@ class MpiCollectives(Collectives):
     _world: Any = None
     _started_here = False
 
-    def _check_launcher(self, launcher: str) -> None:
+    def check_launcher(self, launcher: str) -> None:
         # A plugin's launcher may set it up too. Under torchrun, these would be an outer one's.
         has_pmi = launcher != "torchrun" and {"PMI_RANK", "PMIX_RANK"} & set(os.environ)
         if launcher not in _SET_UP_MPI and not has_pmi:
@@ -97,7 +97,6 @@ class MpiCollectives(Collectives):
             )
 
     def join(self, rendezvous: Rendezvous, row: DeviceSpec | None, index: int) -> None:
-        self._check_launcher(rendezvous.launcher)
         self._start(rendezvous.rank, rendezvous.size, rendezvous.local_size == rendezvous.size)
         self.adopt(row, index, rendezvous.timeout)
         self._world.Barrier()

@@ -55,6 +55,7 @@ def join(
             "the Trainer. Without Lightning, set RANK."
         )
     elif launch.size > 1 or engine.joins_alone:
+        engine.check_launcher(launch.name or "")
         group = _connect(launch, framework, row, timeout)
         try:
             _join_engine(group, framework, row, index)
@@ -143,6 +144,7 @@ def _join_engine(group: Group, framework: Framework, row: DeviceSpec | None, ind
             f"{framework.name} on {row.kind!r} cannot train on several ranks. Run one process, "
             "or set POLYACCEL_DEVICE to another device."
         )
+    engine.check_launcher(world.launcher or "")
     assert JOB.place is not None
     launch, address = own_launch(), JOB.place.address
     port = (not group.joined and group.own_port) or free_port(address)

@@ -174,6 +174,9 @@ class Collectives(ABC):
         """The service of the launcher that belongs to this framework."""
         raise NotImplementedError
 
+    def check_launcher(self, launcher: str) -> None:
+        """Raise if the engine cannot start under this launcher, before any rank is waited for."""
+
     def copy(self, tensor: Any) -> Any | None:
         """A copy made on the tensor's device, outside autodiff; None to copy through the host."""
         return None

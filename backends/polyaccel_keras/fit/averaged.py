@@ -135,7 +135,7 @@ class AveragedReplica(Replica):
         """A custom step or layer can change weights in ways that no rank tells the others of."""
         weights = [w for w in self.model.weights if keras.backend.is_float_dtype(w.dtype)]
         sizes = [np.abs(_values([weight])[0]).sum(dtype=np.float64) for weight in weights]
-        ranks = pa.all_gather(np.array([sizes]))
+        ranks = np.array(pa.all_gather_object(sizes))
         alike = np.isclose(ranks, ranks[0], rtol=1e-5, equal_nan=True).all(0)
         self._has_drifted = not alike.all()
         if self._has_drifted and pa.is_main_process():
