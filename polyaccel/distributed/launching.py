@@ -12,16 +12,17 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 from polyaccel.base.arguments import check_integer, read_variable
 from polyaccel.devices import selection
+from polyaccel.distributed import device_pool
 from polyaccel.errors import DistributedError, InvalidTypeError, InvalidValueError, UnsupportedError
 from polyaccel.job.group import get_world
-from polyaccel.launchers import function
+from polyaccel.launchers import function, pool
 from polyaccel.launchers.supervisor import MAX_RANKS, Ending
 
 _T = TypeVar("_T")
@@ -32,7 +33,23 @@ class _RankTraceback(Exception):
     """Shows a rank's traceback as the cause of its exception."""
 
 
-def launch(fn: Callable[..., _T], *args: Any, ranks: int, restarts: int = 0) -> list[_T]:
+@overload
+def launch(fn: Callable[..., _T], *args: Any, ranks: int, restarts: int = 0) -> list[_T]: ...
+@overload
+def launch(
+    fn: Callable[..., _T],
+    *args: Any,
+    each: Iterable[Any],
+    ranks: int | None = None,
+    restarts: int = 0,
+) -> list[_T | Exception]: ...
+def launch(
+    fn: Callable[..., Any],
+    *args: Any,
+    ranks: int | None = None,
+    each: Iterable[Any] | None = None,
+    restarts: int = 0,
+) -> list[Any]:
     """Call `fn(*args)` on several ranks of this host, and return each rank's result.
 
     The ranks are fresh processes, so this process may have used its accelerator already. `fn`, what
@@ -42,32 +59,60 @@ def launch(fn: Callable[..., _T], *args: Any, ranks: int, restarts: int = 0) -> 
     Args:
         fn: Any function, also one defined in a notebook. It does what a script would.
         ranks: How many ranks to start.
-        restarts: How many times to start all ranks again after a failure.
+        each: Run independent tasks instead: `fn(item, *args)` for each item, in a process that
+            sees one device. `ranks` of them run at once, by default one for each device. A task
+            that fails gives its exception as its result, and the others go on.
+        restarts: How many times to start all ranks, or the one task, again after a failure.
 
     Raises:
         DistributedError: A rank was killed, or exited with a code other than 0.
     """
     if not callable(fn):
         raise InvalidTypeError(f"launch takes a function and then its arguments, not {fn!r}.")
+    if ranks is None and each is None:
+        raise InvalidTypeError("launch needs ranks=N for one job, or each=items for several tasks.")
+    size = 1 if ranks is None else check_integer("ranks", ranks, least=1)
     plan = {
-        "ranks": check_integer("ranks", ranks, least=1),
+        "ranks": size,
         "restarts": check_integer("restarts", restarts),
         "path": [str(Path(entry).absolute()) for entry in sys.path],
         "sources": _sources_without_files(),
     }
-    _check_can_launch(ranks, is_loading=bool(read_variable(function.LOADING_VARIABLE)))
+    _check_can_launch(size, is_loading=bool(read_variable(function.LOADING_VARIABLE)))
     with tempfile.TemporaryDirectory(prefix="polyaccel-launch-") as name:
         folder = Path(name)
         (folder / function.CALL).write_bytes(_pickle_call(fn, args))
         (folder / function.PLAN).write_text(json.dumps(plan))
+        if each is not None:
+            return _run_tasks(folder, each, ranks)
         _run(function.command("supervise", folder))
-        ending = Ending(1, "the process that supervises the ranks failed")
-        with suppress(FileNotFoundError):
-            ending = Ending(*json.loads((folder / function.ENDING).read_text()))
-        paths = [folder / f"{rank}.result" for rank in range(ranks)]
-        if not ending.code and all(map(Path.exists, paths)):
-            return [pickle.loads(path.read_bytes()) for path in paths]
-        raised = [function.Raised(*pickle.loads(p.read_bytes())) for p in folder.glob("*.raised")]
+        return _results(folder, size)
+
+
+def _run_tasks(folder: Path, items: Iterable[Any], at_once: int | None) -> list[Any]:
+    if isinstance(items, str) or not isinstance(items, Iterable):
+        raise InvalidTypeError(f"each takes a list with an item for each task, not {items!r}.")
+    calls = [_pickle_call(pool.SharedCall(folder / function.CALL), (item,)) for item in items]
+    if calls:
+        _run(pool.prepare(folder, calls, device_pool.slots(at_once)))
+    results = []
+    for number in range(len(calls)):
+        try:
+            results += _results(folder / str(number), 1)
+        except Exception as error:
+            results.append(error)
+    return results
+
+
+def _results(folder: Path, ranks: int) -> list[Any]:
+    """What each rank of a job that has ended returned. Raises if it failed."""
+    ending = Ending(1, "the process that supervises the ranks failed")
+    with suppress(FileNotFoundError):
+        ending = Ending(*json.loads((folder / function.ENDING).read_text()))
+    paths = [folder / f"{rank}.result" for rank in range(ranks)]
+    if not ending.code and all(map(Path.exists, paths)):
+        return [pickle.loads(path.read_bytes()) for path in paths]
+    raised = [function.Raised(*pickle.loads(p.read_bytes())) for p in folder.glob("*.raised")]
     # A rank that was killed leaves no exception, and the others' are only its effects.
     if not raised or (ending.code != 1 and ending.rank not in [one.rank for one in raised]):
         reason = ending.reason or "a rank exited before the function returned"
@@ -97,7 +142,7 @@ def _check_can_launch(ranks: int, is_loading: bool) -> None:
         )
 
 
-def _pickle_call(fn: Callable[..., object], args: tuple[Any, ...]) -> bytes:
+def _pickle_call(fn: object, args: tuple[Any, ...]) -> bytes:
     try:
         return function.dumps((fn, args))
     except Exception as error:
