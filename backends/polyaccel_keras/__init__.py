@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
-
-from polyaccel_keras.importing import when_imported
 
 if TYPE_CHECKING:
     from polyaccel.plugin.files import Layers
@@ -18,9 +17,8 @@ else:
     def __getattr__(name):
         if name != "Checkpoint":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from polyaccel_keras.fit import callback, entry
+        from polyaccel_keras.fit import callback
 
-        entry.install()
         return callback.Checkpoint
 
 
@@ -58,15 +56,10 @@ def keras_layers(model: object) -> Layers | None:
     return LAYERS
 
 
-def _attach() -> None:
-    if getattr(sys.modules["keras"], "__version__", "2.").startswith(("1.", "2.")):
-        return  # Another library may have imported it, and must not be disturbed.
-    from polyaccel_keras.fit import entry
-
-    entry.install()
-    entry.follow_precision()
-
-
 def attach_keras() -> None:
-    """Let Keras take a `Loader`, and its policy from the variable: now, or once it is imported."""
-    when_imported("keras", _attach)
+    """If the script has imported Keras 3, set its dtype policy by `POLYACCEL_PRECISION`."""
+    version = getattr(sys.modules.get("keras"), "__version__", "2.")
+    if os.environ.get("POLYACCEL_PRECISION") and not version.startswith(("1.", "2.")):
+        from polyaccel_keras.fit.entry import follow_precision
+
+        follow_precision()

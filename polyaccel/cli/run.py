@@ -12,6 +12,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from polyaccel.base.variables import check_variables
 from polyaccel.errors import DeviceUnavailableError, InvalidValueError, UnsupportedError
 
 _REDIRECT = ("-m", "polyaccel.redirect")
@@ -110,6 +111,7 @@ def _script(args: argparse.Namespace) -> list[str]:
 
 def _environment(args: argparse.Namespace) -> dict[str, str]:
     """This process's variables, with those that the options stand for. A bad option raises."""
+    check_variables()
     environment = dict(os.environ)
     if args.backend:
         from polyaccel.registry.table import get_framework
@@ -120,7 +122,7 @@ def _environment(args: argparse.Namespace) -> dict[str, str]:
     if args.precision is not None:
         from polyaccel.training.precision import regions
 
-        regions._parse(args.precision, f"--precision {args.precision}")
+        regions.parse(args.precision, f"--precision {args.precision}")
         environment[regions.VARIABLE] = args.precision
     if args.parallel is not None:
         from polyaccel.job import layout

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from polyaccel.base.call_names import public_call as public_call
 from polyaccel.plugin.device import DeviceSpec
 from polyaccel.plugin.tensors import Array, DType
 

@@ -66,7 +66,6 @@ def permuted(rank):
         (lambda rank: loop(random_split(rank)), "different samples"),
         (lambda rank: rank or loop(), "Rank 0 read only its part"),
         (lambda rank: rank and loop(), "Rank 1 read only its part"),
-        (peek_on_rank_0, "epoch is 1 on rank 0, but 0"),
     ],
 )
 def test_a_difference_is_named_with_the_way_out(verdict, script, reason):
@@ -74,8 +73,8 @@ def test_a_difference_is_named_with_the_way_out(verdict, script, reason):
     assert reason in said and "shard=False" in said
 
 
-def seeded_by_rank(rank):
-    pa.set_seed(rank)
+def seeded_per_rank(rank):
+    pa.set_seed(3, per_rank=True)
     loop(shuffle=True)
 
 
@@ -89,7 +88,8 @@ def odd_samples(rank):
 @pytest.mark.parametrize(
     "script",
     [
-        seeded_by_rank,
+        seeded_per_rank,
+        peek_on_rank_0,
         odd_samples,
         lambda rank: loop(X.astype("float16") if rank else X),
         lambda rank: loop(random_split(0)),

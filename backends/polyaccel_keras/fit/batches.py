@@ -7,7 +7,7 @@ import logging
 import random
 from collections import deque
 from collections.abc import Iterator, Mapping
-from itertools import chain, count, islice
+from itertools import count, islice
 from typing import Any, NamedTuple
 
 import keras
@@ -82,21 +82,23 @@ def _is_arrays(x: Any) -> bool:
 
 
 def _indexable(array: Any) -> Any:
+    if hasattr(array, "to_frame"):  # To Keras, a pandas Series is a column.
+        array = array.to_frame()
     return array if keras.ops.is_tensor(array) else np.asarray(array)
 
 
-def _differs_by_rank(sample: Any) -> bool:
-    """Whether the ranks were given different data, going by a `sample` of each one's."""
-    arrays = [np.asarray(leaf) for leaf in pa.to_numpy(keras.tree.flatten(sample))]
-    parts = (repr(a.tolist()).encode() if a.dtype.hasobject else a.tobytes() for a in arrays)
-    differs = len(set(pa.all_gather_object(hashlib.sha256(b"".join(parts)).digest()))) > 1
-    if differs and pa.is_main_process():
-        _log.warning(
-            "The ranks gave Keras different data, so each reads all of its own. If they should "
-            "share one data set, seed its shuffling and splitting alike on every rank. Passing "
-            "a polyaccel.Loader(..., presharded=True) silences this."
+def _require_same_on_ranks(arrays: Any) -> None:
+    """Raise if the ranks were given different arrays, going by a sample of their rows."""
+    rows = count_rows(arrays)
+    sample = keras.tree.flatten(map_arrays(lambda a: a[:: max(1, rows // 16)], arrays))
+    leaves = [np.asarray(leaf) for leaf in pa.to_numpy(sample)]
+    parts = (repr(a.tolist()).encode() if a.dtype.hasobject else a.tobytes() for a in leaves)
+    if len(set(pa.all_gather_object((rows, hashlib.sha256(b"".join(parts)).digest())))) > 1:
+        raise errors.InvalidValueError(
+            "The ranks gave Keras different arrays. For one data set that they share, call "
+            "polyaccel.set_seed first, and make, shuffle and split it before any training. For "
+            "data that is each rank's own, pass polyaccel.Loader((x, y), size, presharded=True)."
         )
-    return differs
 
 
 def _new_seed() -> int:
@@ -109,7 +111,6 @@ def open_loader(
     x: Any, y: Any, sample_weight: Any, batch_size: int | None, shuffle: bool = False
 ) -> pa.Loader:
     """A `Loader` over anything that Keras's methods take as `x`, `y` and `sample_weight`."""
-    several = pa.get_world_size() > 1
     if not isinstance(x, pa.Loader) and _is_arrays(x):
         if y is None and sample_weight is not None:
             raise errors.InvalidValueError(
@@ -117,16 +118,10 @@ def open_loader(
             )
         given = (x,) if y is None else (x, y) if sample_weight is None else (x, y, sample_weight)
         arrays = map_arrays(_indexable, given)
-        step = max(1, count_rows(arrays) // 16)
-        sample = (count_rows(arrays), map_arrays(lambda a: a[::step], arrays))
-        return pa.Loader(
-            arrays,
-            batch_size or _DEFAULT_BATCH_SIZE,
-            shuffle=bool(shuffle),
-            seed=_new_seed() if shuffle else 0,
-            fill=True,
-            presharded=several and _differs_by_rank(sample),
-        )
+        if pa.get_world_size() > 1:
+            _require_same_on_ranks(arrays)
+        size, seed = batch_size or _DEFAULT_BATCH_SIZE, _new_seed() if shuffle else 0
+        return pa.Loader(arrays, size, shuffle=bool(shuffle), seed=seed)
     if y is not None or sample_weight is not None:
         raise errors.InvalidValueError(
             f"A {type(x).__name__} gives the targets and weights too, so y and sample_weight "
@@ -135,12 +130,7 @@ def open_loader(
     if isinstance(x, pa.Loader):
         return x
     stream: Any = _PyDatasetBatches(x, shuffle) if isinstance(x, keras.utils.PyDataset) else x
-    # Loader shuffles a torch DataLoader itself, so its first batch says nothing of its data.
-    if not several or hasattr(x, "batch_sampler"):
-        return pa.Loader(stream, seed=_new_seed())
-    head = list(islice(x, 1)) if stream is x else [x[0]]
-    stream = chain(head, stream) if isinstance(stream, Iterator) else stream
-    return pa.Loader(stream, seed=_new_seed(), presharded=_differs_by_rank(head))
+    return pa.Loader(stream, seed=_new_seed())
 
 
 def split_validation(arrays: tuple[Any, Any, Any], fraction: float) -> tuple[Any, Any]:
@@ -183,7 +173,7 @@ class Batches:
 
     def __init__(self, loader: pa.Loader) -> None:
         self.loader = loader
-        self._loop: Iterator[Any] | None = None
+        self._loop: Any = None
         self._peeked: deque[Batch | None] = deque()
         self._before_peek: Any = None
 
@@ -207,6 +197,7 @@ class Batches:
             self._loop = None
             return None
         rows = self.loader.count
+        _ = self.loader.weight  # The step applies the share, so nothing else must.
         data = keras.utils.unpack_x_y_sample_weight(item[0] if self.loader.pad else item)
         if count_rows(data) > max(rows, 1):
             data = map_arrays(lambda array: array[: max(rows, 1)], data)
@@ -226,16 +217,31 @@ class Batches:
         """What is left of the loader's epoch."""
         return iter(self._next, None)
 
-    def take(self, steps: int) -> Iterator[Batch]:
-        """So many batches, from as many of the loader's epochs as that takes."""
-        for _ in range(steps):
-            batch = self._next() or self._next()
+    def first(self, steps: int | None) -> Iterator[Batch]:
+        """An epoch, or its first `steps` batches. The next loop starts at the beginning again."""
+        try:
+            yield from islice(self.epoch(), steps)
+        finally:
+            self.close()
+
+    def take(self, steps: int, taken: int) -> Iterator[Batch]:
+        """The rest of an epoch of `steps` batches, which goes on where the last one ended.
+
+        As in Keras, it ends early if the data does, and the next one starts the data again.
+        """
+        for index in range(taken, steps):
+            batch = self._next() or (None if index else self._next())
             if batch is None:
-                raise errors.InvalidValueError(
-                    "The data ran out, and cannot be read again. Give a generator that lasts for "
-                    "steps_per_epoch * epochs batches, or data that can be iterated repeatedly."
-                )
+                if index and pa.is_main_process():
+                    _log.warning("The data ended after %d of the epoch's %d steps.", index, steps)
+                return
             yield batch
+
+    def close(self) -> None:
+        """Leave the loader's loop, so that its batch is no longer the current one."""
+        if self._loop is not None:
+            self._loop.close()
+        self._loop = None
 
     def to_save(self) -> Any:
         """The loader itself where it can be, since a save then gathers its dataset's own state."""

@@ -83,10 +83,11 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         self._extra = dict(extra or {})
         self.resumed_step: int | None = None
         self.interrupted = False
+        self._is_started = False
 
     def start(self, run: Run) -> None:
         """Called by `fit`, before it reads a batch: restore the position in the data."""
-        self._run = run
+        self._run, self._is_started = run, True
         self.resumed_step, self.interrupted = None, False
         into = {"position": None, "loader": run.batches.loader}
         if saved := pa.load_checkpoint(self._path, into=into, missing_ok=True):
@@ -99,6 +100,11 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         return {"model": model, **optimizers_of(model), **extra}
 
     def on_train_begin(self, logs: Any = None) -> None:
+        if not self._is_started:
+            raise errors.InvalidValueError(
+                "Checkpoint needs polyaccel's fit. Call polyaccel.parallelize(model) first."
+            )
+        self._is_started = False
         pa.stop_requested()  # From now on a signal is noted, and does not end the process.
         if self.resumed_step is None:
             return

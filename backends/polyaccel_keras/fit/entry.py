@@ -1,29 +1,38 @@
-"""Where Keras meets polyaccel: the dtype policy, `parallelize`, and `keras.Model`'s methods."""
+"""Where Keras meets polyaccel: the dtype policy, `parallelize`, and a model's new methods."""
 
 from __future__ import annotations
 
-import functools
-import inspect
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import keras
 
 import polyaccel as pa
 from polyaccel.plugin import errors
+from polyaccel.plugin.collectives import public_call
 from polyaccel.plugin.layouts import Options, Setup
 from polyaccel_keras import private
 from polyaccel_keras.fit import loops
 from polyaccel_keras.fit.averaged import AveragedReplica
-from polyaccel_keras.fit.batches import Batch, count_rows, weigh_classes
-from polyaccel_keras.fit.callback import Checkpoint
-from polyaccel_keras.fit.replica import TEST, TRAIN, Replica
+from polyaccel_keras.fit.replica import Replica
 
 _log = logging.getLogger("polyaccel")
 _PRECISION = "POLYACCEL_PRECISION"
 _REPLICA = "_polyaccel_replica"
+_METHODS: dict[str, Callable[..., Any]] = {
+    loop.__name__: public_call(loop)
+    for loop in (
+        loops.fit,
+        loops.evaluate,
+        loops.predict,
+        loops.train_on_batch,
+        loops.test_on_batch,
+    )
+}
 
 
 def _asked_dtype() -> str | None:
@@ -45,8 +54,8 @@ def _check_precision(model: Any) -> None:
     layers = [layer for layer in private.all_layers(model) if layer is not model] or [model]
     if dtype and all(layer.compute_dtype != dtype for layer in layers):
         _log.warning(
-            "%s=%s has no effect on %s, which computes in %s. Call polyaccel.set_backend before "
-            "making its layers, and give them no dtype policy of their own.",
+            "%s=%s has no effect on %s, which computes in %s. Call polyaccel.set_backend after "
+            "importing keras and before making the layers, and give them no policy of their own.",
             *(_PRECISION, os.environ[_PRECISION], model.name, layers[-1].compute_dtype),
         )
 
@@ -77,7 +86,6 @@ def _check_usable(model: Any) -> None:
 
 def parallelize(model: Any, setup: Setup, options: Options) -> Any:
     """Make the model's `fit` train one model on all devices."""
-    install()
     _check_usable(model)
     if given := [name for name in ("blocks", "recompute", "compile") if getattr(options, name)]:
         raise errors.UnsupportedError(
@@ -98,76 +106,35 @@ def parallelize(model: Any, setup: Setup, options: Options) -> Any:
             "POLYACCEL_PARALLEL, or set KERAS_BACKEND=jax."
         )
     elif setup.ranks > 1:
-        replica = AveragedReplica(model)
+        replica = AveragedReplica(model, options.per_rank_statistics)
     replica.prepare(None)
     vars(model)[_REPLICA] = replica
+    for name in _METHODS:
+        vars(model)[name] = partial(_call, model, name)
     return model
 
 
-def _replica_for(name: str, model: Any, arguments: dict[str, Any]) -> Replica | None:
-    """What runs a call of the method `name`; None leaves it to Keras."""
-    replica: Replica | None = vars(model).get(_REPLICA)
-    needs_ours = any(
-        isinstance(arguments.get(key), pa.Loader) for key in ("x", "validation_data")
-    ) or any(isinstance(c, Checkpoint) for c in loops.listed(arguments.get("callbacks")))
-    if replica is not None:
-        return replica if needs_ours or name != "predict" or not replica.predicts_alone else None
-    several = pa.get_world_size() > 1
-    if needs_ours:
-        _check_usable(model)
-        if several:
-            raise errors.InvalidValueError(
-                f"{name} on several ranks needs one model on all of them. Call "
-                "polyaccel.parallelize(model) first."
-            )
-        return Replica(model)
-    if name == "fit" and several and not _has_own_distribution(model):
-        _log.warning(
-            "Rank %d is fitting a model of its own. To train one model on all ranks, call "
-            "polyaccel.parallelize(model) first.",
-            pa.get_rank(),
-        )
-    return None
+def _call(model: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a method of a parallelized model. One that its class overrides still runs first."""
+    own_class = vars(model)[_REPLICA].model_class
+    if getattr(own_class, name) is getattr(keras.Model, name):
+        return _METHODS[name](vars(model)[_REPLICA], *args, **kwargs)
+
+    def behind_super(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with _as_class(self, own_class):  # A callback may save the model, with its class's name.
+            return _METHODS[name](vars(self)[_REPLICA], *args, **kwargs)
+
+    # `super().fit()` looks in the classes alone, so ours goes between the model's and Keras's.
+    between = type("Model", (keras.Model,), {name: behind_super})
+    with _as_class(model, type(own_class.__name__, (own_class, between), {})):
+        return getattr(own_class, name)(model, *args, **kwargs)
 
 
-def _wrap_loop(name: str, ours: Callable[..., Any]) -> Callable[..., Any]:
-    original = getattr(keras.Model, name)
-    names = list(inspect.signature(ours).parameters)[1:]
-
-    @functools.wraps(original)
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        replica = _replica_for(name, self, dict(zip(names, args, strict=False)) | kwargs)
-        return ours(replica, *args, **kwargs) if replica else original(self, *args, **kwargs)
-
-    return method
-
-
-def _wrap_step(original: Callable[..., Any]) -> Callable[..., Any]:
-    signature = inspect.signature(original)
-
-    @functools.wraps(original)
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        replica: Replica | None = vars(self).get(_REPLICA)
-        if replica is None:
-            return original(self, *args, **kwargs)
-        given = signature.bind(self, *args, **kwargs).arguments
-        data = pa.to_device((given["x"], given.get("y"), given.get("sample_weight")))
-        batch = weigh_classes(Batch(data, count_rows(data)), given.get("class_weight"))
-        replica.prepare(batch)
-        self.reset_metrics()
-        logs = replica.step(original, batch)
-        return logs if given.get("return_dict") else private.metrics_in_order(self, logs)
-
-    # polyaccel names a wait by the function that leads to it.
-    function: Any = method
-    function.__code__ = function.__code__.replace(co_qualname=original.__name__)
-    return method
-
-
-@functools.cache
-def install() -> None:
-    """Wrap `keras.Model`'s methods. A call that involves nothing of polyaccel's is Keras's own."""
-    for loop in loops.fit, loops.evaluate, loops.predict:
-        setattr(keras.Model, loop.__name__, _wrap_loop(loop.__name__, loop))
-    keras.Model.train_on_batch = _wrap_step(TRAIN)
-    keras.Model.test_on_batch = _wrap_step(TEST)
+@contextmanager
+def _as_class(model: Any, cls: type) -> Iterator[None]:
+    earlier = type(model)
+    object.__setattr__(model, "__class__", cls)
+    try:
+        yield
+    finally:
+        object.__setattr__(model, "__class__", earlier)

@@ -6,7 +6,8 @@ they can neither tell a step its share of an uneven batch nor resume in the midd
 
 from __future__ import annotations
 
-from itertools import islice
+from collections.abc import Collection
+from numbers import Integral
 from typing import Any
 
 import keras
@@ -15,7 +16,14 @@ import numpy as np
 import polyaccel as pa
 from polyaccel.plugin import errors
 from polyaccel_keras import private
-from polyaccel_keras.fit.batches import Batches, open_loader, split_validation, weigh_classes
+from polyaccel_keras.fit.batches import (
+    Batch,
+    Batches,
+    count_rows,
+    open_loader,
+    split_validation,
+    weigh_classes,
+)
 from polyaccel_keras.fit.callback import Checkpoint, Run
 from polyaccel_keras.fit.replica import TEST, TRAIN, Logs, Replica, optimizers_of
 
@@ -30,12 +38,54 @@ def listed(callbacks: Any) -> list[Any]:
     return list(keras.tree.flatten(callbacks or []))
 
 
-def _dispatcher(model: Any, callbacks: list[Any], verbose: Any, **params: Any) -> Any:
+def _dispatcher(replica: Replica, callbacks: list[Any], verbose: Any, **params: Any) -> Any:
+    kinds, model = keras.callbacks, replica.model
+    savers = [c for c in callbacks if isinstance(c, kinds.ModelCheckpoint | kinds.BackupAndRestore)]
+    if savers and not replica.predicts_alone:
+        raise errors.UnsupportedError(
+            f"{type(savers[0]).__name__} saves from one rank, which holds only a part of this "
+            "sharded model. Use polyaccel_keras.Checkpoint in its place."
+        )
     if not pa.is_main_process():
-        callbacks, verbose = [c for c in callbacks if not isinstance(c, _WRITERS)], 0
-    return keras.callbacks.CallbackList(
+        callbacks = [
+            _restoring_only(c, model) if isinstance(c, kinds.BackupAndRestore) else c
+            for c in callbacks
+            if not isinstance(c, _WRITERS)
+        ]
+        verbose = 0
+    return kinds.CallbackList(
         callbacks, add_progbar=verbose != 0, model=model, verbose=verbose, **params
     )
+
+
+def _restoring_only(backup: Any, model: Any) -> Any:
+    backup.set_model(model)
+    return keras.callbacks.LambdaCallback(on_train_begin=backup.on_train_begin)
+
+
+def _set_mode(model: Any, is_training: bool) -> None:
+    """On torch a model is a module, and the torch layers in it go by its mode."""
+    if keras.backend.backend() == "torch":
+        model.train(is_training)
+
+
+def _check_count(name: str, value: Any) -> None:
+    if value is not None and not (isinstance(value, Integral) and int(value) >= 1):
+        raise errors.InvalidValueError(f"{name} must be a whole number from 1, not {value!r}.")
+
+
+def _at_most(count: Any, limit: str) -> Any:
+    """`count`, under a limit of `keras.config` for trial runs, such as `max_epochs`."""
+    most = getattr(keras.config, limit, lambda: None)()
+    return most if most and (count is None or most < count) else count
+
+
+def _validated_epochs(frequency: Any, epochs: int) -> Collection[int]:
+    """The epochs, from 1, after which `validation_freq` asks for a validation."""
+    if isinstance(frequency, list | tuple | set | frozenset | range):
+        return frequency
+    _check_count("validation_freq, unless it is a list of epochs,", frequency or 0)
+    return range(frequency, epochs + 1, frequency)
 
 
 def _any_rank(flag: object) -> bool:
@@ -51,9 +101,10 @@ def _require_compiled(model: Any, method: str) -> None:
 def _test(replica: Replica, loader: pa.Loader, steps: int | None, events: Any) -> Logs:
     model, logs = replica.model, None
     model.stop_evaluating = False
+    _set_mode(model, is_training=False)
     events.on_test_begin()
     model.reset_metrics()
-    for index, batch in enumerate(islice(Batches(loader).epoch(), steps)):
+    for index, batch in enumerate(Batches(loader).first(_at_most(steps, "max_steps_per_epoch"))):
         if index == 0:
             replica.prepare(batch)
         events.on_test_batch_begin(index)
@@ -73,7 +124,8 @@ def _train_epoch(replica: Replica, run: Run, steps: int | None, weights: Any, ev
     if run.batch == 0:
         model.reset_metrics()
     events.on_epoch_begin(run.epoch)
-    for batch in run.batches.take(steps - run.batch) if steps else run.batches.epoch():
+    _set_mode(model, is_training=True)
+    for batch in run.batches.take(steps, run.batch) if steps else run.batches.epoch():
         events.on_train_batch_begin(run.batch)
         logs = replica.step(TRAIN, weigh_classes(batch, weights))
         run.batch, run.step = run.batch + 1, run.step + 1
@@ -81,6 +133,7 @@ def _train_epoch(replica: Replica, run: Run, steps: int | None, weights: Any, ev
         model.stop_training = _any_rank(model.stop_training or run.interrupted)
         if model.stop_training:
             break
+    _set_mode(model, is_training=False)
     if run.batch == 0:
         raise errors.InvalidValueError(
             f"Epoch {run.epoch + 1} has no batch. A generator serves once: give steps_per_epoch, "
@@ -106,16 +159,24 @@ def fit(
     steps_per_epoch: int | None = None,
     validation_steps: int | None = None,
     validation_batch_size: int | None = None,
-    validation_freq: int | list[int] = 1,
+    validation_freq: int | Collection[int] = 1,
 ) -> Any:
     model = replica.model
     _require_compiled(model, "fit")
+    _check_count("steps_per_epoch", steps_per_epoch)
+    _check_count("validation_steps", validation_steps)
+    if isinstance(shuffle, str):
+        raise errors.UnsupportedError(f"shuffle={shuffle!r} is not supported. Pass True or False.")
+    epochs = _at_most(epochs, "max_epochs")
+    steps_per_epoch = _at_most(steps_per_epoch, "max_steps_per_epoch")
     if validation_split and validation_data is None:
         train, validation_data = split_validation((x, y, sample_weight), validation_split)
         x, y, sample_weight = train
     batches = Batches(open_loader(x, y, sample_weight, batch_size, shuffle))
     validation = None
+    validated: Collection[int] = ()
     if validation_data is not None:
+        validated = _validated_epochs(validation_freq, epochs)
         parts = keras.utils.unpack_x_y_sample_weight(validation_data)
         validation = open_loader(parts[0], parts[1], parts[2], validation_batch_size or batch_size)
 
@@ -133,7 +194,7 @@ def fit(
         saver.start(run)
     replica.prepare(batches.peek())
     steps = steps_per_epoch or batches.steps()
-    events = _dispatcher(model, [*others, *savers], verbose, epochs=epochs, steps=steps)
+    events = _dispatcher(replica, [*others, *savers], verbose, epochs=epochs, steps=steps)
 
     model.stop_training, logs = False, {}
     events.on_train_begin()
@@ -143,13 +204,13 @@ def fit(
         if run.interrupted:
             break
         run.epoch, run.batch = run.epoch + 1, 0
-        listed_epochs = isinstance(validation_freq, list) and run.epoch in validation_freq
-        periodic = isinstance(validation_freq, int) and run.epoch % validation_freq == 0
-        if validation is not None and (listed_epochs or periodic):
+        if validation is not None and run.epoch in validated:
             results = _test(replica, validation, validation_steps, events)
             logs |= {f"val_{name}": value for name, value in results.items()}
         events.on_epoch_end(run.epoch - 1, logs)
         model.stop_training = _any_rank(model.stop_training)
+    batches.close()
+    replica.check_alike()
     if epochs > 0 and "optimizer" in optimizers_of(model):
         model.optimizer.finalize_variable_values(model.trainable_weights)
     events.on_train_end(logs)
@@ -169,9 +230,10 @@ def evaluate(
 ) -> Any:
     model = replica.model
     _require_compiled(model, "evaluate")
+    _check_count("steps", steps)
     loader = open_loader(x, y, sample_weight, batch_size)
     total = steps or Batches(loader).steps()
-    events = _dispatcher(model, listed(callbacks), verbose, epochs=1, steps=total)
+    events = _dispatcher(replica, listed(callbacks), verbose, epochs=1, steps=total)
     logs = _test(replica, loader, steps, events)
     return logs if return_dict else private.metrics_in_order(model, logs)
 
@@ -184,13 +246,17 @@ def predict(
     steps: int | None = None,
     callbacks: Any = None,
 ) -> Any:
-    model, batches = replica.model, Batches(open_loader(x, None, None, batch_size))
+    model = replica.model
+    if replica.predicts_alone and not isinstance(x, pa.Loader):
+        return keras.Model.predict(model, x, batch_size, verbose, steps, callbacks)
+    batches = Batches(open_loader(x, None, None, batch_size))
+    _set_mode(model, is_training=False)
     events = _dispatcher(
-        model, listed(callbacks), verbose, epochs=1, steps=steps or batches.steps()
+        replica, listed(callbacks), verbose, epochs=1, steps=steps or batches.steps()
     )
     model.stop_predicting, outputs = False, []
     events.on_predict_begin()
-    for index, batch in enumerate(islice(batches.epoch(), steps)):
+    for index, batch in enumerate(batches.first(steps)):
         if index == 0:
             if not model.weights:
                 model(batch.data[0])
@@ -204,3 +270,32 @@ def predict(
         raise errors.InvalidValueError("There is no batch to predict. A generator serves once.")
     events.on_predict_end()
     return keras.tree.map_structure(lambda *parts: np.concatenate(parts), *outputs)
+
+
+def _one_step(
+    replica: Replica, method: Any, data: Any, class_weight: Any, return_dict: bool
+) -> Any:
+    """A step on a batch of which `data` is this rank's part."""
+    data = pa.to_device(data)
+    batch = weigh_classes(Batch(data, count_rows(data)), class_weight)
+    replica.prepare(batch)
+    replica.model.reset_metrics()
+    logs = replica.step(method, batch)
+    return logs if return_dict else private.metrics_in_order(replica.model, logs)
+
+
+def train_on_batch(
+    replica: Replica,
+    x: Any,
+    y: Any = None,
+    sample_weight: Any = None,
+    class_weight: Any = None,
+    return_dict: bool = False,
+) -> Any:
+    return _one_step(replica, TRAIN, (x, y, sample_weight), class_weight, return_dict)
+
+
+def test_on_batch(
+    replica: Replica, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False
+) -> Any:
+    return _one_step(replica, TEST, (x, y, sample_weight), None, return_dict)

@@ -43,7 +43,6 @@ class MeshReplica(Replica):
         self.predicts_alone = pa.get_world_size() == 1 or mesh.shape["replicate"] == mesh.size
         for name, method in (("train_step", TRAIN), ("test_step", TEST)):
             vars(model)[name] = partial(self._constrained, getattr(model, name), method)
-        self.forget_functions()
 
     def prepare(self, batch: Batch | None) -> None:
         super().prepare(batch)
@@ -100,7 +99,7 @@ class MeshReplica(Replica):
         whole = pa.all_gather(map_arrays(lambda x: np.asarray(x)[:own], data))
         return pa.to_device(whole, self._whole)
 
-    def step(self, method: Callable[..., Logs], batch: Batch) -> Logs:
+    def _step(self, method: Callable[..., Logs], batch: Batch) -> Logs:
         # Keras's train_on_batch refuses arrays that span processes, so its step is called here.
         model, groups = self.model, self._groups(method)
         (model.make_train_function if method is TRAIN else model.make_test_function)()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import keras
@@ -10,10 +11,11 @@ import numpy as np
 
 from polyaccel_keras import private
 from polyaccel_keras.fit.batches import Batch
+from polyaccel_keras.fit.finite import SkippedSteps, finite_moments
+from polyaccel_keras.fit.swaps import Swap, swapped
 
 Logs = dict[str, Any]
 
-# Keras's own, taken before `entry.install` wraps them.
 TRAIN: Callable[..., Logs] = keras.Model.train_on_batch
 TEST: Callable[..., Logs] = keras.Model.test_on_batch
 
@@ -32,6 +34,11 @@ def variables_of(model: Any) -> list[Any]:
     return [*model.variables, *(v for optimizer in optimizers for v in optimizer.variables)]
 
 
+def batch_norms(model: Any) -> list[Any]:
+    layers = private.all_layers(model)
+    return [layer for layer in layers if isinstance(layer, keras.layers.BatchNormalization)]
+
+
 def as_python(logs: Logs) -> Logs:
     """Logs with their scalars as floats, as Keras gives them to callbacks."""
     arrays = {name: keras.ops.convert_to_numpy(value) for name, value in logs.items()}
@@ -48,7 +55,11 @@ class Replica:
     predicts_alone = True
 
     def __init__(self, model: Any) -> None:
-        self.model = model
+        self.model, self.model_class = model, type(model)
+        self._skipped = SkippedSteps()
+        self._optimizers: list[Any] = []  # Those that have been adapted.
+        self._swaps: list[Swap] = []
+        self.forget_functions()
 
     def prepare(self, batch: Batch | None) -> None:
         """Get ready for a loop. What is not built yet is built for `batch`."""
@@ -61,6 +72,23 @@ class Replica:
             private.build_for(model, batch.data)
         elif batch and not model.weights:
             model(batch.data[0])
+        for optimizer in optimizers_of(model).values():
+            if not any(optimizer is known for known in self._optimizers):
+                self._optimizers.append(optimizer)
+                self._adapt(optimizer)
+                self.forget_functions()
+        self._swaps = [
+            (layer, private.BATCH_MOMENTS, partial(finite_moments, layer, self._moments(layer)))
+            for layer in batch_norms(model)
+        ]
+
+    def _adapt(self, optimizer: Any) -> None:
+        self._skipped.guard(optimizer)
+
+    def _moments(self, layer: Any) -> Callable[..., Any]:
+        """What gives a batch normalisation its mean and variance."""
+        moments: Callable[..., Any] = getattr(layer, private.BATCH_MOMENTS)
+        return moments
 
     def forget_functions(self) -> None:
         """Make Keras compile the model's steps again."""
@@ -68,12 +96,21 @@ class Replica:
 
     def step(self, method: Callable[..., Logs], batch: Batch) -> Logs:
         """Take a `TRAIN` or `TEST` step, and return the metrics since they were last reset."""
+        if method is TRAIN:
+            before = self._skipped.counters(optimizers_of(self.model).values())
+        with swapped(self._swaps):
+            logs = self._step(method, batch)
+        if method is TRAIN:
+            self._skipped.check(before)
+        return logs
+
+    def _step(self, method: Callable[..., Logs], batch: Batch) -> Logs:
         # Keras's methods for one batch start by resetting the metrics.
-        vars(self.model)["reset_metrics"] = lambda: None
-        try:
+        with swapped([(self.model, "reset_metrics", lambda: None)]):
             return method(self.model, *batch.data, return_dict=True)
-        finally:
-            del vars(self.model)["reset_metrics"]
+
+    def check_alike(self) -> None:
+        """Raise if a custom step or layer has given the ranks different weights."""
 
     def predict(self, batch: Batch) -> Any:
         """The outputs for the rows of all ranks, as NumPy arrays."""

@@ -7,6 +7,7 @@ import logging
 import os
 import signal
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,8 @@ BACKEND = os.environ["KERAS_BACKEND"]
 pa.set_backend(BACKEND)
 WORLD = pa.init_distributed()
 
-import keras  # noqa: E402  # After set_backend, which must still reach it.
+import keras  # noqa: E402
+from keras import ops  # noqa: E402
 
 from polyaccel_keras import Checkpoint  # noqa: E402
 
@@ -73,7 +75,9 @@ def check_ranks_with_data_of_their_own_train_one_model():
     own = slice(WORLD.rank, 24, WORLD.size)
     shared, model = pa.parallelize(make()), pa.parallelize(make())
     shared.fit(((X[i : i + 8], Y[i : i + 8]) for i in (0, 8, 16)), steps_per_epoch=3, verbose=0)
-    model.fit(X[own], Y[own], 8 // WORLD.size, shuffle=False, verbose=0)
+    with pytest.raises(pa.PolyaccelError, match=r"different arrays.*presharded=True"):
+        model.fit(X[own], Y[own], 8 // WORLD.size)
+    model.fit(pa.Loader((X[own], Y[own]), 8 // WORLD.size, presharded=True), verbose=0)
     expect_close(weights(model), weights(shared))
 
 
@@ -265,6 +269,110 @@ def check_the_variable_sets_the_policy_and_fp16_skips_an_overflow_on_every_rank(
     assert np.abs(weights(model)[0] - before[0]).max() > 1e-3
 
 
+def alone(model):
+    """On torch, Keras would average the gradients and sum the metrics over the ranks."""
+    if BACKEND == "torch":
+        vars(model)["ddp_model"] = False
+        vars(model)["get_metrics_result"] = lambda: {
+            name: value
+            for metric in model.metrics
+            for result in [metric.result()]
+            for name, value in (
+                result if isinstance(result, dict) else {metric.name: result}
+            ).items()
+        }
+    return model
+
+
+def expect_as_in_one_process(build, *data, plain=None, **options):
+    models = alone((plain or build)()), pa.parallelize(build())
+    options = {"batch_size": 8, "shuffle": False, "verbose": 0} | options
+    wanted, got = (model.fit(*data, **options).history for model in models)
+    expect_close(got, wanted, 5e-5)
+    expect_close(weights(models[1]), models[0].get_weights(), 5e-5)
+
+
+class WorstError(keras.metrics.Metric):
+    def __init__(self):
+        super().__init__(name="worst")
+        self.worst = self.add_variable((), "zeros", name="worst")
+
+    def update_state(self, true, guess, sample_weight=None):
+        self.worst.assign(ops.maximum(self.worst, ops.max(ops.abs(true - guess))))
+
+    def result(self):
+        return self.worst
+
+
+def overlap(true, guess):
+    return 1 - ops.sum(true * guess) / (ops.sum(true) + ops.sum(guess))
+
+
+def check_batch_statistics_and_what_mixes_samples_see_the_whole_batch():
+    def build(synchronized=BACKEND == "tensorflow"):
+        keras.utils.set_random_seed(0)
+        inputs = keras.Input((4,))
+        hidden = keras.layers.Dense(8, "tanh")(keras.layers.BatchNormalization()(inputs))
+        hidden = keras.layers.BatchNormalization(synchronized=synchronized)(hidden)
+        model = keras.Model(
+            inputs, [keras.layers.Dense(1, "sigmoid", name=n)(hidden) for n in "ab"]
+        )
+        losses = [overlap, keras.losses.MeanSquaredError(reduction="sum")]
+        model.compile(keras.optimizers.SGD(0.05), losses, metrics=[[WorstError()], [overlap]])
+        return model
+
+    for rows, size in (25, 8), (12, 5):  # A filler, and then uneven parts.
+        data = X[:rows], (Y[:rows], 1 - Y[:rows])
+        expect_as_in_one_process(build, *data, plain=lambda: build(False), batch_size=size)
+
+
+def check_masked_steps_count_as_in_one_process():
+    tokens = RANDOM.integers(1, 5, (9, 6)) * (np.arange(6) < RANDOM.integers(1, 7, (9, 1)))
+
+    def build():
+        keras.utils.set_random_seed(0)
+        embedding = keras.layers.Embedding(5, 4, mask_zero=True)
+        layers = embedding, keras.layers.BatchNormalization(), keras.layers.Dense(5)
+        model = keras.Sequential([keras.Input((6,), dtype="int32"), *layers])
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=1)
+        model.compile(keras.optimizers.SGD(0.1), loss, metrics=["accuracy"])
+        return model
+
+    expect_as_in_one_process(build, tokens, np.roll(tokens, 1), batch_size=4)
+
+
+class Doubling(keras.Sequential):
+    def fit(self, x, y, **options):
+        return super().fit(2 * x, y, **options)
+
+
+def check_arguments_and_an_overridden_fit_mean_what_they_do_in_keras():
+    def build():
+        keras.utils.set_random_seed(0)
+        model = Doubling([keras.Input((4,)), keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        return model
+
+    options = {"steps_per_epoch": 3, "validation_steps": 2, "validation_freq": [1, 3]}
+    with warnings.catch_warnings(action="ignore"):  # The second epoch has one step.
+        expect_as_in_one_process(build, X, Y, epochs=3, validation_data=(X, Y), **options)
+    model = pa.parallelize(build())
+    with pytest.raises(pa.PolyaccelError, match="validation_freq"):
+        model.fit(X, Y, validation_data=(X, Y), validation_freq=0.5)
+    assert type(model) is Doubling
+
+
+def check_a_step_that_is_not_finite_is_skipped_and_a_run_of_them_raises():
+    spoilt = X[:16].copy()
+    spoilt[7, 0] = np.nan
+    model, clean = (pa.parallelize(make(0, keras.layers.BatchNormalization())) for _ in "ab")
+    model.fit(spoilt, Y[:16], 8, shuffle=False, verbose=0)
+    clean.fit(X[8:16], Y[8:16], 8, shuffle=False, verbose=0)
+    expect_close(weights(model), weights(clean), 0)
+    with pytest.raises(pa.PolyaccelError, match="in a row were not finite"):
+        model.fit(spoilt[:8], Y[:8], 8, epochs=100, verbose=0)
+
+
 class Remembers(keras.layers.Layer):
     def build(self, shape):
         self.last = self.add_weight((), "zeros", trainable=False, name="last")
@@ -280,14 +388,20 @@ def check_what_would_go_wrong_is_said():
     handler.emit = lambda record: said.append(record.getMessage())
     logging.getLogger("polyaccel").addHandler(handler)
     model = make()
+    vars(model)["ddp_model"] = False
     with pytest.raises(pa.PolyaccelError, match=r"parallelize\(model\) first"):
-        model.fit(pa.Loader((X, Y), 8))
-    model.fit(X, Y, epochs=0, verbose=0)
-    assert "a model of its own" in said[-1]
-    said.clear()
-    pa.parallelize(make(0, Remembers())).fit(pa.Loader((X, Y), 8), verbose=0)
-    drifts = ["different values of" in text and "/last" in text for text in said]
-    assert drifts == [True] * (BACKEND != "jax" and WORLD.is_main), said
+        model.fit(X, Y, callbacks=[Checkpoint(FOLDER / "unused")], verbose=0)
+    assert not [finder for finder in sys.meta_path if "polyaccel" in type(finder).__module__]
+    assert keras.Model.fit.__module__.startswith("keras.")
+    if BACKEND == "jax":
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("POLYACCEL_PARALLEL", "shard")
+            saver = keras.callbacks.ModelCheckpoint(FOLDER / "model.keras")
+            with pytest.raises(pa.PolyaccelError, match="ModelCheckpoint saves from one rank"):
+                pa.parallelize(make()).fit(X, Y, callbacks=[saver])
+    else:
+        with pytest.raises(pa.PolyaccelError, match=r"different values of .*/last"):
+            pa.parallelize(make(0, Remembers())).fit(pa.Loader((X, Y), 8), verbose=0)
     with pytest.raises(pa.PolyaccelError, match="RematScope"):
         pa.parallelize(model, recompute=True)
     with pytest.MonkeyPatch.context() as patch:
