@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from polyaccel.errors import InvalidTypeError
-from polyaccel.redirect.imports import when_imported
+from polyaccel.redirect.hooks import when_imported, when_set
 from polyaccel.redirect.journal import Journal
 from polyaccel.redirect.program import PROGRAM
 
@@ -47,9 +47,6 @@ def redirect_cuda(*, packages: Sequence[str] = ()) -> None:
         atexit.register(journal.close)
         frameworks = sorted(entry_points(group="polyaccel.frameworks").names)
         os.environ[_INHERITED] = json.dumps({"frameworks": frameworks, "journal": journal.path})
-    paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
-    if _STARTUP not in paths:
-        os.environ["PYTHONPATH"] = os.pathsep.join([_STARTUP, *paths])
     inherit()
 
 
@@ -61,8 +58,16 @@ def inherit() -> None:
     settings = json.loads(os.environ[_INHERITED])
     _journal = Journal(settings["journal"])
     PROGRAM.add(_named_packages())
+    _keep_startup_on_path()
+    when_set("PYTHONPATH", _keep_startup_on_path)
     for name in settings["frameworks"]:
         when_imported(name, partial(_install, name, _journal))
+
+
+def _keep_startup_on_path() -> None:
+    paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
+    if paths[:1] != [_STARTUP]:
+        os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([_STARTUP, *paths]))
 
 
 def _named_packages() -> list[str]:

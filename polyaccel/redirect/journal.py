@@ -8,13 +8,13 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from polyaccel.errors import printable
+from polyaccel.errors import PolyaccelError, printable
 
 DEVICE = "device"
 """The heading under which the device is noted, once something has been placed on it."""
 NATIVE = "native"
 """Noted where the device is CUDA itself, so that there is nothing to report."""
-_MOST_SHOWN = 8
+_MOST_SHOWN = 6
 
 
 class Journal:
@@ -51,26 +51,38 @@ class Journal:
         """Print the summary on rank 0, and remove the file."""
         if os.getpid() != self._process:  # A fork has its parent's exit handlers.
             return
-        from polyaccel.launchers.detect import detect
-
         path = Path(self.path)
+        lines = path.read_text().splitlines() if path.exists() else None
+        if lines is None:  # Temporary files were cleared during a long run.
+            return
         notes: dict[str, list[str]] = {}
         for heading, text in dict.fromkeys(
-            tuple(json.loads(line)) for line in path.read_text().splitlines()
+            tuple(json.loads(line)) for line in lines
         ):
             notes.setdefault(heading, []).append(text)
         path.unlink()
-        if NATIVE not in notes and detect(_STARTING_VARIABLES).rank == 0:
-            print(printable(_summary(notes)), file=sys.stderr)
+        if NATIVE not in notes and _is_rank_zero() and (summary := _summary(notes)):
+            print(printable(summary), file=sys.stderr)
 
 
 # A program may set RANK and WORLD_SIZE for its children, or only one of them.
 _STARTING_VARIABLES = dict(os.environ)
 
 
+def _is_rank_zero() -> bool:
+    from polyaccel.launchers.detect import detect
+
+    try:
+        return detect(_STARTING_VARIABLES).rank == 0
+    except PolyaccelError:  # Those variables are the program's own business.
+        return True
+
+
 def _summary(notes: dict[str, list[str]]) -> str:
     if devices := notes.pop(DEVICE, None):
         lines = [f'polyaccel: "cuda" was {", ".join(devices)}.']
+    elif hasattr(sys, "last_value"):  # The program's own error is the news.
+        return ""
     else:
         named = os.environ.get("POLYACCEL_DEVICE", "").strip() or "the device"
         lines = [

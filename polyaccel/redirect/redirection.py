@@ -19,7 +19,7 @@ from polyaccel.errors import (
 )
 from polyaccel.job.children import own_launch
 from polyaccel.plugin import DeviceSpec, Framework
-from polyaccel.redirect import imports, visibility
+from polyaccel.redirect import hooks, visibility
 from polyaccel.redirect.journal import DEVICE, NATIVE, Journal
 from polyaccel.redirect.program import PROGRAM
 from polyaccel.registry import table
@@ -45,7 +45,7 @@ class Redirection:
         self.add_to_program = PROGRAM.add
         self.line = PROGRAM.line
         self.note = journal.note
-        self.when_imported = imports.when_imported
+        self.when_imported = hooks.when_imported
 
     def install(self) -> None:
         part = cast("RedirectPart", self._framework.part("redirect"))
@@ -55,7 +55,7 @@ class Redirection:
             return
         PROGRAM.exclude([self._framework.name, self._framework.package])
         self._carry_over()
-        visibility.watch(lambda: self._carry_over(is_new=True))
+        hooks.when_set(visibility.CUDA_VARIABLE, lambda: self._carry_over(is_new=True))
         _rebind(part.install(self))
 
     def _request(self) -> DeviceRequest:
@@ -158,7 +158,7 @@ class Redirection:
             )
 
         for name in names:
-            imports.refuse_import(name, error_for(name))
+            hooks.refuse_import(name, error_for(name))
 
 
 class _MissingPackageError(FrameworkUnavailableError, ModuleNotFoundError):

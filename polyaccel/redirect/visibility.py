@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from itertools import takewhile
-from typing import Any
 
 CUDA_VARIABLE = "CUDA_VISIBLE_DEVICES"
 
@@ -35,16 +34,3 @@ def carry_over(variables: Iterable[str], is_new: bool = False) -> None:
             by_position = {str(place): name for place, name in enumerate(allowed.split(","))}
             chosen = [by_position[entry] for entry in takewhile(by_position.get, entries)]
         os.environ[variable] = ",".join(chosen) or "-1"
-
-
-def watch(on_change: Callable[[], None]) -> None:
-    """Call `on_change` when the program sets the variable: a library may start the device next."""
-    environ: Any = type(os.environ)
-    set_item = environ.__setitem__
-
-    def set_and_tell(self: object, key: object, value: object) -> None:
-        set_item(self, key, value)
-        if self is os.environ and key == CUDA_VARIABLE:
-            on_change()
-
-    environ.__setitem__ = set_and_tell

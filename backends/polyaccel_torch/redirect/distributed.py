@@ -19,16 +19,20 @@ def install() -> None:
     if not dist.is_available():
         return
     c10d = dist.distributed_c10d
-    for name in ("init_process_group", "new_group"):
+    for name, position in (("init_process_group", 0), ("new_group", 2)):
         convert_arguments(c10d, name, backend=_engine_for, device_id=_bound_device)
+        _let_gloo_reach_the_device(name, position)
     convert_arguments(c10d, "barrier", device_ids=_real_ids)
     convert_arguments(c10d, "broadcast_object_list", device=place)
-    _patch_default_engine()
     for name in ("init_process_group", "new_group", "barrier", "broadcast_object_list"):
         assign(dist, name, getattr(c10d, name))
     _patch_questions()
     _patch_ddp()
     TARGET.redirection.when_imported("torch.distributed.device_mesh", _patch_meshes)
+    TARGET.redirection.when_imported(
+        "torch.distributed.fsdp",
+        lambda fsdp: convert_arguments(fsdp.FullyShardedDataParallel, "__init__", device_id=place),
+    )
 
 
 def _engine() -> str:
@@ -54,14 +58,19 @@ def _with_host_engine() -> str:
     return f"cpu:gloo,{TARGET.row.kind}:{_engine()}"
 
 
-def _patch_default_engine() -> None:
-    @wrap(dist.distributed_c10d, "init_process_group")
-    def init(original: Function, backend: Any = None, *args: Any, **kwargs: Any) -> Any:
-        # With no backend torch serves CUDA too, and gloo carries CUDA's tensors but no others'.
-        is_asked = TARGET.redirection.is_program(sys._getframe(2))
-        if is_asked and backend in (None, "gloo") and TARGET.count():
-            backend = "gloo" if _engine() == "gloo" else _with_host_engine()
-        return original(backend, *args, **kwargs)
+def _let_gloo_reach_the_device(name: str, position: int) -> None:
+    """gloo, like the default backend, carries CUDA's tensors, but no other accelerator's."""
+
+    @wrap(dist.distributed_c10d, name)
+    def make_group(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        backend = args[position] if position < len(args) else kwargs.get("backend")
+        is_wide = backend == "gloo" or (backend is None and not dist.is_initialized())
+        if not (is_wide and TARGET.redirection.is_program(sys._getframe(2)) and TARGET.count()):
+            return original(*args, **kwargs)
+        backend = "gloo" if TARGET.row.collectives in ("gloo", None) else _with_host_engine()
+        if position < len(args):
+            return original(*args[:position], backend, *args[position + 1 :], **kwargs)
+        return original(*args, **{**kwargs, "backend": backend})
 
 
 def _bound_device(device: Any) -> Any:

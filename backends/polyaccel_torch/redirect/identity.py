@@ -6,6 +6,7 @@ CUDA's. Libraries get plain strings.
 
 from __future__ import annotations
 
+import codecs
 import sys
 from typing import Any
 
@@ -42,7 +43,8 @@ class TwoNames(str):
         return str.startswith(self, *args) or self.cuda_name.startswith(*args)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return str, (str(self),)
+        # A plain string comes back. `torch.load` allows this call by default, and not `str`.
+        return codecs.encode, (codecs.encode(self, "rot13"), "rot13")
 
 
 def install() -> None:

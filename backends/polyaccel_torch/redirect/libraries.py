@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from polyaccel_torch.redirect import private
 from polyaccel_torch.redirect.patching import Function, wrap
 from polyaccel_torch.redirect.target import TARGET, is_cuda_name, note, place
 
@@ -29,6 +30,7 @@ def install() -> None:
     redirection.when_imported("accelerate.state", _point_accelerate)
     redirection.when_imported("transformers.training_args", _point_trainer)
     redirection.when_imported("transformers.pipelines.base", _point_pipelines)
+    redirection.when_imported("transformers.integrations.hub_kernels", _skip_hub_kernels)
 
 
 def _patch_accelerator() -> None:
@@ -81,3 +83,18 @@ def _point_trainer(module: Any) -> None:
 
 def _point_pipelines(module: Any) -> None:
     module.is_torch_cuda_available = lambda: TARGET.count() > 0
+
+
+def _skip_hub_kernels(module: ModuleType) -> None:
+    """`from_pretrained` looks for faster kernels, and raises on a device that has none."""
+    if not hasattr(module, private.KERNELIZE):
+        return
+
+    @wrap(module, private.KERNELIZE)
+    def kernelize(original: Function, model: Any, /, **options: Any) -> Any:
+        try:
+            return original(model, **options)
+        except ValueError as error:
+            if f"Unsupported device type '{TARGET.kind}'" not in str(error):
+                raise
+            return model

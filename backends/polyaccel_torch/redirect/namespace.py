@@ -16,7 +16,7 @@ from polyaccel_torch.redirect.patching import Function, assign, convert_argument
 from polyaccel_torch.redirect.target import TARGET, kind_for, note
 
 # They find the device in other ways.
-_DIRECTED = ("torch", "transformers", "accelerate", "diffusers")
+_DIRECTED = ("torch", "transformers", "accelerate", "diffusers", "peft")
 
 
 def _is_available() -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from polyaccel.plugin import errors
+from polyaccel_torch import narrowing
 from polyaccel_torch.redirect import private
 from polyaccel_torch.redirect.patching import Function, convert_arguments, replace, wrap
 from polyaccel_torch.redirect.target import NAME_TYPES, TARGET, is_cuda_name, note, place, true_type
@@ -17,6 +17,7 @@ from polyaccel_torch.redirect.target import NAME_TYPES, TARGET, is_cuda_name, no
 _UNLISTED = ("asarray", "new_tensor", "new", "nested_tensor", "as_nested_tensor")
 # They convert data that the program has, so its dtype is known only once it is a tensor.
 _FROM_DATA = ("tensor", "as_tensor", "asarray")
+_HELD = frozenset({torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.bool})
 _true_to = torch.Tensor.to
 _narrower = TARGET.narrower
 
@@ -69,7 +70,7 @@ def _factory(original: Function, name: str, follows_default: bool) -> Function:
             device = _default_device(args)
         if device is not None:
             device = kwargs["device"] = place(device)
-        if _narrower and not torch.compiler.is_compiling():
+        if _narrower and kwargs.get("dtype") not in _HELD and not torch.compiler.is_compiling():
             return _make_narrowed(original, name, device, args, kwargs)
         return original(*args, **kwargs)
 
@@ -138,6 +139,18 @@ def _narrowed(dtype: torch.dtype) -> torch.dtype:
     return _narrower[dtype]
 
 
+def _narrow(tensor: torch.Tensor, asked: torch.dtype) -> torch.Tensor:
+    """The tensor, where it is, as near as the row comes to a dtype that it lacks."""
+    if isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad:
+        raise TARGET.redirection.refusal(
+            f"A parameter in {asked}", "Train in float32, or run with --device cpu."
+        )
+    dtype = _narrowed(asked)
+    if tensor.dtype is asked:  # Raises if a value does not fit.
+        return narrowing.narrow(tensor, TARGET.row, TARGET.row_index())
+    return _true_to(tensor, dtype)
+
+
 def _check_sparse() -> None:
     if not TARGET.supports("sparse"):
         raise TARGET.redirection.refusal(
@@ -159,12 +172,7 @@ def _move_narrowed(tensor: torch.Tensor, args: tuple[Any, ...], kwargs: dict[str
     device = tensor.device if device is None else device
     if dtype not in _narrower or not _is_target(device) or _called_by_device(3):
         return _true_to(tensor, *args, **kwargs)
-    narrowed = _true_to(tensor, _narrowed(dtype))
-    if dtype is torch.int64 and tensor.dtype is dtype and not torch.equal(narrowed.long(), tensor):
-        raise errors.ConversionError(
-            f"{TARGET.redirection.line()}: {TARGET.kind} has no int64, and these values do not "
-            "fit in int32. Keep this tensor on the CPU."
-        )
+    narrowed = _narrow(tensor, dtype)
     return _true_to(narrowed, device, copy=kwargs.get("copy", False))
 
 
@@ -193,7 +201,7 @@ def _patch_moves() -> None:
 
         def cast(self: torch.Tensor, /, **kwargs: Any) -> Any:
             if dtype in _narrower and TARGET.holds(self) and not _called_by_device(2):
-                return _true_to(self, _narrowed(dtype), **kwargs)
+                return _narrow(self, dtype)
             return original(self, **kwargs)
 
         replace(torch.Tensor, name, cast)

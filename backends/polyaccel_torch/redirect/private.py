@@ -34,6 +34,7 @@ STORAGE_BASE = _torch.storage._StorageBase
 SYNC_NORM_CHECK = torch.nn.parallel.DistributedDataParallel, "_passing_sync_batchnorm_handle"
 PARALLEL_FUNCTIONS = _torch.nn.parallel._functions
 OLD_FORMAT_LOAD = torch.serialization, "_legacy_load"
+KERNELIZE = "_kernels_kernelize"  # transformers'
 DYNAMO_INTERPRETER = "torch._dynamo.symbolic_convert"
 
 _IMMUTABLE = 1 << 8

@@ -13,6 +13,7 @@ from typing import Any, Protocol, cast
 import torch
 
 from polyaccel.plugin import DeviceSpec
+from polyaccel_torch import narrowing
 from polyaccel_torch.redirect import private
 from polyaccel_torch.row import TorchDevice
 
@@ -72,11 +73,9 @@ class Target:
         if not row.is_host and self.redirection.count():
             self.kind = row.kind
             index = self.redirection.row_index(0)
-            if not row.supports("float64", index):
-                self.narrower[torch.float64] = torch.float32
-                self.narrower[torch.complex128] = torch.complex64
-            if not row.supports("int64", index):
-                self.narrower[torch.int64] = torch.int32
+            for wide in (torch.float64, torch.complex128, torch.int64):
+                if (narrow := narrowing.narrowed_dtype(wide, row, index)) is not wide:
+                    self.narrower[wide] = narrow
         return row
 
     def count(self) -> int:

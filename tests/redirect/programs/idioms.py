@@ -175,6 +175,15 @@ def case_float64():
     assert made[0].to("cpu", torch.float64).dtype is torch.float64
 
 
+def case_training_in_float64_is_refused_where_there_is_none():
+    if HAS_FLOAT64:
+        assert network().double().cuda()[0].weight.dtype is torch.float64
+        return
+    for move in (lambda: network().double().cuda(), lambda: network().cuda().double()):
+        with pytest.raises(NotImplementedError, match=r"idioms.py:\d+: A parameter in .*float64"):
+            move()
+
+
 def case_sparse_tensors():
     old = torch.sparse.FloatTensor(torch.tensor([[0], [1]]), torch.tensor([2.0]), (1, 8))
     assert_close(torch.spmm(old.cuda(), X.cuda()).cpu(), 2 * X[1:2])
@@ -415,7 +424,7 @@ def case_compiled_tests_of_place():
 def case_pickles_and_classes_are_as_they_were():
     for value in (torch.zeros, torch.device("cuda:1"), X.cuda().device, torch.cuda.FloatTensor):
         assert pickle.loads(pickle.dumps(value)) == value
-    assert type(pickle.loads(pickle.dumps(X.cuda().device.type))) is str
+    assert repr(torch.load(saved([X.cuda().device.type]))) == repr([KIND])
     assert type(torch.device("cuda")) is torch.device
     assert torch.load(saved({"device": torch.device("cuda")}))["device"] == torch.device("cuda")
     with pytest.raises(RuntimeError, match="device"):

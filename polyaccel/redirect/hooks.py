@@ -1,7 +1,8 @@
-"""The import hook: it acts once a module has been imported, or refuses the program a module."""
+"""Acting when the program imports a module or sets a variable, and refusing it a module."""
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
@@ -29,6 +30,19 @@ def refuse_import(name: str, error: Callable[[], Exception]) -> None:
     """Make the program's `import name` raise. Libraries may still import it."""
     _refusals[name] = error
     _hook()
+
+
+def when_set(variable: str, action: Callable[[], None]) -> None:
+    """Call `action` each time that the variable has been set through `os.environ`."""
+    environ: Any = type(os.environ)
+    set_item = environ.__setitem__
+
+    def set_and_act(self: object, key: object, value: object) -> None:
+        set_item(self, key, value)
+        if self is os.environ and key == variable:
+            action()
+
+    environ.__setitem__ = set_and_act
 
 
 def _hook() -> None:
