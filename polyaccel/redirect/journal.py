@@ -12,6 +12,8 @@ from polyaccel.errors import PolyaccelError, printable
 
 DEVICE = "device"
 """The heading under which the device is noted, once something has been placed on it."""
+HOST = "host"
+"""Noted where the device is the host, which a program uses without placing anything."""
 NATIVE = "native"
 """Noted where the device is CUDA itself, so that there is nothing to report."""
 _MOST_SHOWN = 6
@@ -56,9 +58,7 @@ class Journal:
         if lines is None:  # Temporary files were cleared during a long run.
             return
         notes: dict[str, list[str]] = {}
-        for heading, text in dict.fromkeys(
-            tuple(json.loads(line)) for line in lines
-        ):
+        for heading, text in dict.fromkeys(tuple(json.loads(line)) for line in lines):
             notes.setdefault(heading, []).append(text)
         path.unlink()
         if NATIVE not in notes and _is_rank_zero() and (summary := _summary(notes)):
@@ -79,10 +79,13 @@ def _is_rank_zero() -> bool:
 
 
 def _summary(notes: dict[str, list[str]]) -> str:
+    is_host = notes.pop(HOST, None)
     if devices := notes.pop(DEVICE, None):
         lines = [f'polyaccel: "cuda" was {", ".join(devices)}.']
     elif hasattr(sys, "last_value"):  # The program's own error is the news.
         return ""
+    elif is_host:
+        lines = ['polyaccel: the program ran on the host, and put nothing on "cuda".']
     else:
         named = os.environ.get("POLYACCEL_DEVICE", "").strip() or "the device"
         lines = [

@@ -20,7 +20,7 @@ from polyaccel.errors import (
 from polyaccel.job.children import own_launch
 from polyaccel.plugin import DeviceSpec, Framework
 from polyaccel.redirect import hooks, visibility
-from polyaccel.redirect.journal import DEVICE, NATIVE, Journal
+from polyaccel.redirect.journal import DEVICE, HOST, NATIVE, Journal
 from polyaccel.redirect.program import PROGRAM
 from polyaccel.registry import table
 
@@ -86,6 +86,8 @@ class Redirection:
             row = next(row for row in rows if row.why_unavailable() is None)
         else:
             row = table.get_row(self._framework, request.kind)
+        if row.is_host:
+            self.note(HOST, row.kind)
         PROGRAM.exclude([row.requires.partition(".")[0]] if row.requires else [])
         if (reason := row.why_unavailable()) and visibility.listed() != []:
             raise DeviceUnavailableError(

@@ -9,6 +9,8 @@ and all of `torch.cuda`, and slows every op. A class stays the same class.
 
 from __future__ import annotations
 
+import atexit
+import sys
 from collections.abc import Mapping
 
 import torch
@@ -42,7 +44,14 @@ class TorchRedirect:
             *(distributed, data_parallel, compiling, libraries),
         ):
             area.install()
+        atexit.register(_note_host_ops)
         return patching.replacements
+
+
+def _note_host_ops() -> None:
+    if host_ops := sys.modules.get("polyaccel_torch.host_ops"):
+        for name in host_ops.calls:
+            TARGET.redirection.note("run on the host", name)
 
 
 REDIRECT = TorchRedirect()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import importlib.util
 import os
 import sys
 from types import ModuleType
@@ -23,6 +24,8 @@ def install() -> None:
         ["pynvml", "nvidia_smi", "py3nvml", "GPUtil", "gpustat"],
         "Remove the monitoring, or use polyaccel.memory_stats().",
     )
+    if importlib.util.find_spec("triton") is None:  # Installing it would not help.
+        redirection.refuse_imports(["triton"], _USE_TORCH)
     redirection.when_imported("torch.utils.cpp_extension", _refuse_extensions)
     redirection.when_imported("triton.runtime.jit", _refuse_kernels)
     _report_scripted_tests()
@@ -41,6 +44,10 @@ def install() -> None:
 def _refuse_extensions(module: ModuleType) -> None:
     def refusal() -> Exception:
         return TARGET.redirection.refusal("A CUDA extension", _USE_TORCH)
+
+    @wrap(module, "CUDAExtension")
+    def describe(*args: object, **options: object) -> None:
+        raise refusal()
 
     @wrap(module, "load")
     def load(original: Function, name: str, sources: Any, *args: Any, **options: Any) -> Any:

@@ -28,6 +28,7 @@ def install() -> None:
         assign(dist, name, getattr(c10d, name))
     _patch_questions()
     _patch_ddp()
+    _patch_sync_batch_norm()
     TARGET.redirection.when_imported("torch.distributed.device_mesh", _patch_meshes)
     TARGET.redirection.when_imported(
         "torch.distributed.fsdp",
@@ -107,10 +108,23 @@ def _patch_ddp() -> None:
     ddp = torch.nn.parallel.DistributedDataParallel
     convert_arguments(ddp, "__init__", device_ids=_real_ids, output_device=real_output)
 
+
+def _patch_sync_batch_norm() -> None:
+    """torch's own refuses the CPU, and takes ops that a device need not have."""
+
     @wrap(*private.SYNC_NORM_CHECK)
     def check_sync_norms(original: Function, model: Any, module: Any) -> None:
-        if not TARGET.row.is_host:
-            original(model, module)
+        """It would only refuse the CPU."""
+
+    @wrap(torch.nn.SyncBatchNorm, "forward")
+    def forward(original: Function, layer: Any, input: torch.Tensor) -> Any:
+        is_shared = layer.training and dist.is_initialized()
+        if not is_shared or dist.get_world_size(layer.process_group) < dist.get_world_size():
+            return original(layer, input)
+        from polyaccel_torch.layouts.batch_norm import Peers, whole_batch_forward
+
+        peers = Peers(dist.get_world_size(), through_host=_engine() == "gloo")
+        return whole_batch_forward(layer, peers, input)
 
 
 def _patch_meshes(module: ModuleType) -> None:

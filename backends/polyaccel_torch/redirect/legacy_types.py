@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from functools import partial
 from typing import Any
 
 import torch
@@ -39,11 +40,16 @@ def _stand_in_for(name: object) -> Any:
     return getattr(torch.cuda, last) if is_on_device else None
 
 
+def _make_sparse(dtype: torch.dtype, indices: Any, values: Any, size: Any = None) -> Any:
+    return torch.sparse_coo_tensor(indices, values, size, dtype=dtype, device="cuda")
+
+
 def install() -> None:
     for name in NAMES:
         fields = {"dtype": getattr(torch, name).dtype, "layout": torch.strided}
         fields |= {"is_cuda": True, "is_sparse": False, "__module__": "torch.cuda"}
         assign(torch.cuda, name, CudaTensorType(name, (), fields))
+        assign(torch.cuda.sparse, name, partial(_make_sparse, getattr(torch, name).dtype))
     true_type = torch.Tensor.type
 
     def type_(

@@ -86,12 +86,14 @@ def _point_pipelines(module: Any) -> None:
 
 
 def _skip_hub_kernels(module: ModuleType) -> None:
-    """`from_pretrained` looks for faster kernels, and raises on a device that has none."""
+    """`from_pretrained` fetches CUDA's kernels for "cuda", and raises on a device unknown to it."""
     if not hasattr(module, private.KERNELIZE):
         return
 
     @wrap(module, private.KERNELIZE)
     def kernelize(original: Function, model: Any, /, **options: Any) -> Any:
+        if is_cuda_name(options.get("device")):
+            return model
         try:
             return original(model, **options)
         except ValueError as error:

@@ -27,7 +27,7 @@ def _is_available() -> bool:
 BY_CALLER: dict[str, tuple[Function, object]] = {
     "is_available": (_is_available, False),
     "device_count": (TARGET.count, 0),
-    "is_initialized": (lambda: False, False),  # Programs ask only whether they may still fork.
+    "is_initialized": (lambda: TARGET.is_used, False),
     "manual_seed": (queries.manual_seed_all, None),
     "manual_seed_all": (queries.manual_seed_all, None),
     "seed": (queries.seed_all, None),

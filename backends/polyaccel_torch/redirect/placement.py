@@ -98,7 +98,7 @@ def _make_narrowed(
 ) -> Any:
     """Call a factory, on a row that lacks some dtypes."""
     source = args[0] if args and isinstance(args[0], torch.Tensor) else None
-    if device is None and source is not None and (name.endswith("_like") or name[:3] == "new"):
+    if device is None and source is not None:
         device = source.device
     if device is None or not _is_target(device) or _called_by_device(3):
         return original(*args, **kwargs)

@@ -35,10 +35,10 @@ class DeviceScope:
 
     def __enter__(self) -> None:
         self.prev_idx = TARGET.current()
-        TARGET.set_current(self.idx)
+        TARGET.set_current(self.idx, in_this_thread=True)
 
     def __exit__(self, *error: object) -> None:
-        TARGET.set_current(self.prev_idx)
+        TARGET.set_current(self.prev_idx, in_this_thread=True)
 
 
 class DeviceOf(DeviceScope):

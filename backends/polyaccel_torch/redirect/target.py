@@ -12,7 +12,7 @@ from typing import Any, Protocol, cast
 
 import torch
 
-from polyaccel.plugin import DeviceSpec
+from polyaccel.plugin import DeviceSpec, errors
 from polyaccel_torch import narrowing
 from polyaccel_torch.redirect import private
 from polyaccel_torch.row import TorchDevice
@@ -56,6 +56,7 @@ class Target:
             placed something, so that a program which chose the CPU stays on its CPU path.
         narrower: For each dtype that the row lacks, the one that it is narrowed to.
         default_is_cuda: The program has made a CUDA type the default tensor type.
+        is_used: Something has been placed on the device.
     """
 
     redirection: Redirection
@@ -64,6 +65,7 @@ class Target:
         self.kind: str | None = None
         self.narrower: dict[torch.dtype, torch.dtype] = {}
         self.default_is_cuda = False
+        self.is_used = False
         self.thread = _ThreadState()
         self._last_set: int | None = None
 
@@ -91,10 +93,23 @@ class Target:
                 return index
         return self.redirection.default_index()
 
-    def set_current(self, index: int) -> None:
+    def set_current(self, index: int, in_this_thread: bool = False) -> None:
         self.row.bind(self.row_index(index))
-        self.thread.index = self._last_set = index
+        self.thread.index = index
         self.thread.places.clear()
+        if not in_this_thread:
+            self._last_set = index
+
+    def begin_use(self, name: Any) -> None:
+        """Something is about to be placed on the device."""
+        if self.is_used:
+            return
+        self.is_used, self.kind = True, self.row.kind
+        self.redirection.note_use()
+        self.device()  # Prepares the row, even if the program named the real device.
+        if self._last_set is None and is_cuda_name(name):
+            # Where a process drives only one device, the first that the program names is that one.
+            self.row.bind(self.row_index(None if self.row.indexed else name))
 
     def index_of(self, device: Any = None) -> int:
         """The program's number for a device, in any form that `torch.cuda` takes."""
@@ -141,17 +156,18 @@ def place(name: Any) -> Any:
 def _find_place(name: Any) -> Any:
     if is_cuda_name(name):
         placed = TARGET.device(name)
-        TARGET.kind = true_type(placed)
-        TARGET.redirection.note_use()
+        TARGET.begin_use(name)
     elif isinstance(name, str | torch.device):
         placed = name
         kind = true_type(name) if isinstance(name, torch.device) else name.partition(":")[0]
-        if kind not in ("cpu", "meta") and kind == TARGET.row.kind:
-            TARGET.redirection.note_use()
+        try:
+            if kind not in ("cpu", "meta") and kind == TARGET.row.kind and TARGET.count():
+                TARGET.begin_use(name)
+        except errors.DeviceUnavailableError:  # Its package may be naming it while it is imported.
+            return name
     else:
         return name
-    # On the host, the name "cpu" that the program read from a tensor also equals "cuda".
-    if type(name) in NAME_TYPES:
+    if type(name) in NAME_TYPES:  # Not a name that was read from a tensor, and also equals "cuda".
         _thread.places[name] = placed
     return placed
 

@@ -1,10 +1,13 @@
 """What CUDA programs do with tensors and models. Each answer is checked against the CPU's."""
 
 import copy
+import importlib.util
 import io
 import pickle
+import re
 import threading
 import warnings
+from pathlib import Path
 
 import cases
 import numpy as np
@@ -167,6 +170,7 @@ def case_float64():
         torch.tensor([3, 2.5]).cuda().double(),
         torch.tensor([3, 2.5]).cuda().to(torch.float64),
         torch.cuda.DoubleTensor([3, 2.5]),
+        torch.as_tensor(torch.tensor([3, 2.5]).cuda(), dtype=torch.float64),
         torch.zeros(2, dtype=float, device="cuda") + torch.tensor([3, 2.5]).cuda(),
     ]
     assert is_on_device(*made) and all(each.tolist() == [3, 2.5] for each in made)
@@ -187,6 +191,9 @@ def case_training_in_float64_is_refused_where_there_is_none():
 def case_sparse_tensors():
     old = torch.sparse.FloatTensor(torch.tensor([[0], [1]]), torch.tensor([2.0]), (1, 8))
     assert_close(torch.spmm(old.cuda(), X.cuda()).cpu(), 2 * X[1:2])
+    parts = torch.tensor([[0], [1]]).cuda(), torch.tensor([2.0]).cuda(), torch.Size([1, 8])
+    for made in (torch.cuda.sparse.FloatTensor(*parts), torch.sparse.FloatTensor(*parts)):
+        assert is_on_device(made) and torch.equal(made.cpu().to_dense(), old.to_dense())
 
 
 def case_pinned_memory():
@@ -365,6 +372,51 @@ def case_queries_and_hints():
     assert float(torch.version.cuda) > 11 and torch.backends.cudnn.version() > 7000
 
 
+def case_profilers():
+    activities = torch.profiler.ProfilerActivity
+    with torch.profiler.profile(activities=[activities.CPU, activities.CUDA]) as profile:
+        X.cuda().sin()
+    assert "aten::sin" in profile.key_averages().table(sort_by="cuda_time_total")
+    with torch.cuda.profiler.profile(), torch.autograd.profiler.emit_nvtx():
+        assert is_on_device(X.cuda())
+
+
+def case_recurrent_networks():
+    torch.manual_seed(0)
+    lstm = nn.LSTM(4, 3, batch_first=True)
+    packed = nn.utils.rnn.pack_padded_sequence(X.view(2, 4, 4), [4, 2], batch_first=True)
+    expected = lstm(packed)[0].data
+    lstm.cuda().flatten_parameters()
+    assert_close(lstm(packed.cuda())[0].data.cpu(), expected)
+
+
+def case_the_accelerator_module():
+    if KIND != "cpu":
+        assert torch.accelerator.is_available()
+        torch.accelerator.set_device_index(0)
+        assert is_on_device(X.to(torch.accelerator.current_accelerator()))
+
+
+def case_every_name_of_torch_cuda_is_decided():
+    from polyaccel_torch.redirect import namespace
+
+    assert set(torch.cuda.__all__) - namespace.covered() == set()
+
+
+def case_every_function_that_takes_a_device_is_redirected():
+    """The list comes from torch's type stubs, and the redirect's from its schemas."""
+    stubs = Path(torch.__file__).with_name("_C")
+    for owner, text in (
+        (torch, (stubs / "_VariableFunctions.pyi").read_text()),
+        (torch.Tensor, (stubs / "__init__.pyi").read_text().split("\nclass TensorBase")[1]),
+    ):
+        signatures = re.findall(r"def ([a-z]\w*)\((.*?)\) ->", text.split("\nclass ")[0], re.S)
+        names = {name for name, taken in signatures if re.search(r"\bdevice: ", taken)}
+        names -= {"is_pinned", "xpu"}
+        assert len(names) > 5
+        assert {n for n in names if not hasattr(getattr(owner, n), "__wrapped__")} == set()
+
+
 def case_attention_kernels_are_only_a_hint():
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -444,6 +496,7 @@ def case_what_cannot_move_names_its_line():
             call()
     with pytest.raises(ImportError, match=r"idioms.py:\d+: cupy needs an NVIDIA GPU"):
         import cupy  # noqa: F401
+    assert importlib.util.find_spec("cupy") is None
 
 
 if __name__ == "__main__":
