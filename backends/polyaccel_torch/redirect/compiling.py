@@ -82,15 +82,19 @@ def _refuse_kernels(module: ModuleType) -> None:
 def _report_scripted_tests() -> None:
     """TorchScript compiles from source and runs in C++, where no patch reaches."""
 
-    @wrap(torch.jit.frontend, "build_def")
-    def build_def(
-        original: Function, context: Any, tree: ast.AST, /, *args: Any, **kwargs: Any
-    ) -> Any:
-        if not str(context.filename).startswith(torch.__path__[0]):
-            for node in ast.walk(tree):
-                is_test = isinstance(node, ast.Attribute) and node.attr in ("is_cuda", "cuda")
-                is_name = isinstance(node, ast.Constant) and isinstance(node.value, str)
-                if is_test or (is_name and is_cuda_name(node.value)):
-                    line = context.file_lineno + node.lineno - 1
-                    note("not redirected, in TorchScript", f"{context.filename}:{line}")
-        return original(context, tree, *args, **kwargs)
+    @wrap(torch.jit.frontend, "parse_def")
+    def parse(original: Function, function: Any) -> Any:
+        parsed = original(function)
+        if not str(parsed.filename).startswith(torch.__path__[0]):
+            for node in filter(_mentions_cuda, ast.walk(parsed.ast)):
+                line = parsed.file_lineno + getattr(node, "lineno", 1) - 1
+                note("not redirected, in TorchScript", f"{parsed.filename}:{line}")
+        return parsed
+
+
+def _mentions_cuda(node: ast.AST) -> bool:
+    if isinstance(node, ast.Attribute):
+        return node.attr in ("is_cuda", "cuda")
+    return (
+        isinstance(node, ast.Constant) and isinstance(node.value, str) and is_cuda_name(node.value)
+    )

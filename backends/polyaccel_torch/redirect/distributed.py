@@ -124,7 +124,9 @@ def _patch_sync_batch_norm() -> None:
         from polyaccel_torch.layouts.batch_norm import Peers, whole_batch_forward
 
         peers = Peers(dist.get_world_size(), through_host=_engine() == "gloo")
-        return whole_batch_forward(layer, peers, input)
+        plain = object.__new__(torch.nn.SyncBatchNorm)  # A subclass's own forward has run already.
+        plain.__dict__ = layer.__dict__
+        return whole_batch_forward(plain, peers, input)
 
 
 def _patch_meshes(module: ModuleType) -> None:

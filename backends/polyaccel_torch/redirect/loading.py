@@ -27,6 +27,9 @@ def install() -> None:
     # torch tries the lowest number first, and no two may be equal.
     torch.serialization.register_package(-24, lambda storage: None, _restore_on_target)
     convert_arguments(*private.SCRIPT_LOCATION, map_location=place)
+    TARGET.redirection.when_imported(
+        "safetensors.torch", lambda module: convert_arguments(module, "load_file", device=_as_cuda)
+    )
 
     @wrap(*private.RESTORE_LOCATION)
     def read_map_location(original: Function, map_location: Any) -> Any:
@@ -64,6 +67,12 @@ def install() -> None:
             return loaded
         finally:
             _old_format.unfilled = outer
+
+
+def _as_cuda(device: Any) -> Any:
+    """safetensors accepts only the devices on its own list, and then moves with `Tensor.to`."""
+    is_real = isinstance(device, str) and str(device).partition(":")[0] == TARGET.kind
+    return f"cuda:{TARGET.index_of(device)}" if is_real and not TARGET.row.is_host else device
 
 
 def _is_gpu(location: object) -> bool:

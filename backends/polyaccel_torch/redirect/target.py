@@ -147,10 +147,8 @@ def is_cuda_name(name: object) -> bool:
 
 def place(name: Any) -> Any:
     """The real device, if `name` is a CUDA name. Anything else is kept."""
-    try:
-        return _thread.places[name]
-    except KeyError:
-        return _find_place(name)
+    placed = _thread.places.get(name)
+    return _find_place(name) if placed is None else placed
 
 
 def _find_place(name: Any) -> Any:

@@ -341,7 +341,8 @@ def case_whole_models_and_safetensors():
     from safetensors.torch import load_file, save_file
 
     save_file({"x": X.cuda()}, "x.safetensors")
-    assert is_on_device(load_file("x.safetensors", device="cuda:0")["x"])
+    for device in ("cuda:0", 0, f"{X.cuda().device}"):
+        assert is_on_device(load_file("x.safetensors", device=device)["x"])
 
 
 def case_streams_and_events():

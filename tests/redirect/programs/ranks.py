@@ -60,6 +60,14 @@ def case_ddp_with_sync_batch_norm():
     assert_close(model.module[1].running_var.cpu(), whole[1].running_var)
 
 
+def case_ddp_with_unused_parameters():
+    model = network()[0].cuda()
+    model.unused = nn.Parameter(torch.ones(1).cuda())
+    wrapped = DistributedDataParallel(model, [RANK], find_unused_parameters=True)
+    wrapped(X[OWN]).sum().backward()
+    assert model.unused.grad is None and model.bias.grad.tolist() == [4] * 8
+
+
 def case_fsdp():
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
