@@ -71,12 +71,12 @@ if TYPE_CHECKING:
     from polyaccel.training.layouts import full_state_dict as full_state_dict
     from polyaccel.training.layouts import get_mesh as get_mesh
     from polyaccel.training.layouts import parallelize as parallelize
-    from polyaccel.training.models import data_parallel as data_parallel
     from polyaccel.training.models import no_sync as no_sync
     from polyaccel.training.models import unwrap as unwrap
     from polyaccel.training.precision import LossScaler as LossScaler
     from polyaccel.training.precision import autocast as autocast
     from polyaccel.training.precision import compute_dtype as compute_dtype
+    from polyaccel.training.replication import data_parallel as data_parallel
 
 _EXPORTS = {
     "checkpoint": "PerRank Trainable latest_step load_checkpoint resume save_checkpoint",
@@ -102,7 +102,8 @@ _EXPORTS = {
     "training.data": "Loader Mean",
     "training.global_batch": "global_batch",
     "training.layouts": "empty_parameters full_state_dict get_mesh parallelize",
-    "training.models": "data_parallel no_sync unwrap",
+    "training.models": "no_sync unwrap",
+    "training.replication": "data_parallel",
     "training.precision": "LossScaler autocast compute_dtype",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}

@@ -16,7 +16,6 @@ tree_map_only = _pytree.tree_map_only
 flatten_dense: Callable[..., torch.Tensor] = torch._utils._flatten_dense_tensors
 unflatten_dense: Callable[..., list[torch.Tensor]] = torch._utils._unflatten_dense_tensors
 untracked_views = torch._C._AutoDispatchBelowADInplaceOrView
-foreach_mul = torch._foreach_mul
 foreach_mul_ = torch._foreach_mul_
 foreach_copy_ = torch._foreach_copy_
 unscale_ = torch._amp_foreach_non_finite_check_and_unscale_

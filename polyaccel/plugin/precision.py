@@ -88,7 +88,7 @@ class StepSetup(NamedTuple):
     world_size: Callable[[], int]
     data_size: Callable[[], int]
     all_reduce: Callable[..., Any]
-    averaged: Callable[[Sequence[Tensor]], list[bool]]
+    averaged: Callable[..., list[bool]]
     no_sync: Callable[[Any, bool], AbstractContextManager[object]]
     current_batch: Callable[[], Any]
     share_applied: Callable[[], AbstractContextManager[object]]

@@ -9,7 +9,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 BACKENDS = Path(__file__).parents[2] / "backends"
-PRIVATE_NAME = re.compile(r"_(?!(fields|replace|asdict)$)[A-Za-z]\w*")  # Not a namedtuple's.
+# Not those that Python documents: a namedtuple's, and sys._getframe.
+PRIVATE_NAME = re.compile(r"_(?!(fields|make|replace|asdict|getframe)$)[A-Za-z]\w*")
 PRIVATE_MODULE = re.compile(r"\._[a-z]|^keras\.src|^tensorflow\.python")
 
 
@@ -71,7 +72,7 @@ def tensorflow_holders():
     import tensorflow as tf
     from tensorflow.python.eager import context
 
-    return [tf.Module, tf.constant(1), tf.Variable(1), context.context()]
+    return [tf.Module, tf.constant(1), tf.Variable(1), context.context(), tf.data.Dataset.range(1)]
 
 
 def jax_holders():
@@ -85,7 +86,7 @@ def mindspore_holders():
     optimizer = optim.SGD([ms.Parameter(ms.Tensor([1.0]))], lr=0.1)
     stages = [optim.lr_scheduler.StepLR(optimizer, 1) for _ in range(2)]
     chain = optim.lr_scheduler.SequentialLR(optimizer, stages, [1])
-    return [importlib.import_module("mindspore.common.seed"), chain]
+    return [importlib.import_module("mindspore.common.seed"), chain, ms.Tensor([1.0])]
 
 
 def missing(backend):

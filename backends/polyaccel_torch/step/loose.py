@@ -21,10 +21,10 @@ _CHECKED = "polyaccel_same_on_all_ranks"
 
 def find_loose(setup: StepSetup, parameters: Sequence[Tensor]) -> list[Tensor]:
     """Those that the step must average. It is the same list on every rank."""
-    averaged = setup.averaged(parameters)
+    batch = setup.current_batch()
+    averaged = setup.averaged(parameters, batch.ranks if batch else 1)
     if all(averaged) or not setup.average:
         return []
-    batch = setup.current_batch()
     if batch is not None and batch.ranks == 1 and not any(averaged):
         return []  # Over `Loader(shard=False)`, this rank may be training alone.
     pairs = zip(parameters, averaged, strict=True)

@@ -19,6 +19,7 @@ from torch import Tensor
 from polyaccel.plugin import errors
 from polyaccel.plugin.precision import Clipping, Step, Steps, StepSetup
 from polyaccel_torch.gradients import GRADIENTS
+from polyaccel_torch.replaced import follow_replacements
 from polyaccel_torch.step import loose, notes
 from polyaccel_torch.step.accumulation import as_scalar, read_weight
 from polyaccel_torch.step.notes import ById, by_id
@@ -111,6 +112,8 @@ class TorchSteps(Steps):
         setup, passes = self._setup, self._passes
         optimizers = check_step(loss, optimizer)
         _check_loss(loss)
+        for each in optimizers:
+            follow_replacements(each)
         parameters = parameters_of(optimizers)
         if len(set(map(id, parameters))) < len(parameters):
             parameters = list(by_id(parameters).values())
