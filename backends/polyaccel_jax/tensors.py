@@ -139,6 +139,9 @@ class JaxTensors(Tensors):
     def copy_lent(self, lent: Any, device: Any) -> Any | None:
         if device.platform not in ("gpu", "cpu"):
             return None
+        # Of several ranks, JAX knows only the rank's own GPU.
+        if device.platform == "gpu" and lent.__dlpack_device__()[1] != device.local_hardware_id:
+            return None
         with without_mesh():
             copy = jnp.from_dlpack(lent).copy()
         return _put(copy, device).block_until_ready()

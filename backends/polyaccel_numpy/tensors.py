@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from polyaccel.plugin import Array, DType, Placement, Tensors, errors, is_floating, is_numeric
+from polyaccel.plugin.tensors import Shortcuts
 
 
 class NumpyTensors(Tensors):
@@ -48,8 +48,8 @@ class NumpyTensors(Tensors):
     def share(self, array: Array, device: Any) -> Any | None:
         return array
 
-    def is_placed(self, to: Placement) -> Callable[[Any], bool]:
-        return lambda tensor: True
+    def shortcuts(self, to: Placement) -> Shortcuts:
+        return Shortcuts(is_placed=lambda tensor: True)
 
     def move(self, tensor: Any, to: Placement) -> Any:
         if to.dtype is not None and is_floating(tensor.dtype) and tensor.dtype != to.dtype:

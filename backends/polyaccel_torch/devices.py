@@ -10,7 +10,7 @@ import torch
 
 from polyaccel.plugin import Devices, DeviceSpec, MemoryStats
 from polyaccel_keras import attach_keras
-from polyaccel_torch import private, split_by_hand
+from polyaccel_torch import private
 from polyaccel_torch.row import TorchDevice
 from polyaccel_torch.xla import XLA
 
@@ -179,7 +179,6 @@ class TorchDevices(Devices):
 
     def after_selection(self) -> None:
         attach_keras()
-        split_by_hand.watch()
 
     def parse(self, device: object) -> tuple[str, int | None] | None:
         return (device.type, device.index) if isinstance(device, torch.device) else None

@@ -146,7 +146,7 @@ class _FitEachTensor(TorchFunctionMode):
         kwargs = kwargs or {}
         if function is not torch.Tensor.to:
             return function(*args, **kwargs)
-        tensor, *args = self._fit(args[0]), *args[1:]
+        tensor, args = self._fit(args[0]), args[1:]
         if self._dtype is None:
             return function(tensor, *args, **kwargs)
         if not tensor.is_floating_point():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from operator import attrgetter
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from polyaccel.plugin import Array, DType, Node, Placement, Tensors, dtype_by_name, errors
+from polyaccel.plugin.tensors import Shortcuts
 from polyaccel_torch import private, upload
 from polyaccel_torch.host_scope import host_scope
 from polyaccel_torch.modules import call_own_to, move_model, move_optimizer
@@ -84,8 +85,17 @@ def _fitted(tensor: torch.Tensor, to: Placement) -> torch.Tensor:
 
 def _placed(tensor: torch.Tensor, to: Placement, copy: bool = False) -> torch.Tensor:
     dtype = torch_dtype(to.dtype) if to.dtype is not None and tensor.is_floating_point() else None
-    options = {"copy": True} if copy else {}  # A quantised parameter's own `to` refuses it.
-    return _fitted(tensor, to).to(to.device, dtype, to.non_blocking, **options)
+    fitted = _fitted(tensor, to)
+    if copy:
+        return fitted.to(to.device, dtype, to.non_blocking, copy=True)
+    return fitted.to(to.device, dtype, to.non_blocking)  # A quantised weight's takes no `copy`.
+
+
+def _upload_what_fits(tensors: Sequence[torch.Tensor], to: Placement) -> list[torch.Tensor]:
+    index = to.device.index or 0
+    fitting = [one for one in tensors if narrowed_dtype(one.dtype, to.row, index) is one.dtype]
+    sent = dict(zip(map(id, fitting), upload.upload(fitting, to.device), strict=True))
+    return [sent.get(id(tensor), tensor) for tensor in tensors]
 
 
 def _wait_for(tensor: torch.Tensor) -> None:
@@ -187,6 +197,9 @@ class TorchTensors(Tensors):
             return None
         if tensor.device.type not in _DLPACK_KINDS:
             return None
+        # torch exports only from its current GPU, and the borrower may know no other.
+        if tensor.is_cuda and tensor.device.index != torch.cuda.current_device():
+            return None
         lent = tensor.detach().resolve_conj().resolve_neg().to(torch_dtype(dtype)).contiguous()
         if lent.data_ptr() % _DLPACK_ALIGNMENT:
             lent = lent.clone()
@@ -201,17 +214,15 @@ class TorchTensors(Tensors):
         _wait_for(copied)
         return copied
 
-    def is_placed(self, to: Placement) -> Callable[[Any], bool]:
+    def shortcuts(self, to: Placement) -> Shortcuts:
+        if to.row.is_host:
+            return Shortcuts(attrgetter("is_cpu"))
         device = to.device
-        return attrgetter("is_cpu") if to.row.is_host else lambda tensor: tensor.device == device
-
-    def upload(self, tensors: Sequence[Any], to: Placement) -> list[Any]:
-        if to.lacks:  # `move` narrows these.
-            index = to.device.index or 0
-            fitting = [t for t in tensors if narrowed_dtype(t.dtype, to.row, index) is t.dtype]
-            sent = dict(zip(map(id, fitting), upload.upload(fitting, to.device), strict=True))
-            return [sent.get(id(tensor), tensor) for tensor in tensors]
-        return upload.upload(tensors, to.device)
+        send = (
+            partial(_upload_what_fits, to=to) if to.lacks else partial(upload.upload, device=device)
+        )
+        can_stage = to.non_blocking and to.row.supports("pinned_memory", device.index or 0)
+        return Shortcuts(lambda tensor: tensor.device == device, send if can_stage else None)
 
     def move(self, tensor: Any, to: Placement) -> Any:
         if to.dtype is None and to.copy is None and type(tensor) is torch.Tensor and not to.lacks:

@@ -6,7 +6,6 @@ copies that read it have finished. Everything is queued on the current stream.
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from functools import cache
 from operator import attrgetter
@@ -14,6 +13,7 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
+from polyaccel.plugin import read_switch
 from polyaccel_torch import private
 
 # Below this a copy's cost is its launch, so such tensors share one.
@@ -155,7 +155,7 @@ def load_into(target: Tensor, values: Tensor) -> Tensor:
     """`target.copy_(values)` for a checkpoint's values, through pinned memory if that is on."""
     if not (
         target.is_cuda
-        and os.environ.get("POLYACCEL_PINNED_CHECKPOINTS", "").strip() == "1"
+        and read_switch("POLYACCEL_PINNED_CHECKPOINTS")
         and values.nbytes > SMALL_BYTES
         and _can_stage(values)
         and type(target) is Tensor

@@ -35,7 +35,10 @@ def _run_pending(*, wait: bool) -> None:
 
 
 def _run_after_each_step(index: int) -> None:
-    """Without this the traced graph grows, and is compiled afresh, with every training step."""
+    """Without this the traced graph grows, and is compiled afresh, with every training step.
+
+    The hook is on every optimizer, since a plain training loop never hands its own to polyaccel.
+    """
     register_optimizer_step_post_hook(lambda *_: _run_pending(wait=False))
 
 
@@ -48,7 +51,7 @@ def _check_chips_are_divided() -> None:
         raise errors.UnsupportedError(
             f"Every rank of this host would open all of its {_RUNTIME} chips. Start one rank for "
             "each host, give each rank its own TPU_VISIBLE_CHIPS, or start the ranks with "
-            "torch_xla.launch."
+            "torch_xla.launch and call init_process_group('xla', init_method='xla://') in each."
         )
 
 

@@ -14,8 +14,10 @@ from polyaccel.cli.survey import DEFAULT_TIMEOUT, survey
 from polyaccel.plugin import Framework
 from polyaccel.registry import table
 
-_FIELDS = ("kind", "aliases", "priority", "requires", "collectives", "visible_devices", "lacks")
-_FIELDS += ("host_ops", "compiler")
+_FIELDS = (
+    *("kind", "aliases", "priority", "requires", "collectives", "visible_devices"),
+    *("compiler", "lacks", "host_ops"),
+)
 
 
 def _seconds(text: str) -> float:

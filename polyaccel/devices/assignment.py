@@ -7,9 +7,8 @@ import os
 from polyaccel.devices.request import AUTO, DEVICE_VARIABLE, NUMBER, DeviceRequest
 from polyaccel.errors import DeviceUnavailableError, InvalidValueError
 from polyaccel.job import sharing
-from polyaccel.job.children import is_separate_script, own_launch
+from polyaccel.job.children import is_separate_script, own_launch, read_launch
 from polyaccel.job.state import JOB
-from polyaccel.launchers.detect import detect
 from polyaccel.plugin import DeviceSpec, Framework
 from polyaccel.plugin.launchers import Launch
 
@@ -61,7 +60,7 @@ def _assign(
 
     count, is_auto = row.count(), request.kind == AUTO
     if is_separate_script():  # It stays on the device of the rank that started it.
-        launch = detect(os.environ)._replace(binds_devices=True)
+        launch = read_launch()._replace(binds_devices=True)
     # A rank table gives physical numbers, which hold only while no device is hidden.
     if launch.device_index is not None and _listed(row) is None:
         numbers = sorted({launch.device_index, *launch.host_devices})

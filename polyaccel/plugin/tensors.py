@@ -63,6 +63,19 @@ class Placement:
             )
 
 
+class Shortcuts(NamedTuple):
+    """Quicker ways than `Tensors.move`, for one placement.
+
+    Attributes:
+        is_placed: Tests that a tensor is on the device already. False only means "ask `move`".
+        upload: Sends many tensors at once, without waiting. It returns as they are those that it
+            has no quicker way for, and `move` follows.
+    """
+
+    is_placed: Callable[[Any], bool] = lambda tensor: False
+    upload: Callable[[Sequence[Any]], list[Any]] | None = None
+
+
 class Tensors(ABC):
     """The primitives on a framework's tensors. Dtypes are NumPy's, with ml_dtypes' additions."""
 
@@ -140,16 +153,9 @@ class Tensors(ABC):
     def move(self, tensor: Any, to: Placement) -> Any:
         """One of the framework's own tensors, placed; itself, if nothing needs doing."""
 
-    def is_placed(self, to: Placement) -> Callable[[Any], bool]:
-        """A quick test that a tensor is on the device already. False only means "ask `move`"."""
-        return lambda tensor: False
-
-    def upload(self, tensors: Sequence[Any], to: Placement) -> list[Any]:
-        """Send many tensors to a device with pinned memory at once, without waiting.
-
-        One that the framework has no faster way for is returned as it is. `move` follows.
-        """
-        return list(tensors)
+    def shortcuts(self, to: Placement) -> Shortcuts:
+        """The framework's quicker ways to carry out a placement, if it has any."""
+        return Shortcuts()
 
     def move_module(self, module: Any, to: Placement) -> None:
         """Move, in place, an object for which `is_module` holds."""

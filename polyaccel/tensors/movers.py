@@ -110,13 +110,8 @@ class ToDevice(Mover):
         self.to = to
         self.modules_moved = 0
         self.native_types: set[type] = set()  # The selected framework's, as they are met.
-        self._is_placed = backend.impl.tensors.is_placed(to)
-        self.uploads = (
-            to.non_blocking
-            and to.copy is None
-            and to.sharding is None
-            and backend.supports("pinned_memory")
-        )
+        self._is_placed, upload = backend.impl.tensors.shortcuts(to)
+        self.upload = upload if to.copy is None else None
         self._only_moves = to.dtype is None and not to.copy
 
     def __call__(self, leaf: Any) -> Any:

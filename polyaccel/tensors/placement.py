@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from types import GeneratorType
 from typing import Any
@@ -14,9 +15,10 @@ from polyaccel.plugin import Placement
 from polyaccel.registry import dispatch
 from polyaccel.tensors import conversion
 from polyaccel.tensors.movers import FAILED_LEAF, ToDevice, ToNumpy
-from polyaccel.tensors.on_host import run_on_host as run_on_host
 from polyaccel.tree import map_once
 from polyaccel.tree.traverse import split_to_move
+
+Upload = Callable[[Sequence[Any]], list[Any]]
 
 _LAZY = frozenset({GeneratorType, map, zip, filter})
 
@@ -72,10 +74,10 @@ def to_device(
 
     try:
         uploaded = None
-        if mover.uploads:
-            if dtype is None and (sent := _upload_flat(tree, mover)) is not None:
+        if upload := mover.upload:
+            if dtype is None and (sent := _upload_flat(tree, mover, upload)) is not None:
                 return sent
-            uploaded = _upload(tree, mover)
+            uploaded = _upload(tree, mover, upload)
         modules_moved = mover.modules_moved
         result = map_once(mover, tree, mover.keep, uploaded)
         if mover.modules_moved != modules_moved and result is not tree:
@@ -119,7 +121,7 @@ def _mover_for(
     return mover
 
 
-def _upload_flat(batch: Any, mover: ToDevice) -> Any | None:
+def _upload_flat(batch: Any, mover: ToDevice, upload: Upload) -> Any | None:
     """Send a plain dict, list or tuple of distinct native tensors without a walk; else None."""
     cls = type(batch)
     if cls is not dict and cls is not list and cls is not tuple:
@@ -132,7 +134,7 @@ def _upload_flat(batch: Any, mover: ToDevice) -> Any | None:
     if len(distinct) != len(batch):
         return None
     tensors = [*distinct.values()]
-    sent = mover.backend.impl.tensors.upload(tensors, mover.to)
+    sent = upload(tensors)
     result = batch.copy() if cls is dict else sent
     for index, key in enumerate(batch if cls is dict else range(len(sent))):
         new = sent[index]
@@ -140,7 +142,7 @@ def _upload_flat(batch: Any, mover: ToDevice) -> Any | None:
     return tuple(result) if cls is tuple else result
 
 
-def _upload(tree: Any, mover: ToDevice) -> dict[int, tuple[Any, Any]]:
+def _upload(tree: Any, mover: ToDevice, upload: Upload) -> dict[int, tuple[Any, Any]]:
     """Send the tree's host tensors together. Gives each leaf that went, and its copy, by its id."""
     framework, to = mover.backend.impl, mover.to
     leaves = trees.leaves_by_id(tree)
@@ -155,7 +157,7 @@ def _upload(tree: Any, mover: ToDevice) -> dict[int, tuple[Any, Any]]:
                 is_numeric = type(leaf) is cls and source.tensors.dtype_of(leaf) is not None
                 if is_numeric and dispatch.row_of(leaf).is_host:
                     tensors[key] = mover.convert_on_host(leaf, source)
-    sent = framework.tensors.upload(list(tensors.values()), to)
+    sent = upload(list(tensors.values()))
     return {
         key: (leaves[key], new if to.dtype is None else mover(new))
         for (key, old), new in zip(tensors.items(), sent, strict=True)

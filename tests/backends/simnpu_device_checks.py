@@ -166,8 +166,9 @@ def test_its_dtypes_can_be_switched(change):
     change("lacks", {"int64"})
     assert torch.ones(2, device=DEVICE).double().dtype is torch.float64
     labels, logits = torch.tensor([0, 1]), torch.eye(2)
-    with pytest.raises(TypeError, match="int64"):
-        labels.to(DEVICE)
+    for overflow in (lambda: (labels << 31).to(DEVICE), lambda: labels.to(DEVICE) * 2**31):
+        with pytest.raises(OverflowError, match="int64"):
+            overflow()
     loss = F.cross_entropy(logits.to(DEVICE), labels.to(DEVICE, torch.int32))
     assert loss.item() == F.cross_entropy(logits, labels).item()
 

@@ -1,6 +1,7 @@
 """The packing behind `non_blocking=True`, with ordinary memory in place of pinned."""
 
 import random
+from functools import partial
 from unittest.mock import Mock
 
 import numpy as np
@@ -35,8 +36,9 @@ def send(monkeypatch):
     mover.add_native_type(torch.Tensor)
 
     def send(tree):
-        sent = placement._upload_flat(tree, mover)
-        return sent or map_once(mover, tree, seen=placement._upload(tree, mover)), buffers
+        way = partial(upload.upload, device=to.device)
+        sent = placement._upload_flat(tree, mover, way)
+        return sent or map_once(mover, tree, seen=placement._upload(tree, mover, way)), buffers
 
     return send
 

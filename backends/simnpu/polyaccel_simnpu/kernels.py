@@ -123,6 +123,7 @@ def _kernel(op: Any, compute: Callable[..., Any], memory: Memory) -> Callable[..
     schema = op._schema
     limits = {argument.name: _least_refused(schema, argument) for argument in schema.arguments}
     tensor_slots = [i for i, one in enumerate(schema.arguments) if str(one.type) == "Tensor"]
+    leaves_unset = "empty" in schema.name or "resize" in schema.name
     is_transfer = schema.name == "aten::_to_copy"
 
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -132,8 +133,6 @@ def _kernel(op: Any, compute: Callable[..., Any], memory: Memory) -> Callable[..
         if "int64" in memory.settings.lacks:
             named = zip(limits, host_args, strict=False)
             host_args = [_as_index(value) if name in _INDICES else value for name, value in named]
-        if is_transfer and not memory.holds(args[0]):
-            memory.check_dtype(kwargs.get("dtype") or args[0].dtype, from_host=True)
         # `x % 2` arrives as the op for two tensors, with a number for one of them.
         has_number = any(isinstance(v, Number) for i, v in enumerate(args) if i in tensor_slots)
         try:
@@ -142,12 +141,24 @@ def _kernel(op: Any, compute: Callable[..., Any], memory: Memory) -> Callable[..
             if "can't allocate memory" not in str(error):
                 raise
             raise torch.OutOfMemoryError(f"{memory.device.type} out of memory. {error}") from None
+        if "int64" in memory.settings.lacks and not leaves_unset:
+            _check_32_bits(result, memory.device)
         if schema.is_mutable:
             call.follow_resizes()
         leaves = is_transfer and kwargs.get("device", memory.device).type != memory.device.type
         return result if leaves else call.lift(result)
 
     return run
+
+
+def _check_32_bits(result: Any, device: torch.device) -> None:
+    """torch needs int64 tensors itself, so a chip without int64 keeps them in 32 bits.
+
+    A real one drops the other bits in silence.
+    """
+    is_long = getattr(result, "dtype", None) is torch.int64 and not result.is_sparse
+    if is_long and not result.is_meta and not torch.equal(result, result.int().long()):
+        raise OverflowError(f"{device.type} has no int64, and a value does not fit in 32 bits.")
 
 
 def _as_index(value: Any) -> Any:

@@ -77,14 +77,9 @@ class Memory:
         self.allocated += size
         self.peak = max(self.peak, self.allocated)
 
-    def check_dtype(self, dtype: torch.dtype, *, from_host: bool = False) -> None:
-        """Without int64 none can come from the host, but torch's own indices are still int64."""
-        lacks = self.settings.lacks
-        if dtype in _WIDE:
-            is_refused = "float64" in lacks and not getattr(self._thread, "wide", False)
-        else:
-            is_refused = from_host and dtype is torch.int64 and "int64" in lacks
-        if is_refused:
+    def check_dtype(self, dtype: torch.dtype) -> None:
+        is_allowed = "float64" not in self.settings.lacks or getattr(self._thread, "wide", False)
+        if dtype in _WIDE and not is_allowed:
             raise TypeError(f"{self.device.type} has no {dtype}. Cast to 32 bits first.")
 
     def holds(self, tensor: torch.Tensor) -> bool:
