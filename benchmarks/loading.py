@@ -35,10 +35,11 @@ class Stream(IterableDataset):
         return map(self.samples.__getitem__, range(first, self.samples.size, step))
 
 
-def _epoch_case(name: str, dataset, size: int, workers: int, device: torch.device) -> Case:
+def _epoch_case(
+    name: str, dataset, size: int, workers: int, device: torch.device, persistent: bool = True
+) -> Case:
     def make() -> DataLoader:
-        # The peers get their best setting: workers that live across epochs, as Loader's do.
-        options = {"num_workers": workers, "persistent_workers": workers > 0}
+        options = {"num_workers": workers, "persistent_workers": persistent and workers > 0}
         return DataLoader(dataset, 32, shuffle=not isinstance(dataset, Stream), **options)
 
     def contender(batches, place=lambda tensor: tensor) -> Contender:
@@ -49,7 +50,8 @@ def _epoch_case(name: str, dataset, size: int, workers: int, device: torch.devic
 
     accelerator = Accelerator(cpu=device.type == "cpu")
     return Case(
-        f"`Loader` epoch, {size:,} {name}, {workers} workers",
+        f"`Loader` epoch, {size:,} {name}, {workers} workers"
+        + ("" if persistent else " started anew"),
         {
             OURS: contender(polyaccel.Loader(make())),
             "DataLoader": contender(make(), lambda tensor: tensor.to(device)),
@@ -102,5 +104,7 @@ def cases(settings: Settings) -> Iterator[Case]:
     ):
         for workers in (0, 2):
             yield _epoch_case(name, kind(size, shape), size, workers, backend.device)
+    size = 8192 // shrink
+    yield _epoch_case("small samples", Samples(size, (64,)), size, 2, backend.device, False)
     if not backend.row.is_host and backend.supports("streams"):
         yield _overlap_case(backend.device, settings)

@@ -43,12 +43,14 @@ def test_peeks_cost_no_batch_in_a_new_run_or_a_resumed_one(name, prefetch):
     steps, states = zip(*((step, loader.state_dict()) for step in run(loader, 2)), strict=True)
     plain = list(run(make()))
     assert [step[1:] for step in steps] == [step[1:] for step in plain]
-    # As under a DataLoader, a stream that counts its passes has counted the peeks.
-    assert list(steps) == plain or name == "counting stream"
-    for done in (1, 2, len(steps) - 2):
+    # As under a DataLoader, a stream or sampler that changes with each pass has seen the peeks.
+    assert list(steps) == plain or name in ("counting stream", "counting sampler", "in place")
+    for done, is_before in itertools.product((1, 2, len(steps) - 2), (False, True)):
         resumed = make()
+        for _ in range(2 * is_before):
+            next(iter(resumed))
         resumed.load_state_dict(states[done - 1])
-        assert tuple(run(resumed, 1)) == steps[done:]
+        assert tuple(run(resumed, 0 if is_before else 2)) == steps[done:]
 
 
 def test_a_peek_may_keep_its_iterator_or_be_inside_the_loop():

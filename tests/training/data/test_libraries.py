@@ -52,7 +52,7 @@ def test_a_pipeline_of_samples_or_batches_keeps_its_strings(backend, is_batched)
         pa.Loader(pipeline, 2, workers=1)
 
 
-@pytest.mark.parametrize("stop", [3, 4])
+@pytest.mark.parametrize("stop", [1, 3, 4])
 def test_a_pipeline_with_a_keras_layer_resumes_exactly_in_spite_of_peeks(stop):
     import keras
     import tensorflow as tf
@@ -67,13 +67,15 @@ def test_a_pipeline_with_a_keras_layer_resumes_exactly_in_spite_of_peeks(stop):
         return pa.Loader(rows.shuffle(6, seed=0).batch(2).map(layer).prefetch(1))
 
     def run(loader):
-        next(iter(loader))
+        next(iter(loader), None)
         while loader.epoch < 3:
             for batch in loader:
                 yield batch.numpy().tolist(), loader.state_dict()
 
     batches, states = zip(*run(make()), strict=True)
     resumed = make()
+    if stop != 4:
+        next(iter(resumed))
     resumed.load_state_dict(states[stop - 1])
     assert len(batches) == 9
     assert [batch for batch, _ in run(resumed)] == list(batches[stop:])

@@ -3,6 +3,7 @@
 import itertools
 import os
 import random
+import re
 import signal
 import sys
 import time
@@ -248,7 +249,8 @@ def test_workers_outlast_a_signal_to_the_ranks_but_never_the_ranks(tmp_path, fat
         ranks = 2 if fate == "preempted" else 1
         while job.output.count("ready") < ranks and time.monotonic() < deadline:
             time.sleep(0.1)
-        workers = [psutil.Process(int(word)) for word in job.output.split() if word.isdigit()]
+        pids = " ".join(re.findall(r"workers ([\d ]+) ready", job.output)).split()
+        workers = [psutil.Process(int(pid)) for pid in pids]
         assert len(workers) == 2 * ranks, job.output
         parents = {worker.parent() for worker in workers}
         for process in [*workers, *parents] if fate == "preempted" else parents:

@@ -1,7 +1,8 @@
 """Notices a dataset whose indices mean other samples on another rank.
 
 Each rank reads the same few samples twice, under one seed. A field that comes out differently the
-second time is random, and is not compared.
+second time is random, and one that is the same in all samples does not tell them apart. Neither
+is compared.
 """
 
 from __future__ import annotations
@@ -36,7 +37,11 @@ def summarize(dataset: Any, keys: list[Any], *, in_worker: bool = False) -> Summ
     if state is not None:
         dataset.load_state_dict(state)
     pairs = enumerate(zip(*readings, strict=False))
-    return {field: first for field, (first, second) in pairs if first == second}
+    return {
+        field: first
+        for field, (first, second) in pairs
+        if first == second and any(value != first[0] for value in first)
+    }
 
 
 def compare(own: Summary) -> None:

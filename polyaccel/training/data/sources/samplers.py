@@ -91,6 +91,7 @@ class SamplerOrder:
         # While a loop may still prove to be a peek: the sampler's epoch, and that loop's batches.
         self._repeat: tuple[int, Batches] | None = None
         self._is_undone = False
+        self._contents_at_start: Any = None
 
     def __len__(self) -> int:
         if not isinstance(self._sampler, Sized):
@@ -132,14 +133,21 @@ class SamplerOrder:
     def batches(self, loop: Loop, position: int) -> Batches:
         """As `Schedule.batches`."""
         epoch = self._epochs.choose(loop.epoch)
-        if self._is_undone and self._repeat and self._repeat[0] == epoch:
-            batches = self._repeat[1]  # A sampler that changes itself could not draw them again.
+        repeat, is_undone = self._repeat, self._is_undone
+        self._repeat, self._is_undone = None, False
+        if is_undone and repeat and repeat[0] == epoch:
+            batches = repeat[1]
         else:
-            self._loaded = self.start if self._is_undone else self._loaded
-            self._repeat, batches = None, self._new_batches(loop, epoch, position)
-        batches, again = tee(batches)
-        self._repeat, self._is_undone = (epoch, again), False
-        del again  # As long as it lives, it keeps every batch.
+            if is_undone and (position or _contents(self._sampler) == self._contents_at_start):
+                self._loaded = self.start
+            batches = self._new_batches(loop, epoch, position)
+        # A sampler that changes itself could not draw them again. In a new run that is no loss,
+        # and a peek there must count as a pass, since a resumed run repeats it before it loads.
+        if loop.epoch or position:
+            batches, again = tee(batches)
+            self._repeat = epoch, again
+            del again  # As long as it lives, it keeps every batch.
+        del repeat
         try:
             yield from batches
         finally:
@@ -153,7 +161,8 @@ class SamplerOrder:
             with named("Loader", LOOP_ADVICE):
                 self._set_generators(broadcast_object(self._now()["generators"]))
         self._epochs.set(epoch)
-        start, before = self._now(), _contents(self._sampler)
+        start = self._now()
+        before = self._contents_at_start = _contents(self._sampler)
         try:
             items = self._draw(loop, loop.epoch)
             head = list(islice(items, 1 if self._gives_batches else _KEYS_COMPARED))

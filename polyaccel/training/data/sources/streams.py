@@ -34,7 +34,7 @@ class _Position(NamedTuple):
 
 @dataclass
 class _Opening:
-    """The start of a loop that may prove to be a peek, for a stream that cannot be read again.
+    """The start of a resumed loop, which may prove to be a peek.
 
     Attributes:
         pieces: Those that were read so far.
@@ -113,6 +113,7 @@ class StreamSource:
 
     def _in_process(self, plan: Plan, loop: Loop) -> Iterator[Step]:
         index, opening = self._position.batches, self._opening
+        is_resumed = opening is not None if self._is_undone else self._is_loaded
         if self._is_undone and opening is not None and opening.is_free and opening.plan == plan:
             reading, again = opening.reading, deque(opening.pieces)
         else:
@@ -124,8 +125,8 @@ class StreamSource:
         self._opening = opening = None
         if self._is_iterator:
             self._only_pass = reading
-        elif index or self._settings.pipeline is not None:
-            # Opened again, a stream that counts its passes would give another order.
+        elif is_resumed:
+            # Opened again, a stream that counts its passes would leave the saved order.
             self._opening = opening = _Opening(plan, reading, list(again))
         try:
             while piece := again.popleft() if again else self._next_piece(reading):
