@@ -251,6 +251,11 @@ def _open(framework: Framework, request: DeviceRequest, may_wait: bool = True) -
         if reason := row.why_unavailable():
             raise _unavailable(framework, request, reason)
         index = choose_index(framework, row, request, may_wait)
+    return prepare(framework, row, index)
+
+
+def prepare(framework: Framework, row: DeviceSpec, index: int) -> Backend:
+    """Make a device ready for use, without selecting it or reading a launcher's variables."""
     with _lock:
         if ops := {*row.host_ops, *listed_host_ops()}:
             row.send_to_host(ops)
