@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import atexit
+import importlib.util
 import json
 import os
 from collections.abc import Sequence
 from functools import partial
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 from polyaccel.errors import InvalidTypeError
@@ -41,11 +43,9 @@ def redirect_cuda(*, packages: Sequence[str] = ()) -> None:
     if _journal is not None:
         return
     if _INHERITED not in os.environ:
-        from importlib.metadata import entry_points  # The registry would import NumPy.
-
         journal = Journal.create()
         atexit.register(journal.close)
-        frameworks = sorted(entry_points(group="polyaccel.frameworks").names)
+        frameworks = _redirectable_frameworks()
         os.environ[_INHERITED] = json.dumps({"frameworks": frameworks, "journal": journal.path})
     inherit()
 
@@ -74,10 +74,20 @@ def _named_packages() -> list[str]:
     return os.environ.get(_PACKAGES, "").replace(",", " ").split()
 
 
+def _redirectable_frameworks() -> list[str]:
+    """Those whose backend has the part. Asking the registry would import NumPy."""
+    from importlib.metadata import entry_points
+
+    names = []
+    for point in entry_points(group="polyaccel.frameworks"):
+        package = importlib.util.find_spec(point.module.partition(".")[0])
+        if package and PathFinder.find_spec("redirect", package.submodule_search_locations or []):
+            names.append(point.name)
+    return names
+
+
 def _install(name: str, journal: Journal, module: object) -> None:
     from polyaccel.redirect.redirection import Redirection
     from polyaccel.registry import table
 
-    framework = table.get_framework(name)
-    if framework.has_part("redirect"):
-        Redirection(framework, journal).install()
+    Redirection(table.get_framework(name), journal).install()

@@ -49,7 +49,10 @@ class Redirection:
 
     def install(self) -> None:
         part = cast("RedirectPart", self._framework.part("redirect"))
-        kind = self._request().kind
+        try:
+            kind = self._request().kind
+        except ImportError:  # A module of the backend's is what is importing the framework.
+            kind = os.environ.get(DEVICE_VARIABLE, "").partition(":")[0].strip().lower() or AUTO
         if part.is_native(None if kind == AUTO else kind):
             self.note(NATIVE, kind)
             return
@@ -69,10 +72,9 @@ class Redirection:
     def _carry_over(self, is_new: bool = False) -> None:
         if visibility.listed() is None:
             return
-        kind = self._request().kind
         # The row's plugin may be what is importing the framework. `row` then tries again.
         with suppress(PolyaccelError, ImportError):
-            framework = self._framework
+            framework, kind = self._framework, self._request().kind
             rows = table.rows(framework) if kind == AUTO else [table.get_row(framework, kind)]
             visibility.carry_over(filter(None, (row.visible_devices for row in rows)), is_new)
 

@@ -102,6 +102,19 @@ def test_a_device_that_is_not_there_is_an_error_and_not_a_run_on_the_cpu(redirec
 
 
 @slow
+def test_a_devices_plugin_may_be_what_imports_torch(redirected):
+    done = redirected(
+        """
+        import os, polyaccel_simnpu.autoload, torch
+        os.environ["WORLD_SIZE"] = "2"  # And no RANK, which polyaccel's own calls would refuse.
+        print(torch.ones(1).cuda().device, os.environ["SIMNPU_VISIBLE_DEVICES"])
+        """,
+        CUDA_VISIBLE_DEVICES="3",
+    )
+    assert done.stdout == "simnpu:0 3\n"
+
+
+@slow
 def test_on_cuda_nothing_is_patched(redirected):
     text = "import torch; print(torch.cuda.is_available(), 'cuda' in vars(torch.Tensor))"
     done = redirected(text, POLYACCEL_DEVICE="cuda")

@@ -19,12 +19,12 @@ class Event:
 
     def __init__(self, enable_timing: bool = False, *args: object, **options: object) -> None:
         self._is_timed = enable_timing
-        self._time: float | None = None
+        self.time: float | None = None
 
     def record(self, stream: object = None) -> None:
         if self._is_timed:
             synchronize()
-            self._time = time.perf_counter()
+            self.time = time.perf_counter()
 
     def wait(self, stream: object = None) -> None: ...
 
@@ -36,9 +36,9 @@ class Event:
         return True
 
     def elapsed_time(self, end_event: Event) -> float:
-        if self._time is None or end_event._time is None:
+        if self.time is None or end_event.time is None:
             raise RuntimeError("Both events must be made with enable_timing=True, and recorded.")
-        return (end_event._time - self._time) * 1000
+        return (end_event.time - self.time) * 1000
 
 
 class Stream:

@@ -8,14 +8,16 @@ from collections.abc import Callable, Iterable
 from functools import cached_property
 from numbers import Integral
 from types import FrameType, ModuleType
-from typing import Any, Protocol, cast
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import torch
 
 from polyaccel.plugin import DeviceSpec, errors
 from polyaccel_torch import narrowing
 from polyaccel_torch.redirect import private
-from polyaccel_torch.row import TorchDevice
+
+if TYPE_CHECKING:  # That module may be what is importing torch, and so this part.
+    from polyaccel_torch.row import TorchDevice
 
 NAME_TYPES = (str, torch.device, int)
 _CUDA_NAME = re.compile(r"cuda(?::(\d+))?")
