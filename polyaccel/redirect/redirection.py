@@ -139,8 +139,7 @@ class Redirection:
 
     def device(self, index: int) -> Any:
         """The framework's own object for the program's GPU, ready for use."""
-        row_index = self.row_index(index)
-        return selection.locate(self._framework, f"{self.row.kind}:{row_index}").device
+        return selection.prepare(self._framework, self.row, self.row_index(index)).device
 
     def note_use(self) -> None:
         """Something has been placed on the device."""

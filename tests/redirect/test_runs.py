@@ -53,7 +53,7 @@ def test_the_summary_names_what_was_narrowed_run_on_the_host_and_ignored(redirec
     done = redirected(
         """\
         import torch, named, unnamed
-        x = torch.ones(3, dtype=torch.float64, device="cuda").roll(1)
+        x = torch.rand(3, generator=torch.Generator("cuda"), device="cuda").double().roll(1)
         torch.cuda.nvtx.mark("rolled")
         @torch.jit.script
         def is_on_gpu(x):

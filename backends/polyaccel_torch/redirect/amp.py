@@ -31,6 +31,8 @@ def _patch_autocast() -> None:
         kind = _kind_if_known(device_type)
         return true_get_dtype(kind if true_is_enabled(kind) else device_type)
 
+    private.constant_when_compiled(is_enabled)  # As dynamo treats the originals.
+    private.constant_when_compiled(get_dtype)
     replace(torch, "is_autocast_enabled", is_enabled)
     replace(torch, "get_autocast_dtype", get_dtype)
     replace(torch, "get_autocast_gpu_dtype", lambda: get_dtype())

@@ -56,9 +56,15 @@ def install() -> None:
     cls: Any = torch.device
     for function in (cls.type.fget, cls.__str__, cls.__eq__, cls.__ne__, cls.__new__):
         private.never_compiled_alone(function)
+    TARGET.redirection.when_imported("yaml.representer", _dump_as_text)
     TARGET.redirection.when_imported(
         private.DYNAMO_INTERPRETER, lambda module: private.answer_while_tracing(module, _traced)
     )
+
+
+def _dump_as_text(yaml: Any) -> None:
+    for representer in (yaml.SafeRepresenter, yaml.Representer):
+        representer.add_representer(TwoNames, lambda dumper, name: dumper.represent_str(str(name)))
 
 
 def _traced(frame: Any, owner: object, name: str) -> object:

@@ -20,7 +20,8 @@ class CudaTensorType(type):
 
     dtype: torch.dtype
 
-    def __call__(cls, *args: Any, device: Any = None) -> Any:
+    def __call__(cls, *args: Any, device: Any = None, size: Any = None) -> Any:
+        args = args if size is None else (torch.Size(size),)
         if args and isinstance(args[0], torch.Tensor):
             return args[0].to(cls.dtype).cuda(device)
         return getattr(torch, cls.__name__)(*args).cuda(device)

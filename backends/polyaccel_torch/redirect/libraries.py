@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from polyaccel_torch.redirect import private
+from polyaccel_torch.redirect import private, streams
 from polyaccel_torch.redirect.patching import Function, wrap
 from polyaccel_torch.redirect.target import TARGET, is_cuda_name, note, place
 
@@ -52,6 +52,11 @@ def _patch_accelerator() -> None:
 
     for name in ("current_accelerator", "is_available", "device_count"):
         load_row_first(name)
+
+    @wrap(torch.accelerator, "synchronize")  # Compiled code calls it for torch.cuda's.
+    def synchronize(original: Function, device: Any = None, /) -> None:
+        is_cuda = is_cuda_name(device) and not isinstance(device, int)
+        (streams.synchronize if is_cuda else original)(device)
 
     @wrap(torch.accelerator, "set_device_index")
     def set_index(original: Function, device: Any, /) -> None:

@@ -45,6 +45,7 @@ def install() -> None:
         return _restore(on_host, str(place("cuda" if device is None else device)))
 
     replace(private.STORAGE_BASE, "cuda", cuda)
+    convert_arguments(private.STORAGE_BASE, "to", device=place)
 
     @wrap(*private.REBUILD_TENSOR)
     def rebuild(original: Function, storage: Any, *layout: Any) -> Any:

@@ -228,6 +228,13 @@ def _patch_elsewhere() -> None:
     replace(torch.autograd.profiler.emit_nvtx, "__enter__", _ignored("nvtx", None))
     replace(torch.autograd.profiler.emit_nvtx, "__exit__", _ignored("nvtx", None))
 
+    @wrap(torch.optim.Optimizer, "add_param_group")
+    def add_param_group(original: Function, optimizer: Any, param_group: Any) -> None:
+        original(optimizer, param_group)
+        if param_group.get("capturable"):  # It prepares for CUDA graphs, and the CPU refuses it.
+            note("ignored", "capturable")
+            param_group["capturable"] = False
+
     @wrap(*private.USE_MATH_ATTENTION)  # A choice among CUDA's kernels must not leave none.
     def keep_math_attention(original: Function, enabled: bool) -> None:
         original(True)

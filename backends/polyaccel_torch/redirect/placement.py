@@ -238,7 +238,8 @@ def _patch_generator() -> None:
     def new(cls: type, /, *args: Any, **kwargs: Any) -> Any:
         device = args[0] if args else kwargs.get("device")
         if device is not None and is_cuda_name(device):
-            return torch.Generator(place(device))
+            device = place(device)  # This may import that package.
+            return torch.Generator(device)
         return construct(cls, args, kwargs)
 
     with private.unlocked(generator):

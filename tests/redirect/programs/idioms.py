@@ -13,6 +13,7 @@ import cases
 import numpy as np
 import pytest
 import torch
+import yaml
 from cases import KIND, is_on_device
 from torch import nn
 from torch.testing import assert_close
@@ -131,7 +132,7 @@ def case_legacy_types():
     made = [
         torch.cuda.FloatTensor(2, 3),
         torch.cuda.FloatTensor(np.ones((2, 3))),
-        torch.cuda.FloatTensor(X.size()),
+        torch.cuda.FloatTensor(size=X.size()),
         torch.cuda.LongTensor([1, 2]),
         X.type(torch.cuda.HalfTensor),
         X.type("torch.cuda.LongTensor"),
@@ -247,7 +248,7 @@ def case_loss_scaling():
 def case_training_gives_the_cpus_numbers():
     def train(device):
         model = network().to(device)
-        optimizer = torch.optim.AdamW(model.parameters(), fused=True, eps=1e-3)
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True, capturable=True, eps=1e-3)
         for _ in range(3):
             x = X.clone().to(device).requires_grad_()
             (slope,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
@@ -319,6 +320,7 @@ def case_map_location():
         torch.device("cuda"),
         {"cpu": "cuda:0"},
         lambda storage, location: storage.cuda(0),
+        lambda storage, location: storage.to(device="cuda"),
     ):
         loaded = torch.load(saved(X), map_location=location)
         assert is_on_device(loaded) and torch.equal(loaded.cpu(), X)
@@ -457,7 +459,8 @@ def case_torchscript_and_fx():
 def case_compile():
     def step(x):
         with torch.autocast("cuda", dtype=torch.bfloat16):
-            product = x @ torch.eye(4, device="cuda")
+            product = x @ torch.eye(4, device="cuda") * torch.is_autocast_enabled()
+        torch.cuda.synchronize()
         return product, torch.arange(2, device=x.device), torch.ones(1).cuda(), X.to("cuda")
 
     results = torch.compile(step, backend="aot_eager", fullgraph=True)(X.cuda())
@@ -479,6 +482,7 @@ def case_pickles_and_classes_are_as_they_were():
         assert pickle.loads(pickle.dumps(value)) == value
     assert repr(torch.load(saved([X.cuda().device.type]))) == repr([KIND])
     assert type(torch.device("cuda")) is torch.device
+    assert yaml.safe_dump([X.cuda().device.type]) == f"- {KIND}\n"
     assert torch.load(saved({"device": torch.device("cuda")}))["device"] == torch.device("cuda")
     with pytest.raises(RuntimeError, match="device"):
         X.to("cuda_notes.txt")
