@@ -34,4 +34,10 @@ with pytest.raises(RuntimeError, match="device type cpu"):
 both = torch.distributed.new_group(backend="cpu:gloo,simnpu:simccl")
 torch.distributed.all_reduce(count, group=both)
 assert count.item() == 2
+
+branches = nn.ModuleList([nn.Linear(1, 1, bias=False) for _ in range(3)]).to(device)
+branches.forward = lambda x: branches[rank](x)
+wrapped = nn.parallel.DistributedDataParallel(branches, find_unused_parameters=True)
+wrapped(torch.ones(1, device=device)).backward()
+assert [branch.weight.grad for branch in branches] == [0.5, 0.5, None]
 print("checked")

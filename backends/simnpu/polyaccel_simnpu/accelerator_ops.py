@@ -98,16 +98,6 @@ def _can_take_data(tensor: Tensor, other: Tensor) -> bool:
     return tensor.layout is other.layout and not (tensor.is_meta or other.is_meta)
 
 
-def _pinned_copy(tensor: Tensor, device: object = None) -> Tensor:
-    copy = tensor.clone()
-    vars(copy.untyped_storage())["_is_pinned"] = True
-    return copy
-
-
-def _is_pinned(tensor: Tensor, device: object = None) -> bool:
-    return "_is_pinned" in vars(tensor.untyped_storage())
-
-
 def register_accelerator_ops() -> torch.library.Library:
     """Register the ops. They last for as long as the returned library is kept."""
     ops = torch.library.Library("aten", "IMPL")
@@ -124,6 +114,4 @@ def register_accelerator_ops() -> torch.library.Library:
     ops.impl("batch_norm_backward_elemt", _input_gradient, "PrivateUse1")
     # Work is never queued, so no stream can still be reading a tensor.
     ops.impl("record_stream", lambda tensor, stream: None, "PrivateUse1")
-    ops.impl("_pin_memory", _pinned_copy, "CPU")
-    ops.impl("is_pinned", _is_pinned, "CPU")
     return ops

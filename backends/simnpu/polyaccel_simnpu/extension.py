@@ -15,6 +15,7 @@ from polyaccel_simnpu.device_module import DeviceModule
 from polyaccel_simnpu.generators import register_generators
 from polyaccel_simnpu.kernels import overloads_of, register_kernels
 from polyaccel_simnpu.memory import Memory
+from polyaccel_simnpu.pinning import register_pinning
 from polyaccel_simnpu.process_group import register_collectives
 from polyaccel_simnpu.settings import read_settings
 
@@ -103,6 +104,7 @@ def register(*, kind: str, collectives: str, visible_devices: str) -> None:
     module._libraries = [
         register_kernels(memory, module._generator, missing),
         register_accelerator_ops(),
+        register_pinning(),
         *register_autocast(memory),
     ]
     register_generators(kind)

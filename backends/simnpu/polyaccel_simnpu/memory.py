@@ -83,7 +83,7 @@ class Memory:
             raise TypeError(f"{self.device.type} has no {dtype}. Cast to 32 bits first.")
 
     def holds(self, tensor: torch.Tensor) -> bool:
-        return tensor.device.type == self.device.type
+        return not tensor.is_cpu and tensor.device == self.device
 
     def storage(self, host: torch.UntypedStorage) -> torch.UntypedStorage:
         """A device storage that takes over `host`."""

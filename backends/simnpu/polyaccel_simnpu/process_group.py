@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from polyaccel_simnpu.memory import Memory
+from polyaccel_simnpu.pinning import serve_pinned_allocations
 
 # Each method of a process group, with gloo's name for it.
 _COLLECTIVES = {
@@ -60,6 +61,7 @@ def register_collectives(name: str, memory: Memory) -> None:
         def __init__(self, store: Any, rank: int, size: int, timeout: timedelta) -> None:
             super().__init__(rank, size)  # type: ignore[call-arg]
             self.gloo: Any = dist.ProcessGroupGloo(store, rank, size, timeout)
+            serve_pinned_allocations()
 
         def getBackendName(self) -> str:
             return name
