@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import (
     BatchSampler,
@@ -143,8 +144,17 @@ def _stack(tensors: list[torch.Tensor], **_: Any) -> torch.Tensor:
     return torch.stack(tensors)
 
 
-def collate(samples: list[Any]) -> Any:
-    """`default_collate`, without the shared memory that it allocates in a worker."""
+def collate(samples: Any) -> Any:
+    """`default_collate`, quicker for the usual types, and with no shared memory in a worker."""
+    first = samples[0]
+    if type(first) is torch.Tensor and first.layout is torch.strided and not first.is_nested:
+        return torch.stack(samples)
+    if type(first) is int and (numbers := np.array(samples)).dtype == np.int64:
+        return torch.from_numpy(numbers)
+    if type(first) is tuple and len(set(map(len, samples))) == 1:
+        return [collate(column) for column in zip(*samples, strict=True)]
+    if type(first) is dict:
+        return {key: collate([sample[key] for sample in samples]) for key in first}
     if get_worker_info() is None:
         return default_collate(samples)
     functions = {**private.COLLATE_FUNCTIONS, torch.Tensor: _stack}

@@ -205,8 +205,8 @@ class TorchParallel(Parallel):
         needed = [tensor.requires_grad for tensor in inputs]
         if not (torch.is_grad_enabled() and any(needed)):
             return results
-        attached: Sequence[Any] = _Collective.apply(results, needed, backward, *inputs)
-        return attached
+        apply: Callable[..., Sequence[Any]] = _Collective.apply
+        return apply(results, needed, backward, *inputs)
 
     def number(self, tensor: Any) -> float | None:
         is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.is_floating_point()

@@ -78,7 +78,7 @@ def start_noise() -> None:
     that it replaces, so ranks that share a batch, and were in step, still are.
     """
     record = seed_replay.current()
-    if record.is_split or not (record.is_parallel and owns_generators()):
+    if record.is_split or not record.is_parallel:
         return
     backend = selection.get_backend()
     state, rank = get_rng_state(), group.get_topology().data_rank

@@ -80,8 +80,8 @@ class BatchLoop:
         self.is_running, self.is_used = True, False
         self.is_read_ahead: bool | None = None
         self.began = self.yielded = self.yielded_before = next(_clock)
-        self.by_split: dict[object, CurrentBatch] = {}
-        self._thread: threading.Thread | None = None
+        self.by_split: dict[tuple[int, int, int, int] | None, CurrentBatch] = {}
+        self._thread = 0
         self._first_arrays: list[weakref.ref[Any]] = []
 
     def publish(self, batch: CurrentBatch) -> None:
@@ -90,7 +90,7 @@ class BatchLoop:
         _has_padded |= 0 < batch.count < batch.rows
         self.batch = self.by_split[batch.split] = batch
         self.taken += 1
-        self.is_used, self._thread = False, threading.current_thread()
+        self.is_used, self._thread = False, threading.get_ident()
         self.yielded_before = self.yielded
         self.yielded = _last_yield = next(_clock)
         if not _running or _running[-1] is not self:
@@ -134,8 +134,7 @@ class BatchLoop:
 
     def note_reader(self) -> None:
         """Something asks for this loop's batch."""
-        main = threading.main_thread()
-        if self._thread is not main and threading.current_thread() is main:
+        if self._thread != threading.get_ident() == threading.main_thread().ident:
             self.is_read_ahead = True
         elif self.is_read_ahead is None:
             self.is_read_ahead = self.taken > 1

@@ -40,8 +40,7 @@ class Collation:
         """
         if not self._may_drop:
             return self.collate(samples), count, len(samples)
-        kept = [sample is not None for sample in samples]
-        if not any(kept):
+        if samples[0] is None and all(sample is None for sample in samples):
             for spare in spares:
                 if spare is not None:
                     return self.collate([spare] * len(samples)), 0, len(samples)
@@ -49,6 +48,7 @@ class Collation:
         rows = _first_length(batch)
         if rows == len(samples):
             return batch, count, rows
+        kept = [sample is not None for sample in samples]
         if rows is not None and rows < sum(kept) and self._has_row_per_sample is not False:
             with GlobalGenerators().borrowed():
                 alone = list(map(self._makes_a_batch, samples))
@@ -68,11 +68,18 @@ def _first_length(batch: Any) -> int | None:
     """The rows of the first array or list in a batch; 0 for None, and None if there is none."""
     if batch is None:
         return 0
-    if (rows := length(batch)) is not None and (framework_of(batch) or is_row_list(batch)):
-        return rows
-    node = split(batch)
-    found = (_first_length(child) for child in (node.children if node else ()) if child is not None)
-    return next((rows for rows in found if rows is not None), None)
+    if framework_of(batch):
+        return length(batch)
+    if type(batch) is list or type(batch) is tuple:
+        if not (batch and framework_of(batch[0])) and is_row_list(batch):
+            return len(batch)
+        children: Iterable[Any] = batch
+    else:
+        children = node.children if (node := split(batch)) else ()
+    for child in children:
+        if child is not None and (rows := _first_length(child)) is not None:
+            return rows
+    return None
 
 
 def stack(samples: list[Any]) -> Any:

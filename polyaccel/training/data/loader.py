@@ -216,11 +216,15 @@ class Loader:
             start = progress.begin(loop)
             steps, ranks = self._open(start.order)
             backend, masks = get_backend(), dict[tuple[int, int], Any]()
+            may_lose = self._may_drop and ranks > 1 and not self._presharded
+            find_total = gathering.total_count if may_lose else None
             for step, batch in steps:
                 if step.check or step.compare:
                     self._compare_ranks(step)
                 self.count, self.index, self.is_last = step.count, step.index, step.is_last
-                self._batch, self._last_loop = self._share_of(step, ranks), loop
+                total = step.total if ranks > 1 else step.count
+                self._batch = CurrentBatch(step.count, step.rows, total, ranks)
+                self._batch.find_total, self._last_loop = find_total, loop
                 progress.advance(start, step)
                 loop.publish(self._batch)
                 if loop.taken == 1 and (ranks > 1 or self._pad):
@@ -249,7 +253,7 @@ class Loader:
         part = (topology.data_rank, ranks) if is_common else (0, 1)
         share = Share(*part, self.fill, self._pad, topology.pieces, self._interleaved)
         seed = self._seed.settle()
-        if ranks > 1:
+        if ranks > 1 and owns_generators():
             start_noise()
         loop = Loop(order, seed, share, backend, topology.data_rank, is_common, self._offsets)
         steps = placed(self._source.read(loop), backend, self._prefetch)
@@ -263,14 +267,6 @@ class Loader:
         # From another thread, a collective would cross those of the training step.
         if step.compare and owns_generators():
             step.compare()
-
-    def _share_of(self, step: Step, ranks: int) -> CurrentBatch:
-        batch = CurrentBatch(step.count, step.rows, step.total, ranks)
-        if ranks == 1:
-            batch.total = step.count
-        elif self._may_drop and not self._presharded:
-            batch.find_total = gathering.total_count
-        return batch
 
     @public_call
     def gather(self, tree: Any, *, pad_value: float | None = None) -> Any:

@@ -127,6 +127,7 @@ class Pass:
         self._generators = GlobalGenerators(plan.offsets, in_worker=plan.worker is not None)
         self._unchecked = 2 if plan.is_compared else 0
         self._ahead: list[Any] | None = None
+        self._items: Any = None
         self._chunks: int = 0
         self._widest: int = 0
         is_first = saved is None or not saved["chunks"]
@@ -220,7 +221,7 @@ class Pass:
             stream.set_epoch(plan.own_epoch + epoch - plan.epoch)
         if state is not None:
             stream.load_state_dict(copy.deepcopy(state))
-        self._items: Any = iter(stream if hasattr(stream, "__iter__") else stream())
+        self._items = iter(stream if hasattr(stream, "__iter__") else stream())
         if iterator_state is not None:
             self._items.load_state_dict(copy.deepcopy(iterator_state))
         self._iterator_has_state = self._items is not stream and has_state(self._items)
