@@ -1,23 +1,19 @@
-"""Batches, the side stream and DistributedDataParallel."""
+"""Batches, and the side stream that copies them."""
 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from polyaccel.plugin import Array, DeviceSpec, errors
+from polyaccel.plugin import Array, DeviceSpec
 from polyaccel.plugin.parallel import Backward, Indexer, LoaderSettings, Parallel, SideStream
 from polyaccel.plugin.seeding import Seeding
-from polyaccel_torch import loaders, private, upload
-from polyaccel_torch.attachments import find_sync
-from polyaccel_torch.averaging import AVERAGERS, HostAverager
+from polyaccel_torch import loaders, upload
 
 # The dtypes that torch can view and that to_device leaves as they are.
 _VIEWABLE = frozenset(
@@ -43,6 +39,11 @@ def _view_on(array: Any, device: torch.device) -> torch.Tensor | None:
     ):
         return torch.from_numpy(array)
     return None
+
+
+def _rows_for(source: torch.Tensor, indices: Array) -> torch.Tensor:
+    """Indices into `source`, in 32 bits where they fit, since a device may lack int64."""
+    return torch.from_numpy(indices.astype(np.int32) if len(source) < 2**31 else indices)
 
 
 def _take_pinned(source: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
@@ -105,29 +106,6 @@ class TorchSideStream(SideStream):
             self._steps.popleft().synchronize()
 
 
-def _inner(model: Any) -> Any | None:
-    """The model directly inside a wrapper; None if `model` is not one."""
-    if isinstance(model, DistributedDataParallel | DataParallel):
-        return model.module
-    return getattr(model, private.COMPILED_CHILD) if private.is_compiled(model) else None
-
-
-def _layers(model: Any) -> Iterator[Any]:
-    """`model`, and then whatever each wrapper holds, from the outside in."""
-    while model is not None:
-        yield model
-        model = _inner(model)
-
-
-@contextmanager
-def _fsdp_no_sync(model: Any) -> Iterator[None]:
-    model.set_requires_gradient_sync(False)
-    try:
-        yield
-    finally:
-        model.set_requires_gradient_sync(True)
-
-
 class _Collective(torch.autograd.Function):
     """Gives results that are computed already a place in the graph."""
 
@@ -157,7 +135,7 @@ class TorchParallel(Parallel):
     collate = staticmethod(loaders.collate)
 
     def take(self, tensor: Any, indices: Array) -> Any:
-        return tensor.index_select(0, torch.from_numpy(indices).to(tensor.device))
+        return tensor.index_select(0, _rows_for(tensor, indices).to(tensor.device))
 
     def indexer(
         self, arrays: Sequence[Any], row: DeviceSpec, device: Any, *, pinned: bool = False
@@ -172,9 +150,10 @@ class TorchParallel(Parallel):
         non_blocking = row.supports("streams", device.index or 0)
 
         def index(indices: Array) -> list[Any]:
-            rows = torch.from_numpy(indices)
-            if not on_host:
-                rows = rows.to(device, non_blocking=non_blocking)
+            if on_host:
+                rows = torch.from_numpy(indices)
+            else:
+                rows = _rows_for(sources[0], indices).to(device, non_blocking=non_blocking)
             return [source.index_select(0, rows) for source in sources]
 
         return index
@@ -216,56 +195,6 @@ class TorchParallel(Parallel):
 
     def snapshot(self, tensor: Any) -> Any:
         return tensor.detach().clone()
-
-    def wrap(self, model: Any, row: DeviceSpec, device: Any, options: Mapping[str, Any]) -> Any:
-        if not isinstance(model, torch.nn.Module):
-            raise errors.InvalidTypeError(
-                f"data_parallel takes a torch.nn.Module, not a {type(model).__name__}. For loose "
-                'tensors, apply all_reduce(grads, "mean") in the training step.'
-            )
-        for layer in _layers(model):
-            if isinstance(layer, DistributedDataParallel) or layer in AVERAGERS or find_sync(layer):
-                raise errors.InvalidValueError(
-                    "This model averages its gradients already. Call data_parallel once."
-                )
-        places = {parameter.device for parameter in model.parameters()}
-        if places and all(place.type != device.type for place in places):
-            raise errors.InvalidValueError(
-                f"The model is on {min(map(str, places))}, but this rank trains on {device}. "
-                "Call data_parallel(to_device(model))."
-            )
-        if not row.is_host and row.collectives in (None, "gloo"):  # The host's engine.
-            # Unused parameters need no option here.
-            if unknown := sorted(options.keys() - {"find_unused_parameters"}):
-                raise errors.UnsupportedError(
-                    f"On {row.kind!r} gradients are averaged through the host, without "
-                    f"DistributedDataParallel. Leave out its options: {', '.join(unknown)}."
-                )
-            AVERAGERS[model] = HostAverager(model)
-            return model
-        # DDP takes ids only for a model that lies on one accelerator.
-        ids = [device] if not row.is_host and places == {device} else None
-        return DistributedDataParallel(model, **{"device_ids": ids, **options})
-
-    def no_sync(self, model: Any) -> AbstractContextManager[object]:
-        if not isinstance(model, torch.nn.Module):
-            return nullcontext()
-        for layer in _layers(model):
-            if sync := find_sync(layer):
-                deferred: AbstractContextManager[object] = sync.no_sync()
-                return deferred
-            if layer in AVERAGERS:
-                return AVERAGERS[layer].no_sync()
-            if hasattr(type(layer), "no_sync"):
-                region: AbstractContextManager[object] = layer.no_sync()
-                return region
-            if hasattr(type(layer), "set_requires_gradient_sync"):
-                return _fsdp_no_sync(layer)
-        return nullcontext()
-
-    def unwrap(self, model: Any) -> Any:
-        *_, innermost = _layers(model)
-        return innermost
 
 
 PARALLEL = TorchParallel()

@@ -7,12 +7,10 @@ indexed with a NumPy array and whose users average gradients with `all_reduce`.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from polyaccel.errors import UnsupportedError
 from polyaccel.plugin.device import DeviceSpec
 from polyaccel.plugin.seeding import Seeding
 from polyaccel.plugin.tensors import Array
@@ -182,23 +180,3 @@ class Parallel:
     def snapshot(self, tensor: Any) -> Any:
         """The tensor's present values, on its device, without its graph and without waiting."""
         return tensor
-
-    def averaged(self, parameters: Sequence[Any]) -> list[bool]:
-        """For each parameter, whether an engine already averages its gradient over the ranks."""
-        return [False] * len(parameters)
-
-    def wrap(self, model: Any, row: DeviceSpec, device: Any, options: Mapping[str, Any]) -> Any:
-        """A model that averages its gradients over the ranks. Called on several ranks only."""
-        raise UnsupportedError(
-            f"{row.framework} has no model wrapper that averages gradients. Give every rank the "
-            "same weights (the same set_seed, or broadcast), and apply "
-            'all_reduce(grads, "mean") in the training step.'
-        )
-
-    def no_sync(self, model: Any) -> AbstractContextManager[object]:
-        """A region in which a wrapped model keeps its gradients to itself."""
-        return nullcontext()
-
-    def unwrap(self, model: Any) -> Any:
-        """The model inside the framework's wrappers."""
-        return model

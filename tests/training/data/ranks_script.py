@@ -1,6 +1,5 @@
 """Run on each rank by test_ranks.py. Writes what the rank saw to FOLDER/<rank>.json."""
 
-import dataclasses
 import json
 import sys
 from pathlib import Path
@@ -60,10 +59,9 @@ def train_torch(world, wrap):
 
 
 def like_mps(model):
-    """data_parallel as on a device that has no engine of its own."""
-    backend = pa.get_backend()
-    row = dataclasses.replace(backend.row, is_host=False)
-    return backend.impl.parallel.wrap(model, row, backend.device, {})
+    from tests.training.layouts.kit import through_the_host
+
+    return through_the_host(model)
 
 
 def accumulate_sharded(world):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import polyaccel as pa
-from tests.processes import launch
+from tests.processes import ROOT, launch
 from tests.training.data import ranks_script as script
 
 FRAMEWORKS = ("torch", "jax", "tensorflow", "numpy")
@@ -20,7 +20,7 @@ def launched(tmp_path_factory):
     def reports(framework, size):
         if (framework, size) not in done:
             folder = tmp_path_factory.mktemp(framework)
-            launch("polyaccel", size, script.__file__, framework, folder)
+            launch("polyaccel", size, script.__file__, framework, folder, env={"PYTHONPATH": ROOT})
             paths = [folder / f"{rank}.json" for rank in range(size)]
             done[framework, size] = [json.loads(path.read_text()) for path in paths]
         return done[framework, size]
