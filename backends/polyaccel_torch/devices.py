@@ -132,6 +132,7 @@ GAUDI = _Gaudi(
     indexed=False,
     compiler="hpu_backend",
     # It has streams and pinned memory, but their calls do not all take a device, as CUDA's do.
+    # Its int64 is computed in 32 bits unless Intel's own variable says otherwise.
     lacks={"complex", "dynamic_shapes", "float64", "pinned_memory", "sparse", "streams"}
     | (set() if os.environ.get("PT_ENABLE_INT64_SUPPORT") in ("1", "true") else {"int64"}),
     priority=65,

@@ -96,7 +96,9 @@ def _details(row: RowReport) -> str:
         return row.reason or ""
     by_name = ", only when asked for by name" if row.priority is None else ""
     trouble = f"; {row.reason}" if row.reason else ""
-    return f"{row.count} x {row.name or row.kind}{by_name}{trouble}"
+    gaps = (("lacks", row.lacks), ("runs on the host", row.host_ops))
+    stated = "".join(f"; {what}: {', '.join(names)}" for what, names in gaps if names)
+    return f"{row.count} x {row.name or row.kind}{by_name}{trouble}{stated}"
 
 
 def _describe_choice(choice: Choice) -> str:

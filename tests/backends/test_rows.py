@@ -367,3 +367,11 @@ def test_tensorflow_opens_one_ascend_device(monkeypatch, tmp_path):
 def test_numpys_device_is_one_that_numpy_takes():
     pa.set_backend("numpy")
     assert np.empty(1, device=pa.get_device()).device == "cpu"
+
+
+def test_every_op_that_a_row_sends_to_the_host_exists():
+    from polyaccel_torch.host_ops import find_overloads
+
+    names = {name for row in table.rows("torch") for name in row.host_ops}
+    assert {"isin", "_ctc_loss"} <= names
+    assert all(find_overloads([name]) for name in names)
