@@ -8,16 +8,20 @@ import json
 import os
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict
 
 from rich.console import Console
 from rich.text import Text
 
-from polyaccel.testing import CHECKS, Suite
+from polyaccel.compare.part import comparing
+from polyaccel.devices.selection import Backend
+from polyaccel.testing import CHECKS, Result, Suite
+from polyaccel.testing.subject import Kernel
 
 _STYLES = {"pass": "green", "fail": "bold red", "skip": "yellow"}
+_VERDICTS = ("right", "wrong", "missing")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -65,6 +69,37 @@ def _output_to_stderr() -> Iterator[None]:
         os.close(saved)
 
 
+def _host_ops(backend: Backend, results: Sequence[Result]) -> list[str] | None:
+    """What the row's `host_ops` should be, if a kernel is at fault and that can mend it."""
+    kernels = (kernel for result in results for kernel in result.kernels)
+    faulty = {kernel.op for kernel in kernels if kernel.status != "right" and not kernel.known}
+    names = {name for op in faulty if (name := comparing(backend.impl).host_op_for(op))}
+    return sorted({*names, *backend.row.host_ops}) if names else None
+
+
+def _kernel_table(results: Sequence[Result]) -> Iterator[str]:
+    """The count of right, wrong and missing ops in each dtype, then each fault."""
+    verdicts: dict[tuple[str, str], Kernel] = {}
+    for kernel in (kernel for result in results for kernel in result.kernels):
+        earlier = verdicts.get((kernel.dtype, kernel.op))
+        if earlier is None or earlier.status == "right":
+            verdicts[kernel.dtype, kernel.op] = kernel
+    counts = Counter((kernel.dtype, str(kernel.status)) for kernel in verdicts.values())
+    if verdicts:
+        yield f"\n{'kernels':<10}" + "".join(f"{status:>9}" for status in _VERDICTS)
+    for dtype in dict.fromkeys(dtype for dtype, _ in verdicts):
+        yield f"{dtype:<10}" + "".join(f"{counts[dtype, status]:>9}" for status in _VERDICTS)
+    faults: dict[tuple[str, str], list[Kernel]] = {}
+    for kernel in verdicts.values():
+        if kernel.status != "right":
+            faults.setdefault((kernel.op, kernel.status + ", known" * kernel.known), []).append(
+                kernel
+            )
+    for (op, status), kernels in sorted(faults.items()):
+        yield f"{op} is {status} in {', '.join(kernel.dtype for kernel in kernels)}"
+        yield f"  {' '.join(kernels[0].detail.split()):.300}"
+
+
 def run(args: argparse.Namespace) -> int:
     """Exit with 1 if any check fails."""
     suite = Suite(args.backend, args.device, imports=args.imports, timeout=args.timeout)
@@ -73,7 +108,8 @@ def run(args: argparse.Namespace) -> int:
         with _output_to_stderr():
             backend, results = suite.select(), list(pending)
         report = {"framework": backend.framework, "kind": backend.kind, "index": backend.index}
-        print(json.dumps({**report, "results": [asdict(result) for result in results]}, indent=2))
+        found = {"results": list(map(asdict, results)), "host_ops": _host_ops(backend, results)}
+        print(json.dumps(report | found, indent=2))
         return int(any(result.status == "fail" for result in results))
 
     backend = suite.select()
@@ -81,16 +117,22 @@ def run(args: argparse.Namespace) -> int:
     console = Console(soft_wrap=True, highlight=False, markup=False, emoji=False)
     console.print(f"Checking {backend}", style="bold")
     width = max(map(len, CHECKS))
-    counts: Counter[str] = Counter()
+    results = []
     shown = {""}  # When the ranks die, every later check has the same traceback.
     for result in pending:
-        counts[result.status] += 1
+        results.append(result)
         reason = " ".join(result.reason.split())
         line = f"  {result.name:<{width}}  {reason:.300}".rstrip()
         console.print(Text.assemble((result.status, _STYLES[result.status]), line))
         if args.traceback and result.traceback not in shown:
             shown.add(result.traceback)
             console.print(result.traceback)
+    for line in _kernel_table(results):
+        console.print(line)
+    if names := _host_ops(backend, results):
+        console.print("To run them on the host, add to the row:")
+        console.print(f"  host_ops={{{', '.join(map(json.dumps, names))}}}")
+    counts = Counter(result.status for result in results)
     console.print(
         f"{backend}: {counts['pass']} passed, {counts['fail']} failed, {counts['skip']} skipped",
         style="bold",

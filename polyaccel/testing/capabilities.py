@@ -70,6 +70,20 @@ AREA.add("claims_float64", _multiplies, ("float64", 1 + 2.0**-40), "float64")
 AREA.add("claims_complex", _multiplies, ("complex64", 1 + 2j), "complex")
 
 
+@AREA.check("int64")
+def claims_int64(on: Subject) -> None:
+    large = np.array([2**40 + 1])
+    tensor = on.put(large, "int64")
+    expect_same("an int64 sum", tensor + tensor, 2 * large)
+
+
+@AREA.check("compile")
+def claims_compile(on: Subject) -> None:
+    doubled = on.compile(lambda x: x + x)(on.put(_ROWS))
+    on.expect_on("a compiled function's result", doubled)
+    expect_same("a compiled function's result", doubled, 2 * _ROWS)
+
+
 @AREA.check("dynamic_shapes")
 def claims_dynamic_shapes(on: Subject) -> None:
     tensor = on.put(_ROWS)

@@ -81,7 +81,8 @@ def _write(report: TextIO, result: Result) -> None:
 def _read(path: Path) -> dict[str, Result]:
     # What follows the last newline is nothing, or a line that a killed rank left unfinished.
     lines = path.read_text().split("\n")[:-1] if path.exists() else []
-    return {result.name: result for result in (Result(**json.loads(line)) for line in lines)}
+    results = (Result(**json.loads(line) | {"kernels": ()}) for line in lines)
+    return {result.name: result for result in results}
 
 
 def main(shared: str) -> None:

@@ -180,7 +180,7 @@ def shards_count_once_in_a_norm(on: Subject) -> None:
 def a_checkpoint_returns_each_rank_its_own(on: Subject) -> None:
     rank = pa.get_rank()
     pa.set_seed(2, per_rank=True)
-    state = {"shared": on.put(_BY_RANK[rank]), "own": pa.PerRank(on.put(_BY_RANK[rank]))}
+    state = {"shared": on.put(_BY_RANK[0]), "own": pa.PerRank(on.put(_BY_RANK[rank]))}
     pa.save_checkpoint(on.folder / "state", state)
     wanted = on.draw()
     template = {"shared": on.put(np.zeros(3)), "own": pa.PerRank(on.put(np.zeros(3)))}

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, TypeVar
 from unittest import SkipTest
 
 from polyaccel.plugin.framework import MissingPartError
-from polyaccel.testing.subject import Subject
+from polyaccel.testing.subject import Kernel, Subject
 
 T = TypeVar("T")
 Body = Callable[[Subject], None]
@@ -24,12 +24,14 @@ class Result:
         status: "pass", "fail" or "skip".
         reason: Why it failed or was skipped.
         traceback: Where it failed.
+        kernels: For a check of the `kernels` area, the verdict on each op.
     """
 
     name: str
     status: Literal["pass", "fail", "skip"]
     reason: str = ""
     traceback: str = ""
+    kernels: tuple[Kernel, ...] = ()
 
 
 class Check(NamedTuple):
@@ -47,8 +49,9 @@ class Check(NamedTuple):
             return Result(self.name, "skip", str(skip))
         except Exception as error:
             kind = "" if type(error) is AssertionError else f"{type(error).__name__}: "
-            return Result(self.name, "fail", f"{kind}{error}", traceback.format_exc())
-        return Result(self.name, "pass")
+            reason, where = f"{kind}{error}", traceback.format_exc()
+            return Result(self.name, "fail", reason, where, tuple(subject.kernels))
+        return Result(self.name, "pass", kernels=tuple(subject.kernels))
 
 
 class Area:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 from unittest import SkipTest
 
 import numpy as np
@@ -93,11 +93,31 @@ def variable(name: str, value: str) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
+class Kernel:
+    """The verdict on one op in one dtype.
+
+    Attributes:
+        op: Its name, as a row's `host_ops` takes it.
+        dtype: That of the samples in which it ran.
+        status: "right", "wrong" or "missing".
+        detail: The first fault.
+        known: The row lists the fault in `known_failures`, so it fails no check.
+    """
+
+    op: str
+    dtype: str
+    status: Literal["right", "wrong", "missing"]
+    detail: str = ""
+    known: bool = False
+
+
+@dataclass(frozen=True)
 class Subject:
-    """The selected device, and an empty folder that all of its ranks share."""
+    """The selected device, an empty folder that all of its ranks share, and a list for verdicts."""
 
     backend: pa.Backend
     folder: Path
+    kernels: list[Kernel] = field(default_factory=list)
 
     @property
     def probes(self) -> Probes:
@@ -135,7 +155,8 @@ class Subject:
         if kind == np.bool_:
             return np.array([[True, False], [False, True]])
         if kind.kind in "iu":
-            kind = self.backend.impl.tensors.storable(kind) or kind
+            if dtype == "int64" and not self.backend.supports("int64"):
+                kind = by_name("int32")
             limits = np.iinfo(kind)
             return np.array([[limits.min, limits.max], [limits.max - 1, 0]], kind)
         if is_complex(kind):

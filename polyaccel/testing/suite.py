@@ -17,6 +17,7 @@ from polyaccel.testing import (
     capabilities,
     checkpoints,
     clipping,
+    kernels,
     layouts,
     placement,
     precision,
@@ -34,6 +35,7 @@ _AREAS = (
     clipping.AREA,
     precision.AREA,
     checkpoints.AREA,
+    kernels.AREA,
 )
 _LOCAL = {check.name: check for area in _AREAS for check in area.checks}
 _ON_RANKS = tuple(check.name for check in layouts.AREA.checks)  # With those of `ranks`.

@@ -1,12 +1,19 @@
 """The checks that do not apply to each row. Any other skip would hide a lost feature."""
 
+from polyaccel.testing import CHECKS
+
 HOST = {
     "placement.tensors_move_to_and_from_the_host",
     "device.claims_pinned_memory",
     "device.claims_streams",
 }
 ONE_DEVICE = {"placement.tensors_move_between_devices"}
-NO_FLOAT64 = {"placement.round_trip_float64", "device.claims_float64", "gradients.float64"}
+NO_FLOAT64 = {
+    "placement.round_trip_float64",
+    "device.claims_float64",
+    "gradients.float64",
+    "kernels.float64",
+}
 NO_BF16 = {"placement.round_trip_bfloat16", "device.claims_bf16", "gradients.bf16"}
 NO_SPARSE = {"gradients.sparse_gradients_are_coalesced"}
 NO_LAYOUTS = {
@@ -16,7 +23,7 @@ NO_LAYOUTS = {
 }
 NO_SHARDS = {"ranks.shards_count_once_in_a_norm", *NO_LAYOUTS}
 SCALE_ON_HOST = {"precision.the_scaler_compiles"}
-NO_COMPILER = {"gradients.clipping_compiles", *SCALE_ON_HOST}
+NO_COMPILER = {"device.claims_compile", "gradients.clipping_compiles", *SCALE_ON_HOST}
 NO_AUTODIFF = {
     "gradients.value_and_grad_differentiates",
     "precision.scaling_rescues_small_fp16_gradients",
@@ -36,9 +43,17 @@ NO_MODELS = NO_HELD_GRADIENTS | {
     "checkpoints.a_model_and_its_optimizer_resume",
 }
 
+KERNELS = {name for name in CHECKS if name.startswith("kernels.")}
+JAX_ONLY = {
+    "device.claims_dynamic_shapes",
+    "device.claims_int64",
+    "kernels.int64",
+    "kernels.the_frameworks_own_samples",
+}
+
 SKIPS = {
     "torch": HOST | ONE_DEVICE | SCALE_ON_HOST,
-    "jax": HOST | NO_FLOAT64 | NO_SPARSE | NO_MODELS | {"device.claims_dynamic_shapes"},
+    "jax": HOST | NO_FLOAT64 | NO_SPARSE | NO_MODELS | JAX_ONLY,
     "tensorflow": HOST | NO_HELD_GRADIENTS | NO_SHARDS,
     "numpy": HOST | ONE_DEVICE | NO_SPARSE | NO_SHARDS | NO_COMPILER | NO_AUTODIFF | NO_MODELS,
     "mindspore": (
@@ -52,3 +67,5 @@ SKIPS = {
         | {"device.claims_pinned_memory", "device.claims_streams"}
     ),
 }
+for name in ("torch", "tensorflow", "numpy", "mindspore"):
+    SKIPS[name] |= KERNELS

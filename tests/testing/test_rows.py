@@ -1,5 +1,6 @@
 """Every row that runs here passes the suite, and skips only what it should."""
 
+import itertools
 import json
 import sys
 from unittest import SkipTest
@@ -8,13 +9,19 @@ import pytest
 
 from polyaccel.testing import CHECKS, Suite
 from tests.processes import run
-from tests.testing.skips import SKIPS
+from tests.testing.skips import KERNELS, SKIPS
 
 SUITES = {name: Suite(name, "cpu") for name in ("torch", "jax", "tensorflow", "numpy")}
 
 
-@pytest.mark.parametrize("name", CHECKS)
-@pytest.mark.parametrize("backend", SUITES)
+def cases():
+    """Running the kernels of a row takes up to a minute."""
+    for backend, name in itertools.product(SUITES, CHECKS):
+        is_long = name in KERNELS - SKIPS[backend]
+        yield pytest.param(backend, name, marks=[pytest.mark.integration] * is_long)
+
+
+@pytest.mark.parametrize(("backend", "name"), list(cases()))
 def test_the_cpu_conforms(backend, name):
     if name in SKIPS[backend]:
         with pytest.raises(SkipTest):
@@ -26,14 +33,23 @@ def test_the_cpu_conforms(backend, name):
         pytest.fail(f"skipped: {skip}")
 
 
-def test_simnpu_conforms():
+@pytest.mark.parametrize(
+    "names",
+    [
+        pytest.param(set(CHECKS) - KERNELS, id="promises"),
+        pytest.param(KERNELS, id="kernels", marks=pytest.mark.integration),
+    ],
+)
+def test_simnpu_conforms(names):
     # In a process of its own, since it becomes torch's accelerator for good.
     command = ["-m", "polyaccel", "conformance", "--backend", "torch", "--device", "simnpu"]
-    done = run([sys.executable, *command, "--json"], env={"POLYACCEL_DEVICE": "cpu"}, check=False)
+    command += ["--json", *(f"--only={name}" for name in names)]
+    settings = {"POLYACCEL_DEVICE": "cpu", "SIMNPU_ROUNDING": "own" if names == KERNELS else ""}
+    done = run([sys.executable, *command], env=settings, check=False)
     report = json.loads(done.stdout)
     assert (report["framework"], report["kind"]) == ("torch", "simnpu")
     assert [result for result in report["results"] if result["status"] == "fail"] == []
     assert {result["name"]: result["status"] for result in report["results"]} == {
-        name: "skip" if name in SKIPS["simnpu"] else "pass" for name in CHECKS
+        name: "skip" if name in SKIPS["simnpu"] else "pass" for name in names
     }
     assert done.returncode == 0
