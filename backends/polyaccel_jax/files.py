@@ -88,7 +88,7 @@ def _read_tree(folder: Path) -> Any:
     described: Any = ocp.PyTreeCheckpointHandler().metadata(epath.Path(folder))
     options = json.loads((folder / _TREE).read_bytes())
     is_ocdbt = ocp.type_handlers.is_ocdbt_checkpoint(folder)
-    context = tensorstore.LoadContext()
+    context = tensorstore.Context()
 
     def read(name: str, region: Region | None = None, /) -> Array:
         files = {"driver": "file", "path": f"{folder}/" if is_ocdbt else f"{folder / name}/"}

@@ -187,7 +187,7 @@ class _ExtentBlob(Blob):
         pass
 
 
-def overlap(spans: Iterable[Sequence[int]]) -> bool:
+def overlap(spans: Iterable[tuple[int, ...]]) -> bool:
     """Whether any two of these offsets and lengths share a byte."""
     return any(start + length > after for (start, length), (after, _) in pairwise(sorted(spans)))
 

@@ -267,8 +267,8 @@ class NativeSource(Source):
                 return
             holder = [self._json]
             for part in self._differences[rank]:
-                *above, last = 0, *part["at"]
-                parent = reduce(operator.getitem, above, holder)
+                *above, last = [0, *list(part["at"])]
+                parent: Any = reduce(operator.getitem, above, holder)
                 if "value" in part:
                     parent[last] = part["value"]
                 else:

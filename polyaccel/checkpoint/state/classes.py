@@ -10,10 +10,10 @@ import argparse
 import dataclasses
 import enum
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import suppress
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 from polyaccel.checkpoint.format.values import saved_form
 from polyaccel.checkpoint.state.kinds import TextKind, kind_of_type
@@ -26,7 +26,6 @@ OBJECT = "object "
 MIXED = "value of several classes"
 
 
-@lru_cache(1024)
 def label_of(cls: type) -> str:
     return f"{cls.__module__}:{cls.__qualname__}"
 
@@ -72,17 +71,15 @@ def _cannot_make(label: str) -> InvalidTypeError:
 
 def make_value(label: str, saved: Any) -> Any:
     """The enum's member, or the dtype or device, that was saved as this plain value."""
-    cls = find_class(label)
+    cls: Any = find_class(label)
     if cls is not None and issubclass(cls, enum.Enum):
         if members := [member for member in cls if saved_form(member) == saved]:
             return members[0]
         if issubclass(cls, enum.Flag) and isinstance(saved, int):
             return cls(saved)
-    elif cls is not None and isinstance(kind := kind_of_type(cls), TextKind):
-        try:
+    elif cls is not None and isinstance(kind := kind_of_type(cast(Hashable, cls)), TextKind):
+        with suppress(ValueError, TypeError, RuntimeError):
             return kind.parse(saved)
-        except (ValueError, TypeError, RuntimeError):
-            pass
     raise _cannot_make(label)
 
 

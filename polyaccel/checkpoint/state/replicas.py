@@ -59,8 +59,9 @@ def checksum(entry: Entry, *, whole: bool = False) -> int:
         values = entry.to_host()
     elif on_host:
         values = np.asarray(entry.to_host()).flat[::step]
-    elif (values := entry.state.sample(entry.tensor, step)) is None:
-        values = np.empty(0)
+    else:
+        sample = entry.state.sample(entry.tensor, step)
+        values = np.empty(0) if sample is None else sample
     data = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
     return digest(data.data, digest(f"{entry.dtype}{entry.shape}".encode()))
 

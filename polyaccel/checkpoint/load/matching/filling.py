@@ -6,7 +6,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -185,6 +185,7 @@ class ReadPlan:
         self._regions: list[Request] = []
         self._fills: list[_Fill] = []
         self._made: dict[Hashable, Any] = {}
+        self._framework_for = cache(_framework_for)
 
     def requests(self) -> Iterator[Request]:
         """All that must be verified."""
@@ -304,7 +305,7 @@ class ReadPlan:
         If `owned` by a stateful object it gets the framework that saved it, and otherwise the
         selected one. No framework is imported for it.
         """
-        framework = _framework_for(saved.origin, owned)
+        framework = self._framework_for(saved.origin, owned)
         if framework is None or framework.tensors.storable(saved.dtype) != saved.dtype:
             return self.as_array(saved)
         assert saved.origin is not None
