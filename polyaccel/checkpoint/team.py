@@ -47,7 +47,7 @@ class Team:
         return cls(group.world.rank, group.world.size, group.watchdog.timeout)
 
     def gather(self, work: Callable[[], T]) -> list[T]:
-        """Every rank's result. If any rank raises, all raise what the first of them did."""
+        """Run `work` on every rank, and return all results. If any rank raises, all do."""
         if self.size == 1:
             return [work()]
         outcome, error = self._attempt(work)
@@ -57,7 +57,7 @@ class Team:
         return cast("list[T]", outcomes)
 
     def decide(self, work: Callable[[], T], answer: Callable[[list[T]], U]) -> U:
-        """Rank 0's answer to every rank's result, which only it is sent. Raises as `gather`."""
+        """Run `work` on every rank, and `answer` on rank 0 with all results. All get the answer."""
         if self.size == 1:
             return answer([work()])
         outcome, error = self._attempt(work)
@@ -81,7 +81,7 @@ class Team:
             return _Failure(self.rank, errors.CheckpointError, message), error
 
     def lead(self, work: Callable[[], T]) -> T:
-        """The result of work that rank 0 alone does."""
+        """Run `work` on rank 0 alone, and give its result or its error to every rank."""
         return self.gather(lambda: [work()] if self.rank == 0 else [])[0][0]
 
     def broadcast(self, value: T) -> T:

@@ -19,7 +19,7 @@ from peft.utils.transformers_weight_conversion import (
 from polyaccel.plugin import errors
 from polyaccel.plugin.files import Conversion, FileContext, ModelFolder, SavedTensor
 from polyaccel_torch.huggingface import models
-from polyaccel_torch.huggingface.computed import Computer
+from polyaccel_torch.huggingface.computed import LazyRunner
 
 _PREFIX = "base_model.model."
 _PROMPT = "prompt_embeddings"
@@ -76,7 +76,7 @@ def convert(
         update = partial(
             convert_peft_adapter_state_dict_for_transformers, model, model.peft_config[adapter]
         )
-        saved = Computer().defer(partial(update, adapter_name=adapter), saved)
+        saved = LazyRunner().defer(partial(update, adapter_name=adapter), saved)
     prefix = "" if isinstance(model, peft.PeftModel) else _PREFIX
     result = {names.get(key, key.removeprefix(prefix)): value for key, value in saved.items()}
     return Conversion(result, own.keys() - set(names.values()))

@@ -25,8 +25,8 @@ def on_meta(tensors: Mapping[str, SavedTensor]) -> Tensors:
     }
 
 
-class Computer:
-    """Keeps the results of one function at a time."""
+class LazyRunner:
+    """Runs a function when one of its results is read, and keeps only the last one's results."""
 
     def __init__(self) -> None:
         self._run = lru_cache(1)(lambda run: run())

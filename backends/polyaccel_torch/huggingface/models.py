@@ -19,7 +19,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from polyaccel.plugin import DType, errors
 from polyaccel.plugin.files import Conversion, FileContext, ModelFolder, SavedTensor
 from polyaccel_torch.huggingface import private
-from polyaccel_torch.huggingface.computed import Computer, Tensors, on_meta
+from polyaccel_torch.huggingface.computed import LazyRunner, Tensors, on_meta
 from polyaccel_torch.tensors import torch_dtype
 
 logger = logging.getLogger("polyaccel")
@@ -80,11 +80,11 @@ def _apply_rules(model: Any, own: Mapping[str, Any], saved: Mapping[str, Any]) -
             groups.setdefault(name, {})[key] = pattern
         else:
             add(name, saved[key])
-    computer = Computer()
+    runner = LazyRunner()
     for name, patterns in groups.items():
         rule = by_pattern[next(iter(patterns.values()))]
         function = partial(_run_converter, model, rule, name, patterns)
-        for target, tensor in computer.defer(function, {k: saved[k] for k in patterns}).items():
+        for target, tensor in runner.defer(function, {k: saved[k] for k in patterns}).items():
             add(target, tensor)
     return result
 
@@ -168,7 +168,7 @@ def _under_saved_names(model: Any, tensors: Mapping[str, SavedTensor]) -> dict[s
     groups: dict[str, dict[str, SavedTensor]] = {}
     for name in sorted(tensors.keys() - set(renamed.values())):
         groups.setdefault(_BLOCK.findall(name)[0], {})[name] = tensors[name]
-    computer = Computer()
+    runner = LazyRunner()
     for group in groups.values():
-        result |= computer.defer(revert, group)
+        result |= runner.defer(revert, group)
     return result

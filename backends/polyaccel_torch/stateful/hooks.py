@@ -51,8 +51,8 @@ def _may_change_keys(module: nn.Module) -> bool:
     )
 
 
-def outermost(names: Names) -> list[str]:
-    """The paths of the submodules that do more than copy, but for those within another."""
+def modules_with_own_load(names: Names) -> list[str]:
+    """The paths of the outermost submodules that have load hooks or override a load method."""
     if _is_overridden(type(names.root), "load_state_dict"):
         return [""]
     found = {
@@ -63,7 +63,7 @@ def outermost(names: Names) -> list[str]:
     return [path for path in found if found.keys().isdisjoint(prefixes(path))]
 
 
-def flexible(names: Names) -> set[str]:
+def modules_that_adapt(names: Names) -> set[str]:
     """The plain names of the submodules that may take other keys or shapes than they have."""
     found = {names.plain(path) for path, m in names.modules.items() if _may_change_keys(m)}
     return found | {""} if _is_overridden(type(names.root), "load_state_dict") else found
@@ -101,7 +101,7 @@ def call_load(
     top = names.modules[path]
     for part in reversed(path.split(".") if path else ()):
         top, child = nn.Module(), top
-        private.children(top)[part] = child
+        top.add_module(part, child)
     missing: list[str] = []
     left_over: list[str] = []
 
@@ -113,12 +113,8 @@ def call_load(
     given = OrderedDict(state)
     setattr(given, private.STATE_METADATA, metadata)
     # A hook, as an override of load_state_dict may take no `strict` and return nothing.
-    post_hooks = private.load_hooks(top)[1]
-    post_hooks[take_differences] = take_differences
-    try:
+    with top.register_load_state_dict_post_hook(take_differences):  # type: ignore[no-untyped-call]
         top.load_state_dict(given)
-    finally:
-        del post_hooks[take_differences]
     return missing, left_over
 
 
@@ -155,8 +151,8 @@ class _Backup:
                     tensor.copy_(values)
 
 
-class OwnLoad(TrialLoad):
-    """A submodule that is given what was saved for it, under the saved keys and shapes."""
+class SubmoduleLoad(TrialLoad):
+    """Hands a submodule its saved entries as they are, for its own code to rename or reshape."""
 
     def __init__(
         self,

@@ -63,7 +63,7 @@ class ModuleState(Stateful):
         finish_initialising(self._module)
         notes = {
             "versions": hooks.versions(self._names),
-            "buffers": uninitialised.sizes(self._names),
+            "buffers": uninitialised.buffer_sums(self._names),
             "small_buffers": uninitialised.small_values(self._names),
         }
         return SavedState(self._state, notes)
@@ -88,7 +88,7 @@ class ModuleState(Stateful):
 
     def template(self, context: LoadContext) -> Any:
         notes = context.notes if isinstance(context.notes, dict) else {}
-        self._given_memory, self._warnings = uninitialised.mend(
+        self._given_memory, self._warnings = uninitialised.plan_buffers(
             self._names, notes.get("buffers"), notes.get("small_buffers"), context.may_lack
         )
         template = self._with_memory(context)
@@ -105,7 +105,7 @@ class ModuleState(Stateful):
         if counters and counters.isdisjoint(context.saved()):
             template = {key: value for key, value in template.items() if key not in counters}
         self._to_call = self._by_owner(live)
-        if self._to_call and (flexible := hooks.flexible(self._names)):
+        if self._to_call and (flexible := hooks.modules_that_adapt(self._names)):
             return self._delegate(template, flexible, context, notes.get("versions"))
         return template
 
@@ -120,7 +120,7 @@ class ModuleState(Stateful):
         if not empty:
             return self._state
         saved = {id(value): value for key, value in empty.items() if key in context.saved()}
-        device = uninitialised.home(self._module)
+        device = uninitialised.device_for_meta(self._module)
         real = {key: torch.empty_like(value, device=device) for key, value in saved.items()}
         self._given_memory += [(saved[key], real[key]) for key in saved]
         if rest := [key for key, value in empty.items() if id(value) not in real]:
@@ -132,7 +132,9 @@ class ModuleState(Stateful):
 
     def _by_owner(self, live: set[int]) -> dict[str, dict[str, Any]]:
         """The raw entries under each of the outermost submodules that do more than copy."""
-        owners: dict[str, dict[str, Any]] = {path: {} for path in hooks.outermost(self._names)}
+        owners: dict[str, dict[str, Any]] = {
+            path: {} for path in hooks.modules_with_own_load(self._names)
+        }
         for key, value in self._raw.items():
             owner = next((p for p in prefixes(key) if p in owners), None) if owners else None
             if owner is not None:
@@ -159,7 +161,7 @@ class ModuleState(Stateful):
             if name not in around or name not in filled or uninitialised.any_meta(raw.values()):
                 continue
             del self._to_call[path]
-            part = hooks.OwnLoad(self._names, path, raw, self._metadata, versions, tied)
+            part = hooks.SubmoduleLoad(self._names, path, raw, self._metadata, versions, tied)
             if not path:
                 return part
             template = {k: v for k, v in template.items() if not k.startswith(f"{name}.")}
@@ -168,7 +170,7 @@ class ModuleState(Stateful):
 
     def _give_memory(self) -> None:
         for tensor, values in self._given_memory:
-            uninitialised.give(tensor, values)
+            uninitialised.give_values(tensor, values)
         for warning in self._warnings:
             logger.warning(
                 "In the loaded %s: %s", type(self._module).__name__, errors.printable(warning)

@@ -17,6 +17,7 @@ from polyaccel.plugin.state import (
     SavedState,
     Stateful,
 )
+from polyaccel_torch.replaced import follow_replacements
 from polyaccel_torch.stateful import hooks
 from polyaccel_torch.stateful.names import Names, prefixes, unwrapped
 from polyaccel_torch.stateful.parts import is_dense
@@ -80,7 +81,7 @@ def _resizable(context: LoadContext) -> set[int]:
     for peer in context.peers():
         if isinstance(peer, torch.nn.Module):
             names = Names(unwrapped(peer))
-            flexible = hooks.flexible(names)
+            flexible = hooks.modules_that_adapt(names)
             named = names.root.named_parameters()
             found |= {id(p) for k, p in named if not flexible.isdisjoint(prefixes(names.plain(k)))}
     return found
@@ -90,6 +91,7 @@ class OptimizerState(Stateful):
     """An optimizer's `state_dict`, which may have torch's layout anywhere within it, or nowhere."""
 
     def __init__(self, optimizer: Any) -> None:
+        follow_replacements(optimizer)  # It may have been made before `parallelize`.
         self._optimizer = optimizer
         self._inner = optimizer  # What holds the slots.
         self._resized: list[tuple[torch.Tensor, tuple[int, ...]]] = []
@@ -251,7 +253,7 @@ class OptimizerState(Stateful):
                 group["lr"] = rate
 
     def _completed(self, own: Any, state: Any, loaded: list[tuple[torch.Tensor, Any]]) -> Any:
-        """A load that is not strict leaves a template where nothing was saved: fill those in."""
+        """The loaded state, with the optimizer's own values wherever nothing was saved."""
         if type(state) is AnyValue:
             return own
         params = self._params(own)

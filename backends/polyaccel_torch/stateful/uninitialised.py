@@ -32,7 +32,7 @@ def any_meta(values: Iterable[Any]) -> bool:
     return any(torch.is_tensor(value) and value.is_meta for value in values)
 
 
-def home(model: nn.Module) -> torch.device:
+def device_for_meta(model: nn.Module) -> torch.device:
     """Where the model's meta tensors get memory: with its other parameters, or on the host."""
     for param in model.parameters():
         if is_dtensor(param):
@@ -42,7 +42,7 @@ def home(model: nn.Module) -> torch.device:
     return torch.device("cpu")
 
 
-def give(tensor: torch.Tensor, values: torch.Tensor) -> None:
+def give_values(tensor: torch.Tensor, values: torch.Tensor) -> None:
     """Let `tensor` use the memory of `values`. Ties and optimizers go on referring to it."""
     if not tensor.is_meta:
         tensor.detach().copy_(values)
@@ -66,17 +66,17 @@ def _unsaved(names: Names) -> Iterator[tuple[str, str, torch.Tensor]]:
                 yield path, name, buffer
 
 
-def _size(buffer: torch.Tensor) -> float:
+def _magnitude(buffer: torch.Tensor) -> float:
     """A number that survives a cast or a move, and that uninitialised memory would not match."""
     sample = buffer.detach().flatten()[:: buffer.numel() // _SAMPLE | 1].cpu()
     sample = sample.abs() if sample.is_complex() else sample.double().abs()
     return float(sample.nan_to_num(1.0, 1.0).sum())
 
 
-def sizes(names: Names) -> dict[str, float]:
-    """What a save notes of the non-persistent buffers."""
+def buffer_sums(names: Names) -> dict[str, float]:
+    """The magnitude of some non-persistent buffers, by which a load tells them from garbage."""
     some = islice(_unsaved(names), _MEASURED)
-    return {names.plain(join(p, name)): _size(b) for p, name, b in some if not b.is_meta}
+    return {names.plain(join(p, name)): _magnitude(b) for p, name, b in some if not b.is_meta}
 
 
 def small_values(names: Names) -> dict[str, dict[str, Any]]:
@@ -112,7 +112,7 @@ def _was_written(tensor: torch.Tensor) -> bool:
 
 
 def _may_be_empty(model: nn.Module) -> bool:
-    """`to_empty` leaves no mark, but initialising does: it writes to the parameters in place."""
+    """Whether the model may come from `to_empty`: no parameter was ever written in place."""
     return (
         find_sync(model) is None
         and next(model.parameters(), None) is not None
@@ -121,17 +121,17 @@ def _may_be_empty(model: nn.Module) -> bool:
 
 
 def _lost_its_initialisation(names: Names) -> bool:
-    """For a model that may be empty: whether a layer of it is known to initialise in place."""
+    """Whether a layer would have written its parameters in place, had it been built normally."""
     return any(
         hasattr(module, "reset_parameters") and next(module.parameters(False), None) is not None
         for module in names.modules.values()
     )
 
 
-def mend(
+def plan_buffers(
     names: Names, sizes: Any, kept: Any, may_lack: Callable[[str], bool]
 ) -> tuple[list[tuple[torch.Tensor, torch.Tensor]], list[str]]:
-    """The values to `give` to non-persistent buffers that have none, and warnings for the rest."""
+    """The values for non-persistent buffers that have none, and warnings for the rest."""
     buffers = {names.plain(join(p, n)): (p, n, b) for p, n, b in _unsaved(names)}
     doubtful = {key: found for key, found in buffers.items() if found[2].is_meta}
     differing: set[str] = set()
@@ -142,7 +142,7 @@ def mend(
             key
             for key, size in noted.items()
             if unwritten[key][2].is_meta
-            or not math.isclose(_size(unwritten[key][2]), size, rel_tol=0.01)
+            or not math.isclose(_magnitude(unwritten[key][2]), size, rel_tol=0.01)
         }
         if differing or not noted:
             doubtful |= unwritten
@@ -156,7 +156,7 @@ def mend(
         if values is None:
             unknown.append(key)
         elif buffer.is_meta:
-            given.append((buffer, values.to(home(names.root))))
+            given.append((buffer, values.to(device_for_meta(names.root))))
         elif not torch.allclose(buffer.cpu().double(), values.double()):
             given.append((buffer, values))
             changed.append(key)

@@ -19,7 +19,7 @@ import numpy as np
 from polyaccel.base import dtypes
 from polyaccel.checkpoint.export.live import LiveState
 from polyaccel.checkpoint.export.parts import cast, select, select_part
-from polyaccel.checkpoint.export.writers import WRITERS, Exported, write_file, write_folder
+from polyaccel.checkpoint.export.writers import WRITERS, ExportSummary, write_file, write_folder
 from polyaccel.checkpoint.find.opening import open_source
 from polyaccel.checkpoint.foreign import ForeignSource
 from polyaccel.checkpoint.foreign.model_folder import USUAL_NAMES
@@ -112,7 +112,7 @@ class Output:
         tree: Any,
         write_configs: Callable[[Path], object] = lambda path: None,
         stem: str = MODEL,
-    ) -> Exported:
+    ) -> ExportSummary:
         tree = tree if self.dtype is None else cast(tree, self.dtype)
         with self._explained():
             if not self.is_folder:
@@ -144,7 +144,7 @@ def _model_part(tree: Any) -> str:
     return ""
 
 
-def export_source(source: Source, part: str, output: Output) -> Exported:
+def export_source(source: Source, part: str, output: Output) -> ExportSummary:
     """Verify a part of an opened checkpoint, and write it."""
     if isinstance(source, ForeignSource) and not part:
         source.refuse_to_drop_adapter()
@@ -177,12 +177,12 @@ def _copy_configs(configs: Mapping[str, Any], dtype: DType | None, folder: Path)
         (folder / name).write_text(json.dumps(with_dtype(config), indent=2), "utf-8")
 
 
-def _export_path(path: Location, part: str, output: Output) -> Exported:
+def _export_path(path: Location, part: str, output: Output) -> ExportSummary:
     with open_source(path) as source:
         return export_source(source, part, output)
 
 
-def _export_live(state: Any, tree: Any, part: str, output: Output) -> Exported:
+def _export_live(state: Any, tree: Any, part: str, output: Output) -> ExportSummary:
     if not output.is_folder:
         return output.write(select(tree, part))
     part = part or _model_part(tree)

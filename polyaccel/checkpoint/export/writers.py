@@ -36,7 +36,7 @@ from polyaccel.errors import CheckpointError
 from polyaccel.registry import table
 
 
-class Exported(NamedTuple):
+class ExportSummary(NamedTuple):
     """How much was written, and the names of the values that the format cannot hold."""
 
     tensors: int
@@ -92,23 +92,25 @@ def _write_tensors(file: BinaryIO, tensors: Mapping[str, LazyTensor], advance: A
         advance(tensor.nbytes)
 
 
-def _write_safetensors(file: BinaryIO, tree: Any) -> Exported:
+def _write_safetensors(file: BinaryIO, tree: Any) -> ExportSummary:
     tensors, left_out = _flatten(tree)
     with progress_bar("Exporting", _nbytes(tensors)) as advance:
         _write_tensors(file, tensors, advance)
-    return Exported(len(tensors), file.tell(), left_out)
+    return ExportSummary(len(tensors), file.tell(), left_out)
 
 
-def _write_torch(file: BinaryIO, tree: Any) -> Exported:
+def _write_torch(file: BinaryIO, tree: Any) -> ExportSummary:
     files = table.get_framework("torch").files
     read = cache(lambda tensor: tensor.read())  # Tied tensors stay one array.
     files.write(file, map_tensors(tree, lambda tensor, _: read(tensor)))
     leaves = list(named_leaves(tree))
     left_out = [name for name, leaf in leaves if isinstance(leaf, Placeholder)]
-    return Exported(sum(isinstance(leaf, LazyTensor) for _, leaf in leaves), file.tell(), left_out)
+    return ExportSummary(
+        sum(isinstance(leaf, LazyTensor) for _, leaf in leaves), file.tell(), left_out
+    )
 
 
-WRITERS: dict[str, Callable[[BinaryIO, Any], Exported]] = {
+WRITERS: dict[str, Callable[[BinaryIO, Any], ExportSummary]] = {
     ".safetensors": _write_safetensors,
     ".pt": _write_torch,
     ".pth": _write_torch,
@@ -133,7 +135,7 @@ def _new_draft(folder: Path, output: str) -> Path:
     return folder / f"{start}{secrets.token_hex(6)}.partial"
 
 
-def write_file(target: Path, tree: Any) -> Exported:
+def write_file(target: Path, tree: Any) -> ExportSummary:
     """Write the format that the suffix names. The file takes the target's place once complete."""
     draft = _new_draft(target.parent, target.name)
     try:
@@ -159,7 +161,7 @@ def _shards(tensors: Mapping[str, LazyTensor], limit: float) -> list[dict[str, L
 
 def write_folder(
     target: Path, tree: Any, stem: str, limit: float, write_configs: Callable[[Path], object]
-) -> Exported:
+) -> ExportSummary:
     """Write weights in shards of at most `limit` bytes, in place of those that the folder had.
 
     Its other files stay. Nothing in it changes until all the new files are complete.
@@ -202,4 +204,4 @@ def write_folder(
         shutil.rmtree(draft, ignore_errors=True)
         if is_new and not any(target.iterdir()):
             target.rmdir()
-    return Exported(len(tensors), nbytes, left_out)
+    return ExportSummary(len(tensors), nbytes, left_out)

@@ -44,7 +44,7 @@ def check_step(step: SupportsIndex | None) -> int | None:
 
 
 def _is_visible_file(place: Storage) -> bool:
-    """A server that keeps its listings private answers "forbidden" for whatever is not a file."""
+    """`is_file`, but False for "forbidden", which some servers answer for every folder."""
     try:
         return place.is_file()
     except PermissionError:
@@ -157,7 +157,7 @@ def not_found(root: Storage, *, for_cli: bool = False) -> CheckpointNotFoundErro
 
 @contextmanager
 def explained(root: Storage) -> Iterator[None]:
-    """A storage that fails is neither damage nor absence, which a caller may choose to skip."""
+    """Raise a storage's failure as `CheckpointError`, which no option of a load skips."""
     try:
         yield
     except PolyaccelError:
@@ -168,7 +168,7 @@ def explained(root: Storage) -> Iterator[None]:
 
 @contextmanager
 def explained_if_changed(root: Storage) -> Iterator[None]:
-    """Around the part of a load that changes the user's objects."""
+    """While the user's objects are filled: if the file changes, say that they are half loaded."""
     try:
         yield
     except (FileChangedError, CheckpointError) as error:

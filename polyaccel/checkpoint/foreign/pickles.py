@@ -187,14 +187,14 @@ class _Unpickler(pickle._Unpickler):
         return storage
 
 
-class Unpickled(NamedTuple):
+class PickleContents(NamedTuple):
     """Plain containers and values with stand-ins among them, and the storages that they use."""
 
     value: object
     storages: dict[str, TorchStorage]
 
 
-def read_pickle(file: IO[bytes], size: int) -> Unpickled:
+def read_pickle(file: IO[bytes], size: int) -> PickleContents:
     """Read one pickle from a file of `size` bytes, and leave the file at the byte after it."""
     unpickler = _Unpickler(file, size)
-    return Unpickled(unpickler.load(), unpickler.storages)
+    return PickleContents(unpickler.load(), unpickler.storages)

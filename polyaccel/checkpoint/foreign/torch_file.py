@@ -20,7 +20,7 @@ from polyaccel.checkpoint.foreign.extents import (
 )
 from polyaccel.checkpoint.foreign.pickles import (
     VALUE_LIMIT,
-    Unpickled,
+    PickleContents,
     UnreadableStorageError,
     read_pickle,
 )
@@ -101,7 +101,7 @@ def read_torch_legacy(file: File) -> Contents:
     return Contents("torch (legacy)", tree)
 
 
-def _unpickle(file: File, stream: IO[bytes]) -> Unpickled:
+def _unpickle(file: File, stream: IO[bytes]) -> PickleContents:
     try:
         size = len(stream.getvalue()) if isinstance(stream, io.BytesIO) else file.blob.size
         return read_pickle(stream, size)

@@ -89,7 +89,7 @@ class _File:
 
     @contextmanager
     def unchanged(self) -> Iterator[None]:
-        """A change is damage, unless the load then finds that a newer save has caused it."""
+        """Report a change of the file as damage. The load tries again if a newer save caused it."""
         try:
             yield
         except FileChangedError:
@@ -187,7 +187,7 @@ class _Piece(LazyTensor):
         return self.file.blob, self.offset
 
 
-class _Sharded(LazyTensor):
+class _ShardedTensor(LazyTensor):
     """A tensor in pieces, each with where it starts."""
 
     __slots__ = ("starts",)
@@ -231,7 +231,7 @@ class NativeSource(Source):
     def __init__(self, folder: Storage) -> None:
         content = read_manifest(folder)
         self._files: list[_File] = []
-        self._named: dict[str, _Piece | _Sharded] = {}
+        self._named: dict[str, _Piece | _ShardedTensor] = {}
         self._shapes: dict[tuple[int, ...], tuple[int, ...]] = {}
         self._manifest = folder.child(MANIFEST)
         with self._well_formed():
@@ -297,7 +297,7 @@ class NativeSource(Source):
         if len(set(self.file_names)) != len(self._files):
             raise ValueError("it lists a file twice")
         for name, tensor in self._named.items():
-            if isinstance(tensor, _Sharded) and tensor.nbytes != sum(
+            if isinstance(tensor, _ShardedTensor) and tensor.nbytes != sum(
                 piece.nbytes for piece in tensor.starts
             ):
                 raise ValueError(f"its shards do not cover {name}")
@@ -319,9 +319,9 @@ class NativeSource(Source):
             raise ValueError(f"it has a shard that lies outside {name}")
         if not nbytes and math.prod(size or 1 for size in whole) * dtype.itemsize >= 2**62:
             raise ValueError("it has a size or a shape that is out of range")
-        first = piece if start is None else _Sharded(dtype, whole, piece.origin)
+        first = piece if start is None else _ShardedTensor(dtype, whole, piece.origin)
         tensor = self._named.setdefault(name, first)
-        if start is not None and isinstance(tensor, _Sharded):
+        if start is not None and isinstance(tensor, _ShardedTensor):
             if (dtype, whole) != (tensor.dtype, tensor.shape):
                 raise ValueError(f"its shards disagree on the dtype or shape of {name}")
             tensor.starts[piece] = start
@@ -340,7 +340,7 @@ class NativeSource(Source):
     def _verify(self, requests: Sequence[Request], advance: Advance) -> None:
         wanted: dict[_File, list[_Block]] = {}
         for tensor, region in requests:
-            assert isinstance(tensor, _Piece | _Sharded)
+            assert isinstance(tensor, _Piece | _ShardedTensor)
             for piece, local in tensor.parts(region):
                 wanted.setdefault(piece.file, []).extend(piece.blocks(local, self._block))
         for_each(_File.open, list(wanted))

@@ -40,7 +40,7 @@ KeyMapping: TypeAlias = Mapping[str, Target] | Callable[[str], Target] | ReadyMa
 _DROP = object()
 
 
-class _Edited(dict[Any, Any]):
+class _OpenContainer(dict[Any, Any]):
     """The entries of a container that is being changed. It is dropped if it ends up empty."""
 
     def __init__(self, children: Any, original: Any = None) -> None:
@@ -73,7 +73,7 @@ def parse_target(key: str, target: object) -> _Move:
     )
 
 
-class _Computed(LazyTensor):
+class _ComputedTensor(LazyTensor):
     """A function of a saved tensor. Its dtype and shape are learnt by calling it on zeros."""
 
     __slots__ = ("_base", "_function", "_name")
@@ -116,11 +116,11 @@ def transform(leaf: Any, name: str, function: Function) -> Any:
     if isinstance(leaf, ByRank):
         return ByRank([transform(value, name, function) for value in leaf.values])
     if isinstance(leaf, LazyTensor):
-        return _Computed(leaf, name, function)
+        return _ComputedTensor(leaf, name, function)
     return _call(function, leaf, name)
 
 
-class _Transposed(LazyTensor):
+class _TransposedTensor(LazyTensor):
     __slots__ = ("_axes", "_base")
 
     def __init__(self, base: LazyTensor, axes: tuple[int, ...]) -> None:
@@ -219,8 +219,8 @@ class _Rewrite:
                 below = None if move.name is None else join(move.name, key)
                 if (child := self.visit(child, join(name, key), below)) is not _DROP:
                     kept[key] = child
-            edited = len(kept) < len(node) or any(type(c) is _Edited for c in kept.values())
-            node = _Edited(kept, node) if edited else _rebuild(node, kept)
+            edited = len(kept) < len(node) or any(type(c) is _OpenContainer for c in kept.values())
+            node = _OpenContainer(kept, node) if edited else _rebuild(node, kept)
         if move.name is not None and move.name == default:
             return node
         if move.name is not None and _prune(node) is not _DROP:
@@ -232,7 +232,9 @@ class _Rewrite:
             return node
         if not isinstance(node, LazyTensor):
             return transform(node, name, function)
-        return self._changed.setdefault((id(node), id(function)), _Computed(node, name, function))
+        return self._changed.setdefault(
+            (id(node), id(function)), _ComputedTensor(node, name, function)
+        )
 
     def _transpose(self, node: Any, name: str, axes: tuple[int, ...] | None) -> Any:
         if axes is None:
@@ -242,7 +244,7 @@ class _Rewrite:
             raise CheckpointMismatchError(
                 f"mapping orders the axes of {name} as {axes}, but it {what}."
             )
-        return self._changed.setdefault((id(node), axes), _Transposed(node, axes))
+        return self._changed.setdefault((id(node), axes), _TransposedTensor(node, axes))
 
 
 def _nonempty(node: object) -> bool:
@@ -264,11 +266,11 @@ def _clash(name: str) -> CheckpointMismatchError:
 def _insert(tree: Any, name: str, node: Any, full: str) -> Any:
     """Put the node in the deepest container that exists, under the rest of its name."""
     if tree is _DROP or (not name and _prune(tree) is _DROP):
-        return _Edited({name: node}) if name else node
+        return _OpenContainer({name: node}) if name else node
     children = entries(tree)
     if children is None or isinstance(tree, ByRank) or not (name or _nonempty(node)):
         raise _clash(full)
-    tree = tree if type(tree) is _Edited else _Edited(children, tree)
+    tree = tree if type(tree) is _OpenContainer else _OpenContainer(children, tree)
     if not name:
         for key, child in entries(node) or ():
             tree[key] = _insert(tree.get(key, _DROP), "", child, join(full, key))
@@ -285,7 +287,7 @@ def _insert(tree: Any, name: str, node: Any, full: str) -> Any:
 
 
 def _prune(node: Any) -> Any:
-    if type(node) is not _Edited:
+    if type(node) is not _OpenContainer:
         return node
     kept = {key: pruned for key, child in node.items() if (pruned := _prune(child)) is not _DROP}
     is_sequence = isinstance(node.original, list | tuple | deque)

@@ -122,7 +122,7 @@ def _optimizer_part(
     return _Part(source, target, entries, is_optimizer=True)
 
 
-class _Paired(ReadyMapping):
+class _PairedMapping(ReadyMapping):
     def __init__(self, parts: dict[Any, _Part]) -> None:
         self._parts = parts
 
@@ -183,4 +183,4 @@ def pair_models(
         models.append((target[key], links))
     for key in optimizers:
         parts[key] = _optimizer_part(source[key], target[key], models)
-    return _Paired(parts)
+    return _PairedMapping(parts)

@@ -109,7 +109,7 @@ class Commit:
             pass
 
     def _free_space(self, listings: list[Listing]) -> None:
-        """What killed saves left may be all that fills the disk."""
+        """Remove what killed saves left before writing, as it may be what fills the disk."""
         for old in listings if self._locked else ():
             if _leftovers(old, self.begin()) and not _is_link(old):
                 with suppress(OSError):  # It is tried again, and reported, after the commit.
@@ -218,7 +218,7 @@ class Commit:
         return False
 
     def _remove_drafts(self, listing: Listing) -> None:
-        """By name, and listed or not: one may have been made since the listing."""
+        """Remove earlier saves' drafts by name, since one may have been made after the listing."""
         for other in {other for name, other in listing.own_files.items() if not is_data(name)}:
             if other < self.begin():
                 listing.folder.child(other.draft(0)).remove()
@@ -269,7 +269,7 @@ class Commit:
 
 
 def _is_link(listing: Listing) -> bool:
-    """A step that is a link is another run's: it is loaded from, and nothing in it is removed."""
+    """Whether the step is a link. Its target is another run's, so nothing in it is removed."""
     return listing.step is not None and listing.folder.link_target() is not None
 
 
@@ -294,7 +294,7 @@ def _leftovers(listing: Listing, save_id: SaveId, *, own: bool = False) -> list[
 
 @contextmanager
 def _tolerated(folder: Storage) -> Iterator[None]:
-    """One protected folder must stop neither the save nor the removal of the others."""
+    """Log a failure to clean a folder, which must stop neither the save nor other removals."""
     try:
         yield
     except OSError as error:

@@ -24,9 +24,9 @@ def commit_by_collectives(save: Save) -> None:
 
 
 class CommitByReceipts:
-    """A background save, whose thread can make no collective: it would cross the training loop's.
+    """A background save. Its thread makes no collective, which could pair with the training loop's.
 
-    A rank leaves its records in a receipt file. If it fails, it removes the "healthy" file.
+    So each rank lists its files in a receipt file. If it fails, it removes the "healthy" file.
     """
 
     def __init__(self, save: Save) -> None:

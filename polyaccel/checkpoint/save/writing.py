@@ -80,7 +80,7 @@ class Save:
 
     @property
     def id(self) -> SaveId:
-        """Ranks that write learn it in `agree`. Rank 0 alone claims the folder at first use."""
+        """The save's id. If only rank 0 writes, its first use claims the folder."""
         return self._id or self._commit.begin()
 
     def _take(self, state: Any) -> None:

@@ -46,7 +46,7 @@ _RESERVED = re.compile(r"rank\d+/|__metadata__$|$")
 
 
 @dataclass
-class Scope:
+class TensorGroup:
     """Tensors that may be tied to each other, and whose names share a prefix."""
 
     prefix: str
@@ -100,7 +100,7 @@ class Capture:
         self._in_object = False
         self._packages: frozenset[str] = frozenset()
         self.notes: dict[str, Json] = {}
-        self._common, self._own = Scope(""), Scope(f"rank{rank}/")
+        self._common, self._own = TensorGroup(""), TensorGroup(f"rank{rank}/")
         self._holes: list[list[Json]] = []
         self._open: set[int] = set()
         self._alive: list[Any] = []
@@ -159,7 +159,7 @@ class Capture:
             for hole, (_, value) in zip(self._holes, values, strict=True):
                 hole.append(value)
 
-    def _encode(self, value: Any, path: str, scope: Scope) -> Json:
+    def _encode(self, value: Any, path: str, scope: TensorGroup) -> Json:
         try:
             if type(value) is TensorRef:
                 value = value.get()
@@ -228,11 +228,11 @@ class Capture:
         if label is not None and not self._in_config:  # A config converts its values itself.
             self.classes[path] = label
 
-    def _note(self, notes: Any, path: str, scope: Scope) -> None:
+    def _note(self, notes: Any, path: str, scope: TensorGroup) -> None:
         if notes and scope is self._common:
             self.notes[path] = self._encode(notes, path, scope)
 
-    def _stateful(self, owner: Any, adapter: Stateful, path: str, scope: Scope) -> Json:
+    def _stateful(self, owner: Any, adapter: Stateful, path: str, scope: TensorGroup) -> Json:
         if adapter.gathers:
             if scope is self._own:
                 raise InvalidTypeError("it gathers its own state. Leave out PerRank")
@@ -243,14 +243,14 @@ class Capture:
         self._note(saved.notes, path, scope)
         return encoded
 
-    def _trainable(self, value: Trainable[Any], path: str, scope: Scope) -> Json:
+    def _trainable(self, value: Trainable[Any], path: str, scope: TensorGroup) -> Json:
         frozen, kind = frozen_keys(value), kind_of(value.model)
         assert isinstance(kind, StatefulKind)
         state = kind.adapt(value.model).for_save(alone=self._alone).tree
         with self._object(value.model):
             return self._encode({k: v for k, v in state.items() if k not in frozen}, path, scope)
 
-    def _per_rank(self, value: Any, path: str, scope: Scope) -> Json:
+    def _per_rank(self, value: Any, path: str, scope: TensorGroup) -> Json:
         encoded = self._encode(value, path, self._own)
         if scope is self._own:
             return encoded
@@ -258,7 +258,7 @@ class Capture:
         self._holes.append([])
         return {"per_rank": self._holes[-1]}
 
-    def _container(self, value: Any, node: Node | None, path: str, scope: Scope) -> Json:
+    def _container(self, value: Any, node: Node | None, path: str, scope: TensorGroup) -> Json:
         if node is None:
             if self._in_object and (name := unsaved_name(value)):
                 return self._encode({KIND: UNSAVED, "name": name}, path, scope)
@@ -293,7 +293,7 @@ class Capture:
         self._label(join(path, classes.KEYS), classes.keys_label(node.keys))
         return {tag: [[encode_plain(key), child] for key, child in pairs]}
 
-    def _tensor(self, tensor: Any, kind: TensorKind, path: str, scope: Scope) -> Json:
+    def _tensor(self, tensor: Any, kind: TensorKind, path: str, scope: TensorGroup) -> Json:
         state = kind.state
         dtype, shape = state.describe(tensor)
         shape = self._shapes.setdefault(shape, shape)

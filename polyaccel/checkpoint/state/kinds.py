@@ -37,7 +37,7 @@ class PerRank(Generic[T]):
 
 @dataclass(frozen=True)
 class Trainable(Generic[T]):
-    """Marks a model of which only what training changes is saved. The rest may lack at a load."""
+    """Marks a model of which only what training changes is saved. A load may lack the rest."""
 
     model: T
 
@@ -63,12 +63,16 @@ class PlainKind:
 
 @dataclass(frozen=True)
 class TensorKind:
+    """Saved in a data file, through its framework's `state` part."""
+
     framework: Framework
     state: State
 
 
 @dataclass(frozen=True)
 class StatefulKind:
+    """Saved and restored through the `Stateful` that `adapt` wraps it in."""
+
     adapt: Callable[[Any], Stateful]
 
 

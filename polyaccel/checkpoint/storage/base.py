@@ -18,7 +18,7 @@ loans: ContextVar[list[Callable[[], None]] | None] = ContextVar("loans", default
 
 
 class borrowing:  # A class, as it is entered for every tensor and a generator costs more.
-    """Lets `Blob.view` skip its copy, for views that are not used after this short block."""
+    """Within this short block `Blob.view` may give mapped memory, which is invalid after it."""
 
     def __enter__(self) -> None:
         self._releases: list[Callable[[], None]] = []

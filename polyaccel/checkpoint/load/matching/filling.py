@@ -66,7 +66,7 @@ def _in_all(
 
 
 def _may_overflow(saved: DType, dtype: DType) -> bool:
-    """float32 and bfloat16 have the same range, which holds that of every narrower type."""
+    """Whether a cast may overflow. float32 and bfloat16 hold the range of all narrower types."""
     return dtype.name not in ("float64", "complex128") and (
         saved.name in ("float64", "complex128")
         or dtype.name not in ("float32", "bfloat16", "complex64")
@@ -119,7 +119,7 @@ class _Fill(_Reader):
         return self.tensor
 
     def _read_directly(self) -> bool:
-        """Save a copy, where a file that is not mapped holds just the bytes of a host tensor."""
+        """Read from an unmapped file straight into a host tensor, if its bytes fit as they are."""
         saved = self.saved
         if saved.nbytes < _WORTH_A_READ or saved.dtype != self.dtype:
             return False
@@ -162,7 +162,7 @@ def build_all(makes: Iterable[Build]) -> list[Any]:
 
 
 class ReadPlan:
-    """The tensors that a load will read. Methods return functions to call after verifying.
+    """The tensors that a load will read. Each method plans one, and returns its `Build`.
 
     Attributes:
         checks: Conditions on saved values, which can be tested only once those are verified.
@@ -259,7 +259,10 @@ class ReadPlan:
         return fill
 
     def find_ties(self) -> None:
-        """Call it after the last `in_place`. It sorts hashes: a dict takes 80 bytes a tensor."""
+        """Find the tensors that are filled twice. Call it after the last `in_place`.
+
+        It sorts their hashes, since a dict of them would take 80 bytes for each.
+        """
         self._fills.sort(key=lambda fill: fill.may_replace)
         hashes = np.fromiter((hash(f.identity()) for f in self._fills), np.int64, len(self._fills))
         ordered = np.sort(hashes)

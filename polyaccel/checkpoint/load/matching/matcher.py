@@ -207,6 +207,7 @@ class Matcher(SavedValueMatcher):
         return made.pop
 
     def _stateful(self, owner: Any, adapter: Stateful, saved: Any, name: str, outer: Mode) -> Build:
+        """Match a model, an optimizer or the like, by the template that its adapter gives."""
         self.weights_only &= adapter.is_model or outer is not Mode.USER
         if isinstance(adapter, StateDictAdapter):
             return self._state_dict_object(owner, adapter, saved, name)
