@@ -136,7 +136,7 @@ def install() -> None:
     for name, (answer, truth) in BY_CALLER.items():
         _put(name, _by_caller(answer, truth))
     for name, value in MAPPED.items():
-        _put(name, _forward(value) if inspect.isroutine(value) else value)
+        _put(name, _forward(name, value) if inspect.isroutine(value) else value)
     for name, result in IGNORED.items():
         _put(name, _ignored(name, result))
     for name in IGNORED_BLOCKS:
@@ -161,9 +161,18 @@ def _put(name: str, value: Any) -> None:
         (replace if at == 0 and inspect.isfunction(value) else assign)(owner, last, value)
 
 
-def _forward(function: Function) -> Function:
+def _forward(name: str, function: Function) -> Function:
     """A function of its own for each name: dynamo refuses one that has two."""
-    return lambda *args, **kwargs: function(*args, **kwargs)
+    if name not in ("get_device_properties", "get_device_capability"):
+        return lambda *args, **kwargs: function(*args, **kwargs)
+    original = getattr(torch.cuda, name)
+
+    def describe(*args: Any, **kwargs: Any) -> Any:
+        # Inductor finds out that there is no GPU by this call's failing.
+        is_inductor = str(sys._getframe(1).f_globals.get("__name__")).startswith(private.INDUCTOR)
+        return (original if is_inductor else function)(*args, **kwargs)
+
+    return describe
 
 
 def _by_caller(answer: Function, truth: object) -> Function:

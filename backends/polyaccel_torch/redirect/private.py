@@ -35,6 +35,7 @@ SYNC_NORM_CHECK = torch.nn.parallel.DistributedDataParallel, "_passing_sync_batc
 PARALLEL_FUNCTIONS = _torch.nn.parallel._functions
 OLD_FORMAT_LOAD = torch.serialization, "_legacy_load"
 KERNELIZE = "_kernels_kernelize"  # transformers'
+INDUCTOR = "torch._inductor"
 DYNAMO_INTERPRETER = "torch._dynamo.symbolic_convert"
 
 _IMMUTABLE = 1 << 8

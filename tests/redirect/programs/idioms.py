@@ -470,6 +470,12 @@ def case_compile():
         assert_close(compiled(X.cuda()).cpu(), network()(X))
 
 
+def case_inductor_finds_no_gpu():
+    from torch._inductor.codecache import CacheBase
+
+    assert "device" not in CacheBase.get_system()
+
+
 def case_compiled_tests_of_place():
     def tests(x):
         return x + x.is_cuda + (x.device.type == "cuda") + torch.cuda.is_available()
