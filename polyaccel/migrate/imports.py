@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
+from bisect import bisect_right
 from collections.abc import Iterator
 
 from polyaccel.migrate import layout
@@ -14,6 +15,8 @@ from polyaccel.migrate.source import Edit, comments_in
 
 # Selecting a device imports these, so a program need not.
 _PLUGINS = ("torch_npu", "torch_mlu", "torch_musa")
+_NAME_OR_COMMENT = re.compile(r"""(?<![\w."'])(\w+)|^\s*#.*""", re.MULTILINE)
+_MAY_QUOTE_NAMES = {ast.Assign, ast.AugAssign, ast.AnnAssign, ast.arg, ast.FunctionDef}
 
 
 def _is_unused(alias: ast.alias, file: Rewriter, result: Outcome, read: set[str]) -> bool:
@@ -21,8 +24,13 @@ def _is_unused(alias: ast.alias, file: Rewriter, result: Outcome, read: set[str]
     if name in read or file.source.is_silenced(alias.lineno):
         return False
     if full in _PLUGINS:
-        left = (note for note in result.notes if note.status is not Status.REWRITTEN)
-        return not any(note.line != alias.lineno and full[6:] in note.advice for note in left)
+        source, kind = file.source, full.removeprefix("torch_")
+        left = {note.line for note in result.notes if note.status is not Status.REWRITTEN}
+        lines = (
+            source.text[source.line_start(n) : source.line_end(n)] for n in left - {alias.lineno}
+        )
+        is_plain = source.parents[source.statement(alias)] is source.tree
+        return is_plain and not any(kind in line for line in lines)
     if name not in file.names.loads:
         return False
     if name == "torch" or full == "torch":  # Being imported is what makes it polyaccel's choice.
@@ -44,14 +52,27 @@ def _removal(statement: ast.stmt, is_last: bool, file: Rewriter) -> Edit:
     return Edit(source.line_start(statement.lineno), source.line_start(last + 1), "".join(kept))
 
 
-def remove_unused(file: Rewriter, result: Outcome, new_tree: ast.Module) -> None:
-    """Add to `result` the removal of each import that the rewritten file no longer reads."""
-    read = set()
-    for node in ast.walk(new_tree):
-        if type(node) is ast.Name:
-            read.add(node.id)
-        elif isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign | ast.arg):
+def _names_still_read(file: Rewriter, result: Outcome) -> set[str]:
+    """The imported names that the rewritten file reads."""
+    source, edits = file.source, sorted(result.edits)
+    read = {name for edit in edits for name in _NAME_OR_COMMENT.findall(edit.new)}
+
+    def is_replaced(use: ast.Name) -> bool:
+        index = bisect_right(edits, source.start(use), key=lambda edit: edit.start)
+        return index > 0 and source.start(use) < edits[index - 1].end
+
+    for name in map(bound_name, file.names.aliases):
+        if not all(map(is_replaced, file.names.loads.get(name, ()))):
+            read.add(name)
+    for node in source.parents:
+        if type(node) in _MAY_QUOTE_NAMES:
             read.update(_names_in_strings(node))
+    return read
+
+
+def remove_unused(file: Rewriter, result: Outcome) -> None:
+    """Add to `result` the removal of each import that the rewritten file no longer reads."""
+    read = _names_still_read(file, result)
     source, removed = file.source, set()
     for statement in dict.fromkeys(source.statement(alias) for alias in file.names.aliases):
         assert isinstance(statement, ast.Import | ast.ImportFrom)
@@ -82,7 +103,7 @@ def _names_in_strings(node: ast.AST) -> Iterator[str]:
     """The names in a quoted annotation, or in `__all__`."""
     targets = getattr(node, "targets", None) or [getattr(node, "target", None)]
     is_all = getattr(targets[0], "id", "") == "__all__"
-    holder = node if is_all else getattr(node, "annotation", None)
+    holder = node if is_all else getattr(node, "annotation", getattr(node, "returns", None))
     for part in ast.walk(holder) if holder else ():
         if isinstance(part, ast.Constant) and isinstance(part.value, str):
             yield from re.findall(r"\w+", part.value)

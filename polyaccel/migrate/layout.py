@@ -39,6 +39,8 @@ def _without_comments(space: cst.BaseParenthesizableWhitespace) -> cst.CSTNode:
 
 def reindent(block: str, indent: str, newline: str) -> str:
     """An indented block at another indentation. The insides of its strings do not move."""
+    if len(block.splitlines()) == 1:
+        return indent + block.lstrip()
     header = f"if 1:{newline}"
     module = cst.parse_module(header + block + newline)
     wrapper = cst.ensure_type(module.body[0], cst.If)

@@ -30,7 +30,8 @@ _LIBRARIES = {
 }
 _LIBRARY_PATTERNS = {code: re.compile(rf"({names})(\.|$)") for code, names in _LIBRARIES.items()}
 _VENDOR_NAME = re.compile(
-    rf"torch\.(backends\.)?({KIND}|cudnn)\b|torch\.(version|Tensor)\.{KIND}|torch\._C\._{KIND}"
+    rf"torch\.(backends\.)?({KIND}|cudnn)\b|torch\.(version|Tensor)\.({KIND}|hip)"
+    rf"|torch\._C\._{KIND}"
     r"|horovod\b|(.*\.)?vega\..*get_devices"
 )
 _CAPABILITY_NEEDED = {
@@ -60,7 +61,7 @@ _CHOOSES_DEVICE = re.compile(r"accelerator|device(_target|_category)?|backend|pl
 _METHODS = {"pin_memory": "pinned_memory", "record_stream": "streams"}
 
 WORDS = re.compile(
-    r"cuda|CUDA|cudnn|(?<![a-z])(?:[nxh]pu|mlu|musa|mps)|(?i:gpu|[nhcmx]ccl|cncl)|Ascend|-smi"
+    r"cuda|CUDA|cudnn|\.hip\b|(?<![a-z])(?:[nxh]pu|mlu|musa|mps)|(?i:gpu|[nhcmx]ccl|cncl)|Ascend|-smi"
     r"|_VISIBLE_|get_devices|DataParallel|data_parallel|SyncBatchNorm|pin_memory|record_stream"
     r"|GradScaler|cpp_extension|\.to\(|\.device\(|\bdevice *=|map_location|output_device"
     r"|device_ids|\.Tensor\("

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import ast
 import codecs
+import gc
 import io
 import os
 import re
 import tokenize
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -24,9 +24,10 @@ from polyaccel.migrate.notebooks import Notebook
 from polyaccel.migrate.project import KIND, Project, module_name
 from polyaccel.migrate.rewriter import Outcome, Rewriter
 from polyaccel.migrate.rules import RULES
-from polyaccel.migrate.source import NEWLINE, Edit, Source, apply, parse
+from polyaccel.migrate.source import NEWLINE, Edit, Source, apply, compose, parse
 
 _BOM = "\ufeff"
+_MAX_PASSES = 8
 _SIZE_FOR_WORKERS = 300_000  # Fewer characters are done before the workers have started.
 _MAGIC_TIE = re.compile(rf"\b{KIND}\b|_VISIBLE_DEVICES|nvidia-smi|\bnvcc\b")
 _UNREADABLE = (OSError, SyntaxError, ValueError, RecursionError, MemoryError, ParserSyntaxError)
@@ -69,40 +70,60 @@ class Migration:
             yield from pool.map(self.migrate_file, paths, chunksize=len(paths) // 64 + 1)
 
     def migrate_file(self, path: Path) -> FileResult:
-        """Never raises for a bad file. After a write, what is left has the new file's lines."""
+        """Never raises for a bad file."""
         if path.suffix in files.CUDA_SUFFIXES:
             return FileResult([_finding(path, Note("extension", 1))])
         try:
             text, encoding = _read(path)
-            edits, findings = self._plan(path, text)
+            with _without_collection():
+                edits, findings = self.plan(path, text)
             if not edits:
                 return FileResult(findings)
             diff = unified_diff(path.relative_to(self.root).as_posix(), text, edits, encoding)
             if self.write:
-                new = apply(text, edits)
-                findings = [each for each in findings if each.status is Status.REWRITTEN]
-                findings += self._plan(path, new)[1]
-                files.replace(path, new.encode(encoding))
+                files.replace(path, apply(text, edits).encode(encoding))
         except _UNREADABLE as error:
             note = _unreadable(error, getattr(error, "lineno", 1))
             return FileResult([_finding(path, note)], failed=isinstance(error, OSError))
         return FileResult(findings, diff)
 
-    def _plan(self, path: Path, text: str) -> tuple[list[Edit], list[Finding]]:
+    def plan(self, path: Path, text: str) -> tuple[list[Edit], list[Finding]]:
+        """The edits of a file's text, and its findings.
+
+        One rewrite can make room for another, so passes go on until one changes nothing. When the
+        file is to be written, what is left is reported by its lines in the new text.
+        """
+        edits, findings = self._one_pass(path, text)
+        if not edits:
+            return edits, findings
+        for _ in range(_MAX_PASSES):
+            try:
+                more, left = self._one_pass(path, apply(text, edits))
+            except SyntaxError:
+                break
+            if _count_unreadable(left) > _count_unreadable(findings):  # A notebook's cell.
+                break
+            if not more:
+                done = [each for each in findings if each.status is Status.REWRITTEN]
+                return edits, done + left if self.write else findings
+            edits = compose(text, edits, more)
+        raise ValueError("polyaccel could not make a sound rewrite of it")
+
+    def _one_pass(self, path: Path, text: str) -> tuple[list[Edit], list[Finding]]:
         skipped = len(_BOM) * text.startswith(_BOM)
         code, module = text[skipped:], module_name(path)
         if path.suffix == ".ipynb":
             notebook = Notebook(code)
-            result = self.rewrite(notebook.code, module, notebook.python)
+            result = self._rewrite(notebook.code, module, notebook.python)
             notes = [*result.notes, *(_unreadable(*each) for each in notebook.broken)]
             findings = [_finding(path, note, *notebook.locate(note.line)) for note in notes]
             edits = notebook.json_edits(result.edits)
         else:
-            result = self.rewrite(code, module)
+            result = self._rewrite(code, module)
             findings, edits = [_finding(path, note) for note in result.notes], result.edits
         return [Edit(start + skipped, end + skipped, new) for start, end, new in edits], findings
 
-    def rewrite(self, code: str, module: str = "", python: str | None = None) -> Outcome:
+    def _rewrite(self, code: str, module: str, python: str | None = None) -> Outcome:
         """The edits and findings for a text. `python` is that text without a notebook's magics."""
         tree = parse(code if python is None else python)
         words = leftovers.WORDS
@@ -113,8 +134,7 @@ class Migration:
         result = file.outcome(tree)
         first = min((edit.start for edit in result.edits), default=0)
         if result.edits or "torch_" in code:
-            new = apply(code if python is None else python, result.edits)
-            imports.remove_unused(file, result, _parse_rewritten(new) if result.edits else tree)
+            imports.remove_unused(file, result)
         if result.imports:
             imports.add_needed(file, result, first)
         result.notes += self.gaps.find(file) if self.gaps else ()
@@ -130,11 +150,16 @@ class Migration:
         return result
 
 
-def _parse_rewritten(code: str) -> ast.Module:
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """A tree is many small objects, and the collector would search them again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
     try:
-        return parse(code)
-    except SyntaxError as error:
-        raise ValueError(f"its rewrite would not parse, near line {error.lineno}") from None
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _read(path: Path) -> tuple[str, str]:
@@ -146,6 +171,10 @@ def _read(path: Path) -> tuple[str, str]:
     if text.encode(encoding) != data:
         raise ValueError(f"writing it again as {encoding} would change other bytes")
     return text, encoding
+
+
+def _count_unreadable(findings: list[Finding]) -> int:
+    return sum(each.code == "unreadable" for each in findings)
 
 
 def _unreadable(error: BaseException, line: int | None) -> Note:

@@ -9,9 +9,10 @@ from collections import defaultdict
 
 from polyaccel.migrate.source import Source
 
-_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _NAMED = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.ExceptHandler, ast.MatchAs)
+_BINDERS = {*_NAMED, ast.alias, ast.arg, ast.Global, ast.Nonlocal}
 # A vendor's package has the module that it registers with torch: torch_npu.npu is torch.npu.
 _VENDOR_MODULE = re.compile(r"^torch_(\w+)\.\1\b")
 
@@ -48,6 +49,8 @@ class Names:
                     self.loads[node.id].append(node)
                 else:
                     self._bound[node.id].append(node)
+            elif type(node) not in _BINDERS:
+                continue
             elif isinstance(node, ast.alias):
                 self.aliases.append(node)
                 self._bound[bound_name(node)].append(node)
@@ -64,9 +67,9 @@ class Names:
         """The function, class, comprehension or module in which the node is evaluated."""
         child = node
         for parent in self._source.ancestors(node):
-            if isinstance(parent, _COMPREHENSIONS):
+            if type(parent) in _COMPREHENSIONS:
                 return parent
-            if isinstance(parent, (*_FUNCTIONS, ast.ClassDef)) and (
+            if type(parent) in _DEFINITIONS and (
                 isinstance(child, ast.stmt) or child is parent.body or isinstance(node, ast.arg)
             ):
                 return parent
@@ -81,7 +84,8 @@ class Names:
                 scope = self.scope(node)
                 home = self._declared.get((scope, name), scope)
                 self._by_scope[name].setdefault(home, []).append(node)
-        scopes, scope = self._by_scope[name], self.scope(at)
+        scopes = self._by_scope[name]
+        scope = self._source.tree if scopes.keys() <= {self._source.tree} else self.scope(at)
         while scope not in scopes and scope is not self._source.tree:
             scope = self.scope(scope)
             while isinstance(scope, ast.ClassDef):  # Its methods do not see its names.
@@ -137,7 +141,7 @@ class Names:
                 name = self._meaning(node.id, node)
             elif isinstance(node, ast.Attribute) and (base := self.resolve(node.value)):
                 name = f"{base}.{node.attr}"
-            self._resolved[node] = _VENDOR_MODULE.sub(r"torch.\1", name)
+            self._resolved[node] = name and _VENDOR_MODULE.sub(r"torch.\1", name)
         return self._resolved[node]
 
     def called(self, node: ast.AST) -> str:
@@ -146,6 +150,8 @@ class Names:
 
     def name_of(self, module: str, at: ast.AST) -> str | None:
         """A name by which the module is surely imported by the time that `at` runs."""
+        if all(self.imported(alias).partition(".")[0] != module for alias in self.aliases):
+            return None
         for part in ast.walk(at) if isinstance(at, ast.expr) else ():
             if isinstance(part, ast.Name) and self.resolve(part) == module:
                 return part.id

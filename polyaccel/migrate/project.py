@@ -31,7 +31,7 @@ _OWN_MOVE = re.compile(rf"def {KIND}\(")
 _TRAITS = {
     "switches_device": re.compile(rf"\bDataParallel\b|\bparallel_apply\b|\b{KIND}\.device(_of)?\("),
     "sets_default_type": re.compile(r"set_default_tensor_type\(.*cuda"),
-    "has_own_is_cuda": re.compile(r"def is_cuda\b|\.is_cuda *(:.*)?=[^=]"),
+    "has_own_is_cuda": re.compile(r"def is_cuda\b|\.is_cuda *=[^=]|\bis_cuda: bool"),
     "has_kernels": re.compile(r"(import|from) +(triton|cupy|\w+_cuda)\b|cpp_extension"),
     "has_other_framework": re.compile(r"(import|from) +(jax|tensorflow|keras|mindspore)\b"),
     "has_device_category": re.compile(r"def is_gpu_device\((?s:.{0,300})DEVICE_CATEGORY"),
@@ -95,7 +95,9 @@ class Project:
 
 def is_own_move(node: ast.AST) -> bool:
     """Whether it defines a method such as `cuda`, and no property of that name."""
-    return isinstance(node, ast.FunctionDef) and node.name in KINDS and not node.decorator_list
+    if not isinstance(node, ast.FunctionDef) or node.name not in KINDS:
+        return False
+    return not any(re.search("property|setter", ast.unparse(d)) for d in node.decorator_list)
 
 
 def module_name(path: Path) -> str:

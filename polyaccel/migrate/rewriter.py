@@ -28,6 +28,8 @@ from polyaccel.migrate.source import (
 _PRECEDENCE = (ast.Lambda, ast.IfExp, ast.BoolOp, ast.UnaryOp, ast.Compare, ast.BinOp, ast.Await)
 _TAKES_ANY = (ast.stmt, ast.keyword, ast.arguments, ast.withitem, ast.List, ast.Tuple, ast.Dict)
 _DEVICE_BLOCK = re.compile(rf"torch\.{KIND}\.device(_of)?")
+_DEVICE_ERRORS = re.compile(r"Exception|(Assertion|Attribute|Runtime|Type)Error")
+_TYPE_ALIAS = re.compile(r"\b(\w+) *=[\s(]*[\w.]*Tensor\b(?!\()")
 _SCRIPTED = re.compile(r"torch\.jit\.(script\w*|export)|triton\..*")
 
 
@@ -104,7 +106,7 @@ class Rewriter:
         source, names = self.source, self.names
         lines = {source.line_at(match.start()) for match in words.finditer(source.text)}
         aliases = {bound_name(each) for each in names.aliases if words.search(names.imported(each))}
-        aliases |= set(re.findall(rf"(\w+) *=.*\b{KIND}\.\w+Tensor\b(?!\()", source.text))
+        aliases |= set(_TYPE_ALIAS.findall(source.text) if "Tensor" in source.text else ())
         for name in aliases - {"torch"}:
             lines |= {use.lineno for use in names.loads.get(name, ())}
         return sorted(lines)
@@ -148,6 +150,8 @@ class Rewriter:
         """Whether the node is in a place where anything may be rewritten."""
         is_block = isinstance(node, ast.stmt)
         if self.source.is_silenced(line_of(node), node.end_lineno if is_block else None):
+            return False
+        if _is_probe(self.source.statement(node), self.source):
             return False
         for outer in self.source.ancestors(node):
             if isinstance(outer, ast.FormattedValue) and not self._is_placed(node, outer):
@@ -223,12 +227,6 @@ class Rewriter:
         """The new text of a part that the rule keeps."""
         return self.between(self.source.start(node), self.source.end(node), [node])
 
-    def text_within(self, node: ast.AST) -> str:
-        """The new text of the rule's own node, with only its parts rewritten."""
-        start, end = self.source.start(node), self.source.end(node)
-        self._drafts[-1][1].add(kept := self._kept(node))
-        return apply(self.source.text, kept.edits, start, end)
-
     def operand(self, node: ast.AST) -> str:
         """`text`, in parentheses unless it is a single term."""
         text = self.text(node)
@@ -279,10 +277,24 @@ class Rewriter:
         """The device to use at once: the one of that index, or the current one."""
         if index is None and "switches_device" in self.project.traits:
             return self.kind  # In a replica of DataParallel, the current one is not the rank's.
+        if index and re.fullmatch(rf"{self.pa}\.get_device\(\w*\)(\.type)?", index):
+            return index
         return f"{self.pa}.get_device({index or ''})"
 
     def on_accelerator(self, holds: bool = True) -> str:
         return f"{self.kind} {'!=' if holds else '=='} {self.string('cpu')}"
+
+
+def _is_probe(statement: ast.stmt, source: Source) -> bool:
+    """Whether a short `try` may run it to find out, by its failing, that there is no device."""
+    block = source.parents[statement]
+    if not isinstance(block, ast.Try) or statement not in block.body or len(block.body) > 3:
+        return False
+    return not isinstance(statement, ast.If) and any(
+        (handler.type is None or _DEVICE_ERRORS.search(ast.unparse(handler.type)))
+        and not any(isinstance(part, ast.Raise) for part in ast.walk(handler))
+        for handler in block.handlers
+    )
 
 
 def _precedence(node: ast.AST) -> int:

@@ -17,6 +17,13 @@ _STRING_OR_COMMENT = re.compile(
       | (?P<short>['"]) (?:\\\r\n|\\.|[^\\\r\n])*? (?P=short)""",
     re.VERBOSE | re.DOTALL,
 )
+# All but the operators and the marks for load and store, which are shared objects.
+_NODES = {
+    kind
+    for kind in vars(ast).values()
+    if isinstance(kind, type) and issubclass(kind, ast.AST)
+    if kind._fields or issubclass(kind, ast.stmt)
+}
 _SILENCER = re.compile(r"#\s*polyaccel:\s*ignore\b")
 
 
@@ -35,6 +42,28 @@ def apply(text: str, edits: Iterable[Edit], start: int = 0, end: int | None = No
         parts += [text[start : edit.start], edit.new]
         start = edit.end
     return "".join([*parts, text[start:end]])
+
+
+def compose(text: str, first: Iterable[Edit], second: Iterable[Edit]) -> list[Edit]:
+    """Edits of `text` that do what `first` does, and then what `second` does to that result."""
+    middle = apply(text, first := sorted(first))
+    # Each edit's place in the middle text, with what it added to that text's length.
+    places: list[tuple[int, int, int, list[Edit]]] = [(e.start, e.end, 0, [e]) for e in second]
+    shift = 0
+    for start, end, new in first:
+        places.append((start + shift, start + shift + len(new), len(new) - end + start, []))
+        shift += places[-1][2]
+    groups: list[tuple[int, int, int, list[Edit]]] = []
+    for start, end, growth, edits in sorted(places):
+        if groups and start <= groups[-1][1]:
+            start, reach, earlier_growth, earlier = groups.pop()
+            end, growth, edits = max(end, reach), growth + earlier_growth, earlier + edits
+        groups.append((start, end, growth, edits))
+    result, shift = [], 0
+    for start, end, growth, edits in groups:
+        result.append(Edit(start - shift, end - shift - growth, apply(middle, edits, start, end)))
+        shift += growth
+    return result
 
 
 def parse(text: str) -> ast.Module:
@@ -62,6 +91,19 @@ def line_of(node: Any) -> int:
     return line
 
 
+def _parents_in(tree: ast.AST) -> dict[ast.AST, ast.AST]:
+    """Every node under the root, with its parent. This is far quicker than `ast.walk`."""
+    parents, pending = {}, [tree]
+    for node in pending:
+        for name in node._fields:
+            value = getattr(node, name)
+            for child in value if type(value) is list else (value,):
+                if type(child) in _NODES:
+                    parents[child] = node
+                    pending.append(child)
+    return parents
+
+
 class Source:
     """A text, and where each node of its tree lies in it."""
 
@@ -71,13 +113,7 @@ class Source:
         self._starts = [0, *(match.end() for match in NEWLINE.finditer(text)), len(text)]
         self._is_ascii = text.isascii()
         self.quote = "'" if text.count("'") > text.count('"') - 3 * text.count('"""') else '"'
-        self.parents: dict[ast.AST, ast.AST] = {}
-        pending: list[ast.AST] = [tree]
-        for node in pending:
-            for child in ast.iter_child_nodes(node):
-                if child._fields or isinstance(child, ast.stmt):  # Operators are shared objects.
-                    self.parents[child] = node
-                    pending.append(child)
+        self.parents = _parents_in(tree)
 
     def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
         while node in self.parents:

@@ -15,7 +15,7 @@ from polyaccel.migrate import layout
 from polyaccel.migrate.findings import Status
 from polyaccel.migrate.rewriter import Rewriter, rule
 from polyaccel.migrate.rules.on_host import OnHost
-from polyaccel.migrate.rules.predicates import HOST, DeviceTest, read_test
+from polyaccel.migrate.rules.predicates import HOST, DeviceTest, read_test, scope_knows_cuda
 from polyaccel.migrate.source import Edit, parse, parse_expression
 
 Arm = Sequence[Any]  # Statements, or one expression.
@@ -49,12 +49,16 @@ def _links(node: ast.If | ast.IfExp, file: Rewriter) -> tuple[list[tuple[DeviceT
     return links, rest
 
 
+def _new_text(arm: Arm, file: Rewriter) -> str:
+    source = file.source
+    return file.between(source.start(arm[0]), source.end(arm[-1]), arm, keep=False) if arm else ""
+
+
 def _rewritten(arm: Arm, file: Rewriter) -> ast.Module:
     """A tree of the arm's new text."""
     if not arm:
         return ast.Module([], [])
-    source = file.source
-    text = file.between(source.start(arm[0]), source.end(arm[-1]), arm, keep=False)
+    source, text = file.source, _new_text(arm, file)
     if isinstance(arm[0], ast.expr):
         return ast.Module([ast.Return(parse_expression(text))], [])
     wrapper = parse(f"if 1:\n{source.indent(arm[0]) or ' '}{text}").body[0]
@@ -65,7 +69,8 @@ def _rewritten(arm: Arm, file: Rewriter) -> ast.Module:
 def _read_chain(node: ast.If | ast.IfExp, file: Rewriter) -> _Chain | None:
     links, rest = _links(node, file)
     kinds = {kind for test, _ in links for kind in test.kinds} - {HOST}
-    if not kinds or any(getattr(each, "decorator_list", None) for each in ast.walk(node)):
+    starts = [arm[0] for arm in (rest, *(arm for _, arm in links)) if arm]
+    if not kinds or any(getattr(each, "decorator_list", None) for each in starts):
         return None
     if any(test.is_vega for test, _ in links):
         kinds |= {"cuda", "npu"}
@@ -76,12 +81,14 @@ def _read_chain(node: ast.If | ast.IfExp, file: Rewriter) -> _Chain | None:
     host = taken.pop(HOST)
     own = {kind: arm for kind, arm in taken.items() if arm is not host}
     try:
-        forms = {ast.dump(_rewritten(arm, file)) for arm in own.values()}
+        texts = {_new_text(arm, file): arm for arm in own.values()}
+        forms = {ast.dump(_rewritten(arm, file)) for arm in texts.values() if len(texts) > 1}
+        _rewritten(next(iter(texts.values()), []), file)
         _rewritten(host, file)
     except SyntaxError:  # An arm is an `elif` about something else, or has a notebook's magic.
         return None
     shared = next(iter(own.values()), [])
-    if len(forms) != 1 or not shared:
+    if len(forms) > 1 or not shared:
         return None
     return _Chain(shared, host, set(own), own.keys() == kinds)
 
@@ -95,6 +102,13 @@ def _on_host(arm: Arm, chain: _Chain, node: ast.AST, file: Rewriter) -> ast.Modu
 
 
 def _is_one_arm(chain: _Chain, node: ast.AST, file: Rewriter) -> bool:
+    written = ast.dump(_rewritten(chain.host, file))
+    if written == ast.dump(_rewritten(chain.shared, file)):
+        return True
+    if "cuda" not in chain.kinds and (not chain.is_whole or scope_knows_cuda(node, file)):
+        return False  # CUDA takes the CPU's arm, and must go on doing what that does.
+    if "get_device" in written and not chain.is_whole:
+        return False  # That arm moves things for the accelerators that take it.
     shared, host = (_on_host(arm, chain, node, file) for arm in (chain.shared, chain.host))
     if ast.dump(shared) == ast.dump(host):
         return True

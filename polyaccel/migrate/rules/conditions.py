@@ -108,11 +108,13 @@ def _tests_of_chain(test: ast.AST, file: Rewriter) -> Iterator[ast.AST]:
 
 
 def _sets_another_kind_apart(node: ast.AST, test: ast.AST, file: Rewriter) -> bool:
-    own = set(ast.walk(node))
+    own, in_test = set(ast.walk(node)), set(ast.walk(test))
     for part in (part for each in _tests_of_chain(test, file) for part in ast.walk(each)):
         asked, compared = read_test(part, file), kind_compared(part, file)
         kinds = asked.kinds if asked else {compared[0]} if compared else set()
-        if part not in own and kinds - {"cuda", HOST}:
+        # Arms that an earlier run merged were several kinds'.
+        is_merged = file.names.called(part) == "polyaccel.get_device" and part not in in_test
+        if is_merged or (part not in own and kinds - {"cuda", HOST}):
             return True
     return False
 

@@ -13,7 +13,7 @@ from enum import Enum, auto
 from polyaccel.migrate.names import last_name
 from polyaccel.migrate.project import KIND
 from polyaccel.migrate.rewriter import Rewriter, by_name, rule
-from polyaccel.migrate.rules.predicates import HOST, is_too_early, read_test
+from polyaccel.migrate.rules.predicates import HOST, is_one_of_several, is_too_early, read_test
 
 DEVICE_WORD = re.compile(r"(?i)(^|_)(device|dev|map_location)(_?(type|name|str))?$")
 _NUMBER_WORD = re.compile(r"(?i)(^|_)(rank|(gpu|device)_?(id|idx|index))$")
@@ -152,6 +152,14 @@ def _as_integer(index: ast.expr, file: Rewriter) -> str:
 
 
 def _may_keep(node: ast.AST, file: Rewriter) -> bool:
+    """Whether the selected device may be stored in place of this name."""
+    branches = [n for n in file.source.ancestors(node) if isinstance(n, ast.If | ast.IfExp)]
+    if branches and is_one_of_several(node, file):
+        return False
+    if isinstance(choice := file.source.parents[node], ast.IfExp):
+        words = [getattr(arm, "value", None) for arm in (choice.body, choice.orelse)]
+        if any(isinstance(w, str) and not re.match(f"{KIND}|{HOST}|meta", w) for w in words):
+            return False  # The other choice shows that it is no device.
     return "torch" in file.source.text and not is_too_early(node, file)
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import re
 
-from polyaccel.migrate.names import last_name
 from polyaccel.migrate.rewriter import Rewriter, rule
 from polyaccel.migrate.rules.devices import label_of
 from polyaccel.migrate.rules.predicates import is_too_early
@@ -43,15 +42,17 @@ def is_ddp_device(node: ast.AST, file: Rewriter) -> bool:
 @rule("ddp-devices", ast.List, ast.Name, ast.Attribute, ast.Subscript, ast.Constant, ast.Call)
 def ddp_devices(node: ast.expr, file: Rewriter) -> str | None:
     """A number means CUDA there, and a model on the CPU must be given none."""
-    if not is_ddp_device(node, file) or last_name(getattr(node, "func", None)) == "get_device":
+    if not is_ddp_device(node, file):
         return None
-    match node:
-        case ast.List(elts=[index]) if not isinstance(index, ast.Starred):
-            devices = f"[{file.device(file.text(index))}]"
-        case ast.List() | ast.Constant(value=None):
-            return None
-        case _ if getattr(file.source.parents[node], "arg", "") == "output_device":
-            devices = file.device(file.text_within(node))
-        case _:
-            return None
-    return f"{devices} if {file.on_accelerator()} else None"
+    call = file.source.parents[file.source.parents[node]]
+    options = {keyword.arg: keyword.value for keyword in getattr(call, "keywords", ())}
+    match options.get("device_ids"):
+        case ast.List(elts=[index]) as devices if not isinstance(index, ast.Starred):
+            if node is not devices and ast.dump(node) != ast.dump(index):
+                return None
+            if file.names.called(index) == "polyaccel.get_device":
+                return None
+            device = file.device(file.text(index))
+            new = f"[{device}]" if node is devices else device
+            return f"{new} if {file.on_accelerator()} else None"
+    return None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import re
 
+from polyaccel.migrate.names import last_name
 from polyaccel.migrate.rules.tensor_types import DTYPES
 
 _CPU = "'cpu'"
@@ -40,7 +41,8 @@ class OnHost(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
-        if self._device.fullmatch(ast.unparse(node)):
+        names_device = last_name(node.func) in ("get_device", "device", "str")
+        if names_device and self._device.fullmatch(ast.unparse(node)):
             return ast.Constant("cpu")
         function = node.func
         if not isinstance(function, ast.Attribute):

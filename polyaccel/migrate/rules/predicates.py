@@ -96,5 +96,24 @@ def is_too_early(node: ast.AST, file: Rewriter) -> bool:
     is_early = file.module in file.project.imported_early
     if not is_early and file.source.start(node) >= file.last_moment_to_start:
         return False
+    return not is_under_test(node, file)
+
+
+def is_under_test(node: ast.AST, file: Rewriter) -> bool:
+    """Whether the node lies in a branch that asks which device there is."""
     branches = (n for n in file.source.ancestors(node) if isinstance(n, ast.If | ast.IfExp))
-    return not any(read_test(part, file) for each in branches for part in ast.walk(each.test))
+    return any(read_test(part, file) for each in branches for part in ast.walk(each.test))
+
+
+def is_one_of_several(node: ast.AST, file: Rewriter) -> bool:
+    """Whether it names another vendor, in code that also knows CUDA and so means that vendor."""
+    if "cuda" in file.source.of(node) + file.names.called(node) or is_under_test(node, file):
+        return False
+    return scope_knows_cuda(node, file)
+
+
+def scope_knows_cuda(node: ast.AST, file: Rewriter) -> bool:
+    """Whether the code around the node names CUDA, or did before an earlier run."""
+    scope = file.names.scope(node)
+    text = file.source.text if scope is file.source.tree else file.source.of(scope)
+    return "cuda" in text or f"{file.new_names['polyaccel']}." in text

@@ -8,7 +8,7 @@ import re
 from polyaccel.migrate.project import KIND
 from polyaccel.migrate.rewriter import Rewriter, by_name, rule
 from polyaccel.migrate.rules.devices import label_of
-from polyaccel.migrate.rules.predicates import is_too_early
+from polyaccel.migrate.rules.predicates import is_one_of_several, is_too_early
 
 _CALL = re.compile(rf"torch\.{KIND}\.(?:memory\.|random\.)?(\w+)")
 # The gap takes the device. What a device does not report is None, where CUDA gave a number.
@@ -70,6 +70,8 @@ def set_device(node: ast.Call, file: Rewriter) -> str | None:
 def count(node: ast.Call, file: Rewriter) -> str | None:
     """On the CPU it stays 0, unless it is a number of ranks, of which 0 would do nothing."""
     if _function(node, file) != "device_count" or is_too_early(node, file):
+        return None
+    if is_one_of_several(node, file):
         return None
     total = f"{file.pa}.device_count()"
     if _COUNTS_RANKS.search(label_of(node, file).lower()):

@@ -38,7 +38,10 @@ def _written_type(node: ast.AST, file: Rewriter) -> _LegacyType | None:
         text = node.value if isinstance(node, ast.Constant) else file.names.resolve(node)
         return _LegacyType(found[1]) if (found := _TYPE.fullmatch(str(text))) else None
     chosen = _written_type(node.body, file)
-    if not chosen or chosen.flag or file.names.resolve(node.orelse) != f"torch.{chosen.name}":
+    other = file.names.resolve(node.orelse)
+    if other == "torch.Tensor" and "set_default_" not in file.source.text:
+        other = "torch.FloatTensor"
+    if not chosen or chosen.flag or other != f"torch.{chosen.name}":
         return None
     if test := read_test(node.test, file):
         return chosen if test.true_on == test.kinds != {"cpu"} else None
