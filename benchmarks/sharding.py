@@ -1,4 +1,4 @@
-"""A sharded model's step and memory, beside hand-written `fully_shard` and accelerate's FSDP2."""
+"""A parallel model's step and memory, beside torch's own DDP and `fully_shard`, and accelerate."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from benchmarks.harness import OURS, Case, Contender, Result, Settings, Target, 
 
 STEP_RANKS, MEMORY_RANKS = 2, 4
 BY_HAND, REPLICATED, BOUND = "by hand", "replicated", "share + largest tensor"
+PER_RANK = "per_rank_statistics"
 
 
 class Block(nn.Module):
@@ -111,6 +112,55 @@ def _time_steps(settings: Settings, folder: Path) -> list[Result]:
     return [measure(Case(name, contenders, targets, 101, wait=pa.synchronize), settings)]
 
 
+def _convolutions(width: int, depth: int) -> nn.Module:
+    torch.manual_seed(0)
+    layers = ((nn.Conv2d(width, width, 3, padding=1), nn.BatchNorm2d(width)) for _ in range(depth))
+    return pa.to_device(nn.Sequential(*(nn.Sequential(*pair, nn.ReLU()) for pair in layers)))
+
+
+def _plain_step(model: nn.Module, batch: torch.Tensor) -> Contender:
+    optimizer = _adam(model)
+
+    def step() -> torch.Tensor:
+        loss = model(batch).square().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    return Contender(step, lambda loss: bool(loss.isfinite()), pa.barrier)
+
+
+def _time_replicas(settings: Settings, folder: Path) -> list[Result]:
+    """A plain loop's step beside DDP's, and what batch norm over the whole batch adds to one."""
+    width, depth, rows = (8, 2, 4) if settings.quick else (64, 6, 16)
+    batch = pa.to_device(torch.randn(8 * rows, 4 * width))
+    ours, theirs = (pa.to_device(_build(4 * width, depth)) for _ in range(2))
+    replicas = {OURS: pa.data_parallel(ours), "DDP": nn.parallel.DistributedDataParallel(theirs)}
+    images = pa.to_device(torch.randn(rows, width, 16, 16))
+    normed = {
+        OURS: pa.parallelize(_convolutions(width, depth)),
+        PER_RANK: pa.parallelize(_convolutions(width, depth), per_rank_statistics=True),
+    }
+    cases = [
+        Case(
+            f"a replicated step, {depth} blocks of width {4 * width}, {STEP_RANKS} ranks",
+            {name: _plain_step(model, batch) for name, model in replicas.items()},
+            [Target(["DDP"], 1 / 1.03, "within 3%")],
+            51,
+            wait=pa.synchronize,
+        ),
+        Case(
+            f"a step with {depth} convolutions and batch norms, {STEP_RANKS} ranks",
+            {name: _plain_step(model, images) for name, model in normed.items()},
+            [],
+            51,
+            wait=pa.synchronize,
+        ),
+    ]
+    return [measure(case, settings) for case in cases]
+
+
 def _peak(work: Callable[[], object]) -> float:
     """The most memory that `work` adds on any rank: the device's, or else the process's."""
     gc.collect()
@@ -177,7 +227,11 @@ def _measure_memory(settings: Settings, folder: Path) -> list[Result]:
     ]
 
 
-PARTS = {"step": (_time_steps, STEP_RANKS), "memory": (_measure_memory, MEMORY_RANKS)}
+PARTS = {
+    "step": (_time_steps, STEP_RANKS),
+    "replicas": (_time_replicas, STEP_RANKS),
+    "memory": (_measure_memory, MEMORY_RANKS),
+}
 
 
 def run_part(part: str, settings: Settings) -> list[Result]:
@@ -185,7 +239,7 @@ def run_part(part: str, settings: Settings) -> list[Result]:
     if not backend.row.is_host and pa.device_count() < ranks:
         print(f"sharding: the {part} benchmark needs {ranks} devices", file=sys.stderr)
         return []
-    env = os.environ | {"POLYACCEL_PARALLEL": "shard"}
+    env = os.environ | {"POLYACCEL_PARALLEL": "replicate" if part == "replicas" else "shard"}
     if part == "memory":  # Or glibc would keep freed tensors, and they would be counted.
         env["MALLOC_MMAP_THRESHOLD_"] = "65536"
     with tempfile.TemporaryDirectory() as folder:

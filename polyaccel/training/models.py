@@ -1,69 +1,24 @@
-"""Training one model on several ranks."""
+"""What goes with a parallel model: `no_sync`, `unwrap`, and the devices that its arrays span."""
 
 from __future__ import annotations
 
-import logging
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
 from typing import Any, TypeVar
 
-from polyaccel.devices.selection import Backend, current, get_backend
-from polyaccel.distributed.collectives import all_gather_object, broadcast
-from polyaccel.distributed.join import active_group
-from polyaccel.errors import DistributedError, InvalidValueError, UnsupportedError
-from polyaccel.job.group import get_world_size
-from polyaccel.job.layout import CHOICE, VARIABLE
+from polyaccel.devices.selection import Backend
+from polyaccel.distributed.collectives import all_gather_object
+from polyaccel.errors import DistributedError, InvalidValueError
 from polyaccel.plugin.parallel import GlobalArrays
 from polyaccel.registry.dispatch import framework_of, owner_of
-from polyaccel.tensors.placement import to_device
-from polyaccel.tree import flatten, map_leaves
+from polyaccel.tree import flatten
 
 T = TypeVar("T")
-_log = logging.getLogger("polyaccel")
 
 # For each array of a batch: its path, shape and dtype.
 Shapes = tuple[tuple[str, tuple[int, ...], str], ...]
 
 # Shapes are compared once: new ones cost a compilation anyway, which hides the round trip.
 _device_ids: dict[tuple[object, Shapes], tuple[int, ...]] = {}
-
-
-def data_parallel(model: T, **options: Any) -> T:
-    """Make a model train as one across the ranks, from rank 0's weights. All ranks call.
-
-    On one rank the model is returned as it is.
-
-    Args:
-        model: For torch, a module on this rank's device: it is wrapped in
-            `DistributedDataParallel`, which averages gradients during `backward`. For JAX, a tree
-            of parameters or optimizer state: it is replicated, ready for a `jit` step over a
-            `global_batch`.
-        **options: Passed to the wrapper, such as `find_unused_parameters=True`.
-
-    Raises:
-        UnsupportedError: The framework's gradients are averaged by your own `all_reduce`, or
-            the layout splits the model, which takes `parallelize`.
-    """
-    group = active_group()
-    _check_serves_layout(model)
-    if group is None:
-        return model
-    backend = get_backend()
-    owner = owner_of(model) or backend.impl
-    arrays = owner.parallel.global_arrays
-    if arrays is None:
-        wrapped: T = owner.parallel.wrap(model, backend.row, backend.device, options)
-        return wrapped
-    if options:
-        raise InvalidValueError(
-            f"data_parallel takes no options on {owner.name}, and got {', '.join(options)}."
-        )
-    devices = device_ids_for(backend, arrays, ())
-    placed = to_device(broadcast(unwrap(model)))
-    replicated: T = map_leaves(
-        lambda leaf: arrays.replicate(leaf, devices) if framework_of(leaf) else leaf, placed
-    )
-    return replicated
 
 
 def no_sync(model: object, enabled: bool = True) -> AbstractContextManager[object]:
@@ -88,34 +43,6 @@ def unwrap(model: T) -> T:
         return model
     local: T = flat.rebuild(leaves)
     return local
-
-
-def _check_serves_layout(model: object) -> None:
-    """Raise if the layout splits the model, and warn if one device a rank leaves others idle."""
-    request, ranks = CHOICE.request(), get_world_size()
-    backend = get_backend() if request.source else current()
-    if backend is None or owner_of(model) not in (None, backend.impl):
-        return
-    devices = backend.impl.layouts.devices_per_rank(backend.row)
-    if request.fit(ranks, devices).splits_model:
-        raise UnsupportedError(
-            f"{request.source} splits the model over the devices, but data_parallel gives each "
-            f"a whole copy. Call parallelize(model) in its place, or set {VARIABLE}=replicate."
-        )
-    if devices > 1:
-        way_out = "Call parallelize(model), which uses them all"
-    elif ranks == 1 and not backend.row.is_host and (devices := backend.row.count()) > 1:
-        way_out = f"Start a rank for each with `polyaccel run -n {devices}`, or hide the others"
-    else:
-        return
-    _warn_once(
-        f"data_parallel trains on 1 of this process's {devices} {backend.kind} devices. {way_out}."
-    )
-
-
-@cache
-def _warn_once(message: str) -> None:
-    _log.warning(message)
 
 
 def _unwrap_leaf(leaf: Any) -> Any:

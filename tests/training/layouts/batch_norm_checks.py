@@ -95,10 +95,10 @@ def batch_norm_agrees_with_a_share_that_is_applied_to_the_loss(way):
     assert_same_state(model, alone())
 
 
-@case(2, ("replicate", through_the_host.__name__), ("replicate", "data_parallel"))
+@case(2, ("replicate", "host"), ("replicate", "data_parallel"))
 def batch_norm_uses_the_whole_batch_under(way):
     place = pa.data_parallel if way == "data_parallel" else through_the_host
-    assert_same_state(plain_steps(place(Normed()), pa.Loader(IMAGES, 3)), alone())
+    assert_same_state(plain_steps(place(pa.to_device(Normed())), pa.Loader(IMAGES, 3)), alone())
 
 
 @case(1, "replicate")

@@ -116,13 +116,15 @@ def layers_split_by_hand_train_right_if_declared_and_are_refused_if_not():
     with TestCase().assertNoLogs("polyaccel"):
         model = train(parallelize_module(build(), pa.get_mesh()["tensor"], plan), square_loss, ROWS)
     assert_same_weights(model, train_alone(build(), square_loss, ROWS))
+    scaler = pa.LossScaler()
     for styles in (plan, {"0": ColwiseParallel(output_layouts=Replicate())}):
         model = parallelize_module(build(), pa.get_mesh()["tensor"], styles)
         optimizer = torch.optim.SGD(
             model[0].parameters() if len(styles) < 2 else model.parameters()
         )
         with in_layout(""), pytest.raises(InvalidValueError, match="POLYACCEL_PARALLEL=tensor=2"):
-            train(model, square_loss, ROWS, optimizer)
+            for rows in pa.Loader(ROWS, 8):
+                scaler.step(square_loss(model, rows), optimizer)
 
 
 @case(2, "tensor=2")
