@@ -59,7 +59,7 @@ def _sum_gradients(grad: torch.Tensor, peers: Peers, is_filler: bool) -> torch.T
     # each term with its share, and leaves without this rank's. The inner pass of a gradient
     # penalty stores no gradient, and has no share.
     share = 1.0 if torch.is_grad_enabled() else peers.share_to_apply()
-    total: torch.Tensor = _SumOverRanks.apply(grad * share, peers, is_filler)
+    total: torch.Tensor = _SumOverRanks.apply(grad * share, peers, is_filler)  # type: ignore[no-untyped-call]
     return total / share if share else total
 
 
@@ -163,7 +163,7 @@ class _WholeBatchMode(TorchFunctionMode):
         count, eps = _real_rows(x, batch), options["eps"]
         real = x if count == len(x) else x[:count]
         is_filler = batch is not None and batch.count == 0
-        mean, variance, total = _Moments.apply(real, self._peers, is_filler)
+        mean, variance, total = _Moments.apply(real, self._peers, is_filler)  # type: ignore[no-untyped-call]
         fixed = mean.detach(), variance.detach()
         if running[0] is not None:
             targets = fixed[0], fixed[1] * total / (total - 1)
@@ -196,7 +196,7 @@ def _with_plain_forward(kind: type) -> type:
 
 def whole_batch_forward(layer: nn.Module, peers: Peers, /, *args: Any, **kwargs: Any) -> Any:
     """Run a batch norm's `forward`, or a SyncBatchNorm's, by the statistics of all `peers`."""
-    kind = type(layer)
+    kind: Any = type(layer)
     try:
         if isinstance(layer, nn.SyncBatchNorm):
             layer.__class__ = _with_plain_forward(kind)

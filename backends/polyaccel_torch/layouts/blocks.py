@@ -101,7 +101,9 @@ class _BlockForward(ForwardWrapper):
         return self._call(*args, **kwargs)
 
 
-def wrap_blocks(model: nn.Module, blocks: list[nn.Module], options: Options, compiler: str) -> None:
+def wrap_blocks(
+    model: nn.Module, blocks: list[nn.Module], options: Options, compiler: str | None
+) -> None:
     """Recompute and compile the outermost blocks. A model without any is compiled whole."""
     nested = {module for block in blocks for module in block.modules() if module is not block}
     outermost = [block for block in blocks if block not in nested]

@@ -31,6 +31,7 @@ from polyaccel_torch.attachments import (
     attach_hook,
     find_sync,
 )
+from polyaccel_torch.layouts.batch_norm import uses_whole_batch
 from polyaccel_torch.layouts.values import broadcast_in_place, can_be_nan, local_of
 from polyaccel_torch.shards import is_dtensor
 
@@ -102,9 +103,9 @@ class Sync(NotCopied):
         return list(map(id, chain.from_iterable(self._stores)))
 
     def _unknown_parameters(self) -> list[nn.Parameter]:
-        # functional_call and export put other kinds of tensor in the model for a while.
+        # functional_call puts other kinds of tensor in the model for a while.
         found = (p for p in self._model.parameters() if isinstance(p, nn.Parameter))
-        return [p for p in found if id(p) not in self.parameters and not _is_traced(p)]
+        return [parameter for parameter in found if id(parameter) not in self.parameters]
 
     def _check_additions(self, new: list[nn.Parameter]) -> None:
         """Raise if parameters cannot join the model now."""
@@ -135,11 +136,21 @@ class Sync(NotCopied):
         self._begin()
         if not self._fired:
             self._share = self._setup.core.share_to_apply()
+            if self._share != 1 and torch.is_grad_enabled():
+                self._refuse_graph_through_batch_norm()
             self._on_first_gradient()
         self._fired.add(key)
         if self._share == 1 or grad is None:
             return None
         return grad * self._share if self._share else torch.zeros_like(grad)
+
+    def _refuse_graph_through_batch_norm(self) -> None:
+        """Batch norm takes a pass that makes a graph for a penalty's, which has no share."""
+        if any(map(uses_whole_batch, self._modules)):
+            raise errors.UnsupportedError(
+                "backward(create_graph=True) cannot weigh the ranks' unequal parts of a batch "
+                "through batch norm. Call it on loss * loader.weight."
+            )
 
     def _on_first_gradient(self) -> None:
         """Prepare the engine for a pass that stores gradients."""
@@ -237,19 +248,20 @@ def accumulator_of(parameter: torch.Tensor) -> Node | None:
         parameter.requires_grad_(False)
 
 
-def _is_traced(parameter: torch.Tensor) -> bool:
-    return parameter.is_meta or torch.compiler.is_exporting()
+def _is_traced() -> bool:
+    """Whether the call runs on stand-ins, which store no gradient."""
+    return bool(torch.compiler.is_exporting() or private.in_functorch_transform())
 
 
 @private.eagerly
 def _before_forward(model: nn.Module, inputs: Any) -> None:
-    if sync := find_sync(model):
+    if not _is_traced() and (sync := find_sync(model)):
         sync.before_forward()
 
 
 @private.eagerly
 def _after_forward(model: nn.Module, inputs: Any, output: Any) -> None:
-    if sync := find_sync(model):
+    if not _is_traced() and (sync := find_sync(model)):
         sync.after_forward(output)
 
 

@@ -7,6 +7,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.optim.swa_utils import AveragedModel
 
 import polyaccel as pa
 from polyaccel.errors import InvalidTypeError, InvalidValueError, UnsupportedError
@@ -168,6 +169,29 @@ def a_copy_is_a_plain_model():
         if pa.is_main_process():
             square_loss(twin, DATA).backward()
             torch.testing.assert_close(torch.jit.script(model.eval())(DATA), model(DATA))
+
+
+@case(2, "replicate")
+def a_replica_works_with_torchs_own_tools():
+    def build():
+        torch.manual_seed(0)
+        normed = nn.utils.parametrizations.weight_norm(nn.Linear(4, 4))
+        return nn.Sequential(normed, nn.BatchNorm1d(4), nn.Tanh(), nn.Linear(4, 2))
+
+    def through_compiled(model, rows):
+        return compiled(rows).square().mean()
+
+    model, wanted = pa.data_parallel(build()), plain_steps(build(), DATA.split(7))
+    compiled = torch.compile(model, backend="aot_eager")
+    assert_same_state(plain_steps(model, pa.Loader(DATA, 7), through_compiled), wanted, 1e-4)
+    outputs = wanted.eval()(DATA)
+    if pa.is_main_process():
+        weights = {name: weight.detach() for name, weight in model.eval().named_parameters()}
+        call = torch.func.functional_call
+        slopes = torch.func.grad(lambda given: call(model, given, DATA).sum())(weights)
+        assert slopes["3.bias"].tolist() == [len(DATA)] * 2
+        for twin in (AveragedModel(model), torch.export.export(model, (DATA,)).module()):
+            torch.testing.assert_close(twin(DATA), outputs, atol=1e-3, rtol=0)
 
 
 @case(2, "replicate", "shard")
