@@ -37,12 +37,8 @@ def explain_unused(device: str) -> str:
     )
 
 
-def record(is_used: bool = True) -> None:
-    """The script's side: say that this process uses the device, or take that back."""
+def record() -> None:
+    """The script's side: say that this process uses the device."""
     if folder := os.environ.get(VARIABLE):
-        path = Path(folder, str(os.getpid()))
         with suppress(OSError):  # The launcher may have ended.
-            if is_used:
-                path.touch()
-            else:
-                path.unlink()
+            Path(folder, "used").touch()

@@ -11,7 +11,7 @@ from tests.distributed.jobs import SCRIPTS, Process, wait_until
 from tests.processes import BIN, run
 
 ADDRESSES = ("192.0.2.1", "192.0.2.2")  # Reserved for examples.
-# A host's name resolves to its address in a real cluster, and JAX relies on that.
+# A host's name resolves to its address in a real cluster.
 NAME_HOST = (
     "import os, socket, sys; socket.sethostname(sys.argv[1]); os.execv(sys.argv[2], sys.argv[2:])"
 )
@@ -63,8 +63,9 @@ def test_torchrun_on_each_host(hosts, name):
     assert "torchrun: 3 ranks [0, 1, 0], total 6" in agents[0].output
 
 
-def test_torch_finds_its_interface_where_host_names_resolve_to_the_loopback(hosts):
-    words = [sys.executable, SCRIPTS / "hello.py", "torch"]
+@pytest.mark.parametrize("name", ["torch", "jax"])
+def test_an_engine_finds_its_interface_where_host_names_resolve_to_the_loopback(hosts, name):
+    words = [sys.executable, SCRIPTS / "hello.py", name]
     ranks = [hosts(rank, *words, env=plain(rank), hostname="localhost") for rank in range(2)]
     assert [rank.wait() for rank in ranks] == [0, 0], ranks[0].output
     assert "2 ranks [0, 0], total 3" in ranks[0].output

@@ -341,6 +341,59 @@ def check_masked_steps_count_as_in_one_process():
     expect_as_in_one_process(build, tokens, np.roll(tokens, 1), batch_size=4)
 
 
+class OwnStep(keras.Sequential):
+    """It keeps its loss and its metric as attributes, and calls the loss on twice the rows."""
+
+    def __init__(self):
+        super().__init__([keras.Input((4,)), keras.layers.Dense(1, "sigmoid")])
+        self.own_loss, self.tracker = keras.losses.Dice(), keras.metrics.Mean(name="dice")
+
+    @property
+    def metrics(self):
+        return [self.tracker]
+
+    def train_step(self, data):
+        x, y = (ops.concatenate([part, 1 - part]) for part in data[:2])
+        if BACKEND == "torch":
+            self.zero_grad()
+            (loss := self.own_loss(y, self(x))).backward()
+            grads = [weight.value.grad for weight in self.weights]
+        else:
+            with sys.modules["tensorflow"].GradientTape() as tape:
+                loss = self.own_loss(y, self(x))
+            grads = tape.gradient(loss, self.weights)
+        self.optimizer.apply(grads, self.weights)
+        self.tracker.update_state(ops.mean(x**2))
+        return {"dice": self.tracker.result()}
+
+
+def check_a_custom_step_and_its_own_loss_and_metric():
+    def build():
+        keras.utils.set_random_seed(0)
+        model = OwnStep()
+        model.compile("sgd", "mse")
+        return model
+
+    if BACKEND != "jax":  # Its step is one program, whatever it does.
+        expect_as_in_one_process(build, X[:11], Y[:11], batch_size=5)
+
+
+def check_keras_own_savers_write_once_and_per_rank_statistics_differ():
+    if BACKEND == "jax":
+        return  # It is sharded here, and its statistics are always the whole batch's.
+    whole, own = (
+        pa.parallelize(make(0, keras.layers.BatchNormalization()), per_rank_statistics=switch)
+        for switch in (False, True)
+    )
+    kinds, path = keras.callbacks, FOLDER / "saved.keras"
+    savers = [kinds.ModelCheckpoint(path), kinds.BackupAndRestore(str(FOLDER / "backup"))]
+    whole.fit(X, Y, 8, shuffle=False, callbacks=savers, verbose=0)
+    own.fit(X, Y, 8, shuffle=False, verbose=0)
+    expect_close(keras.saving.load_model(path).get_weights(), weights(whole), 0)
+    expect_close(pa.all_gather_object(weights(own)), [weights(own)] * WORLD.size, 0)
+    assert np.abs(own.get_weights()[0] - whole.get_weights()[0]).max() > 1e-3
+
+
 class Doubling(keras.Sequential):
     def fit(self, x, y, **options):
         return super().fit(2 * x, y, **options)
@@ -366,6 +419,8 @@ def check_a_step_that_is_not_finite_is_skipped_and_a_run_of_them_raises():
     spoilt = X[:16].copy()
     spoilt[7, 0] = np.nan
     model, clean = (pa.parallelize(make(0, keras.layers.BatchNormalization())) for _ in "ab")
+    for one in model, clean:  # torch's cross-entropy itself refuses a NaN.
+        one.compile(keras.optimizers.Adam(), "mse")
     model.fit(spoilt, Y[:16], 8, shuffle=False, verbose=0)
     clean.fit(X[8:16], Y[8:16], 8, shuffle=False, verbose=0)
     expect_close(weights(model), weights(clean), 0)
