@@ -56,10 +56,13 @@ def keras_layers(model: object) -> Layers | None:
     return LAYERS
 
 
-def attach_keras() -> None:
+def set_keras_policy() -> None:
     """If the script has imported Keras 3, set its dtype policy by `POLYACCEL_PRECISION`."""
     version = getattr(sys.modules.get("keras"), "__version__", "2.")
     if os.environ.get("POLYACCEL_PRECISION") and not version.startswith(("1.", "2.")):
         from polyaccel_keras.fit.entry import follow_precision
 
         follow_precision()
+
+
+attach_keras = set_keras_policy

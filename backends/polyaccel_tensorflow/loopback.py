@@ -71,14 +71,12 @@ class LoopbackGroup:
 
     def reduce(self, buffer: Array, combine: np.ufunc) -> Array:
         """The ranks' buffers, combined. Each rank combines one part, so all get the same bits."""
-        result: Array
         if buffer.nbytes <= _SMALL_BYTES:
-            result = combine.reduce(self.gather(buffer))
-            return result
+            return np.asarray(combine.reduce(self.gather(buffer)))
         parts = np.array_split(buffer, self._size)
         rows = np.empty((self._size, parts[self._rank].size), buffer.dtype)
         self._exchange(parts, list(rows))
-        result = np.empty_like(buffer)
+        result: Array = np.empty_like(buffer)
         self._exchange([combine.reduce(rows)] * self._size, np.array_split(result, self._size))
         return result
 

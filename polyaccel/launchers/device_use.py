@@ -6,9 +6,11 @@ in it. So a script that never imports polyaccel runs untouched, and is still not
 
 from __future__ import annotations
 
+import atexit
 import os
 import shutil
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -38,7 +40,24 @@ def explain_unused(device: str) -> str:
 
 
 def record() -> None:
-    """The script's side: say that this process uses the device."""
-    if folder := os.environ.get(VARIABLE):
+    """The script's side: say that this process has selected the device."""
+    if path := _own_file():
         with suppress(OSError):  # The launcher may have ended.
-            Path(folder, "used").touch()
+            path.touch()
+
+
+def confirm_at_exit(peak_memory: Callable[[], int | None]) -> None:
+    """Take that back at exit if nothing was ever put on the device. None means: not known."""
+
+    def confirm(path: Path) -> None:
+        with suppress(Exception):  # A driver may have shut down already.
+            if path == _own_file() and peak_memory() == 0:
+                path.unlink()
+
+    if path := _own_file():
+        atexit.register(confirm, path)
+
+
+def _own_file() -> Path | None:
+    folder = os.environ.get(VARIABLE)
+    return Path(folder, str(os.getpid())) if folder else None

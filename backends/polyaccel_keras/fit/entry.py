@@ -24,14 +24,8 @@ _log = logging.getLogger("polyaccel")
 _PRECISION = "POLYACCEL_PRECISION"
 _REPLICA = "_polyaccel_replica"
 _METHODS: dict[str, Callable[..., Any]] = {
-    loop.__name__: public_call(loop)
-    for loop in (
-        loops.fit,
-        loops.evaluate,
-        loops.predict,
-        loops.train_on_batch,
-        loops.test_on_batch,
-    )
+    name: public_call(getattr(loops, name))
+    for name in ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch")
 }
 
 

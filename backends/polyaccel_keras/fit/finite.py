@@ -43,10 +43,9 @@ class SkippedSteps:
         """Change the optimizer for good. Keras's loss scaling skips, and must, by itself."""
         if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
             return
-        if keras.backend.backend() == "jax":
-            name, guarded = "stateless_apply", self._stateless_apply
-        else:
-            name, guarded = "apply", self._apply
+        is_stateless = keras.backend.backend() == "jax"
+        name = "stateless_apply" if is_stateless else "apply"
+        guarded: Any = self._stateless_apply if is_stateless else self._apply
         vars(optimizer)[name] = partial(guarded, optimizer, getattr(optimizer, name))
 
     def _apply(

@@ -83,14 +83,13 @@ class Share:
     def mean(self, name: str, tensor: Any) -> Any:
         """The mean of the ranks' tensors, by their shares. Its gradient is the same mean."""
 
-        @ops.custom_gradient
         def averaged(own: Any) -> Any:
             def gradient(*args: Any, upstream: Any = None) -> Any:
                 return self.mean(name, args[0] if upstream is None else upstream)
 
             return pa.all_reduce({name: self.weigh(own)})[name], gradient
 
-        return averaged(tensor)
+        return ops.custom_gradient(averaged)(tensor)
 
     def in_own_row(self, tensor: Any) -> Any:
         """A row for each rank, with `tensor` in this rank's and zeros in the others."""

@@ -301,7 +301,7 @@ class WorstError(keras.metrics.Metric):
         self.worst.assign(ops.maximum(self.worst, ops.max(ops.abs(true - guess))))
 
     def result(self):
-        return self.worst
+        return self.worst.value
 
 
 def overlap(true, guess):
