@@ -11,7 +11,7 @@ import jax
 from jax.extend.backend import backends
 
 from polyaccel.plugin import Devices, DeviceSpec, MemoryStats, errors
-from polyaccel_keras import attach_keras
+from polyaccel_keras import set_keras_policy
 
 _start_failures: list[str] = []
 
@@ -160,7 +160,7 @@ class JaxDevices(Devices):
         ]
 
     def after_selection(self) -> None:
-        attach_keras()
+        set_keras_policy()
 
     def parse(self, device: object) -> tuple[str, int | None] | None:
         if isinstance(device, jax.sharding.Sharding):

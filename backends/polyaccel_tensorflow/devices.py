@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 import tensorflow as tf
 
 from polyaccel.plugin import Devices, DeviceSpec, MemoryStats, errors
-from polyaccel_keras import attach_keras
+from polyaccel_keras import set_keras_policy
 from polyaccel_tensorflow import private
 
 _log = logging.getLogger("polyaccel")
@@ -214,7 +214,7 @@ class TensorFlowDevices(Devices):
         ]
 
     def after_selection(self) -> None:
-        attach_keras()
+        set_keras_policy()
 
     def parse(self, device: object) -> tuple[str, int | None] | None:
         if isinstance(device, tf.config.LogicalDevice | tf.config.PhysicalDevice):

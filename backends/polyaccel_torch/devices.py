@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 
 from polyaccel.plugin import Devices, DeviceSpec, MemoryStats
-from polyaccel_keras import attach_keras
+from polyaccel_keras import set_keras_policy
 from polyaccel_torch import private
 from polyaccel_torch.row import TorchDevice
 from polyaccel_torch.xla import XLA
@@ -179,7 +179,7 @@ class TorchDevices(Devices):
         return [_default_row(kind) for kind in sorted(kinds) if hasattr(torch, kind)]
 
     def after_selection(self) -> None:
-        attach_keras()
+        set_keras_policy()
 
     def parse(self, device: object) -> tuple[str, int | None] | None:
         return (device.type, device.index) if isinstance(device, torch.device) else None

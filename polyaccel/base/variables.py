@@ -1,9 +1,8 @@
-"""polyaccel's own environment variables: reading switches and durations, and noticing typos."""
+"""polyaccel's own environment variables: reading switches, and noticing typos."""
 
 from __future__ import annotations
 
 import os
-import re
 
 from polyaccel.base.arguments import read_variable
 from polyaccel.errors import InvalidValueError
@@ -16,7 +15,6 @@ _SETTINGS = (
 )
 _SET_BY_POLYACCEL = ("DEVICE_USE", "JOINED", "LOADING", "RESTART_COUNT", "RUN_ID")
 _ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
-_SECONDS_IN = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 
 
 def read_switch(name: str, default: bool = False) -> bool:
@@ -27,21 +25,6 @@ def read_switch(name: str, default: bool = False) -> bool:
     if value.lower() not in _ON + _OFF:
         raise InvalidValueError(f"{name} must be on or off (or 1 or 0), not {value!r}.")
     return value.lower() in _ON
-
-
-def read_seconds(name: str) -> float | None:
-    """A variable that holds a duration, such as 90, 90s, 30m or 1.5h. None if it is unset."""
-    value = read_variable(name)
-    if value is None:
-        return None
-    parts = re.fullmatch(r"(.*?) *(s|min|m|h|)", value.lower(), re.DOTALL)
-    assert parts is not None, "the unit may be empty"
-    try:
-        return float(parts[1]) * _SECONDS_IN[parts[2]]
-    except ValueError:
-        raise InvalidValueError(
-            f"{name} must be seconds, or a time such as 30m or 2h, but is {value!r}."
-        ) from None
 
 
 def check_variables() -> None:

@@ -35,6 +35,7 @@ from polyaccel.errors import (
 from polyaccel.job import sharing
 from polyaccel.job.children import mark_as_rank, own_launch
 from polyaccel.job.state import JOB
+from polyaccel.launchers import device_use
 from polyaccel.plugin import DeviceSpec, Framework
 from polyaccel.plugin.device import check_capability
 from polyaccel.registry import table
@@ -133,6 +134,8 @@ def _select(framework: str | None, device: object, keep_current: bool = False) -
             backend = _open(impl, DeviceRequest(backend.kind, index, ARGUMENT))
         backend.row.bind(backend.index)
         mark_as_rank()
+        if not backend.row.is_host:
+            device_use.confirm_at_exit(lambda: backend.row.memory_stats(backend.index).peak)
         if request.index is not None and JOB.group is not None:
             from polyaccel.job import joining
 

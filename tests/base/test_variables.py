@@ -3,7 +3,7 @@ import re
 import pytest
 
 import polyaccel as pa
-from polyaccel.base.variables import check_variables, read_seconds, read_switch
+from polyaccel.base.variables import check_variables, read_switch
 from polyaccel.errors import InvalidValueError
 from tests.processes import ROOT
 
@@ -15,12 +15,6 @@ from tests.processes import ROOT
 def test_a_switch_takes_the_usual_words(text, is_on, monkeypatch):
     monkeypatch.setenv("SWITCH", text)
     assert read_switch("SWITCH", default=not is_on) is is_on
-
-
-@pytest.mark.parametrize(("text", "seconds"), [("90", 90), ("30m", 1800), ("1.5 H", 5400)])
-def test_a_duration_may_have_a_unit(text, seconds, monkeypatch):
-    monkeypatch.setenv("WAIT", text)
-    assert read_seconds("WAIT") == seconds
 
 
 @pytest.mark.parametrize(
