@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from polyaccel.checkpoint import save_checkpoint as save_checkpoint
     from polyaccel.checkpoint.export import export_checkpoint as export_checkpoint
     from polyaccel.checkpoint.load.porting import pair_models as pair_models
+    from polyaccel.compare.function import compare as compare
     from polyaccel.devices.queries import device_info as device_info
     from polyaccel.devices.queries import empty_cache as empty_cache
     from polyaccel.devices.queries import memory_stats as memory_stats
@@ -109,12 +110,12 @@ _EXPORTS = {
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 
 if not TYPE_CHECKING:  # A type checker that saw __getattr__ would accept any misspelt name.
-    __all__ = sorted(_HOMES)
+    __all__ = sorted([*_HOMES, "compare"])
 
     def __getattr__(name):
         if name in _HOMES:
             value = getattr(_import_module(f"polyaccel.{_HOMES[name]}"), name)
-        elif name in ("errors", "plugin"):
+        elif name in ("compare", "errors", "plugin"):  # The first is a package that can be called.
             value = _import_module(f"polyaccel.{name}")
         else:
             raise AttributeError(f"module 'polyaccel' has no attribute {name!r}")

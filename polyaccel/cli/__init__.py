@@ -13,6 +13,7 @@ from polyaccel.errors import PolyaccelError
 
 _COMMANDS = {
     "run": "start a script, on one local rank or several",
+    "compare": "run a script, and name each op that its device gets wrong",
     "migrate": "rewrite a code base so that it names no device",
     "doctor": "show what is available here, what would be selected, and why",
     "table": "print the strategy table",
