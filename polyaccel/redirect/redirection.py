@@ -40,7 +40,8 @@ class Redirection:
 
     def __init__(self, framework: Framework, journal: Journal) -> None:
         self._framework = framework
-        self._journal = journal
+        self._count: int | None = None
+        self._devices: dict[int, Any] = {}
         self.is_program = PROGRAM.owns
         self.add_to_program = PROGRAM.add
         self.line = PROGRAM.line
@@ -70,6 +71,7 @@ class Redirection:
         return DeviceRequest(selected.kind, None, "set_backend")
 
     def _carry_over(self, is_new: bool = False) -> None:
+        self._count = None
         if visibility.listed() is None:
             return
         # The row's plugin may be what is importing the framework. `row` then tries again.
@@ -103,6 +105,7 @@ class Redirection:
         """The one device that the operator chose, as in `POLYACCEL_DEVICE=npu:3`."""
         return self._request().index
 
+    @cached_property
     def _is_shared(self) -> bool:
         return self.row.is_host or (self.row.shareable and self.row.count() == 1)
 
@@ -112,10 +115,13 @@ class Redirection:
         A device that ranks can share stands for as many as `CUDA_VISIBLE_DEVICES` lists, or else
         for one for each rank of this host.
         """
-        listed = visibility.listed()
-        if self._is_shared() or listed == []:
-            return _ranks_on_host() if listed is None else len(listed)
-        return self.row.count() if self._only_index is None else 1
+        if self._count is None:
+            listed = visibility.listed()
+            if self._is_shared or listed == []:
+                self._count = _ranks_on_host() if listed is None else len(listed)
+            else:
+                self._count = self.row.count() if self._only_index is None else 1
+        return self._count
 
     def default_index(self) -> int:
         """The program's current GPU until it sets one."""
@@ -126,7 +132,7 @@ class Redirection:
     def row_index(self, index: int) -> int:
         """The row's own number for the program's GPU."""
         count = self.count()
-        if count and self._is_shared():
+        if count and self._is_shared:
             return 0
         if not 0 <= index < count:
             hidden = os.environ.get(visibility.CUDA_VARIABLE)
@@ -139,7 +145,10 @@ class Redirection:
 
     def device(self, index: int) -> Any:
         """The framework's own object for the program's GPU, ready for use."""
-        return selection.prepare(self._framework, self.row, self.row_index(index)).device
+        own = self.row_index(index)
+        if own not in self._devices:
+            self._devices[own] = selection.prepare(self._framework, self.row, own).device
+        return self._devices[own]
 
     def note_use(self) -> None:
         """Something has been placed on the device."""

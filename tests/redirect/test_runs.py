@@ -70,6 +70,7 @@ def test_the_summary_names_what_was_narrowed_run_on_the_host_and_ignored(redirec
         SIMNPU_LACKS="float64,int64",
     )
     assert done.stdout.startswith("True False torch.int32\n") and "does not fit" in done.stdout
+    assert "train.py:2: simnpu has no float64" in done.stderr
     assert done.stderr[done.stderr.index("polyaccel: ") :].splitlines() == [
         'polyaccel: "cuda" was simnpu.',
         "  heard that there is no CUDA (see POLYACCEL_REDIRECT_PACKAGES): unnamed",

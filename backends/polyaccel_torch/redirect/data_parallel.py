@@ -56,7 +56,8 @@ def _apply_in_turn(
 def install() -> None:
     parallel = torch.nn.parallel
     module = sys.modules[parallel.DataParallel.__module__]
-    for name, apply in (("Scatter", _scatter), ("Gather", _gather), ("Broadcast", _broadcast)):
+    moves: dict[str, Function] = {"Scatter": _scatter, "Gather": _gather, "Broadcast": _broadcast}
+    for name, apply in moves.items():
         getattr(private.PARALLEL_FUNCTIONS, name).apply = staticmethod(apply)
     assign(parallel.comm, "broadcast_coalesced", _copies)
     for owner in (parallel, module, sys.modules[parallel.parallel_apply.__module__]):

@@ -78,7 +78,7 @@ def install() -> None:
         original(getattr(torch, stand_in.__name__) if stand_in else tensor_type)
         TARGET.default_is_cuda = stand_in is not None
         # Not `__new__`, whose signature dynamo checks when it is imported.
-        torch.Tensor.__init__ = _follow_default_type  # type: ignore[method-assign]
+        torch.Tensor.__init__ = _follow_default_type  # type: ignore[method-assign, assignment]
 
 
 def _follow_default_type(self: torch.Tensor, *args: Any, **kwargs: Any) -> None:

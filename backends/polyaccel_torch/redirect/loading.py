@@ -11,7 +11,7 @@ from polyaccel_torch.redirect import private
 from polyaccel_torch.redirect.patching import Function, convert_arguments, replace, wrap
 from polyaccel_torch.redirect.target import TARGET, is_cuda_name, place, true_type
 
-_restore = torch.serialization.default_restore_location
+_restore: Function = torch.serialization.default_restore_location
 
 
 class _OldFormat(threading.local):

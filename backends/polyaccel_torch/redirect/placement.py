@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 import sys
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import torch
@@ -136,7 +138,16 @@ def _narrowed(dtype: torch.dtype) -> torch.dtype:
     if frame.f_globals.get("__name__") not in ("torch.amp.grad_scaler", "torch._tensor_str"):
         change = f"narrowed from {dtype} to {_narrower[dtype]}".replace("torch.", "")
         note(change, TARGET.redirection.line() or "in a library")
+        if dtype is not torch.int64:  # Integers lose nothing.
+            _say_at_once()
     return _narrower[dtype]
+
+
+@cache
+def _say_at_once() -> None:
+    """A run that is killed prints no summary."""
+    line, kind = TARGET.redirection.line(), TARGET.kind
+    logging.getLogger("polyaccel").warning("%s: %s has no float64, so this is float32.", line, kind)
 
 
 def _narrow(tensor: torch.Tensor, asked: torch.dtype) -> torch.Tensor:

@@ -70,6 +70,7 @@ class Target:
         self.is_used = False
         self.thread = _ThreadState()
         self._last_set: int | None = None
+        self._supported: dict[str, bool] = {}
 
     @cached_property
     def row(self) -> TorchDevice:
@@ -86,7 +87,9 @@ class Target:
         return self.redirection.count() if self.row else 0
 
     def supports(self, capability: str) -> bool:
-        return self.row.supports(capability, self.row_index())
+        if capability not in self._supported:
+            self._supported[capability] = self.row.supports(capability, self.row_index())
+        return self._supported[capability]
 
     def current(self) -> int:
         """This thread's current GPU. One that has set none follows the last that was set."""
@@ -154,6 +157,7 @@ def place(name: Any) -> Any:
 
 
 def _find_place(name: Any) -> Any:
+    placed: Any
     if is_cuda_name(name):
         placed = TARGET.device(name)
         TARGET.begin_use(name)
