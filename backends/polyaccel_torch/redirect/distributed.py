@@ -24,7 +24,14 @@ def install() -> None:
         _let_gloo_reach_the_device(name, position)
     convert_arguments(c10d, "barrier", device_ids=_real_ids)
     convert_arguments(c10d, "broadcast_object_list", device=place)
-    for name in ("init_process_group", "new_group", "barrier", "broadcast_object_list"):
+    _average_integers()
+    for name in (
+        "init_process_group",
+        "new_group",
+        "barrier",
+        "broadcast_object_list",
+        "all_reduce",
+    ):
         assign(dist, name, getattr(c10d, name))
     _patch_questions()
     _patch_ddp()
@@ -72,6 +79,26 @@ def _let_gloo_reach_the_device(name: str, position: int) -> None:
         if position < len(args):
             return original(*args[:position], backend, *args[position + 1 :], **kwargs)
         return original(*args, **{**kwargs, "backend": backend})
+
+
+def _average_integers() -> None:
+    """NCCL averages them, rounding towards zero, and Lightning's logging relies on that."""
+
+    @wrap(dist.distributed_c10d, "all_reduce")
+    def all_reduce(
+        original: Function,
+        tensor: torch.Tensor,
+        op: Any = dist.ReduceOp.SUM,
+        group: Any = None,
+        async_op: bool = False,
+    ) -> Any:
+        if tensor.is_floating_point() or tensor.is_complex() or op != dist.ReduceOp.AVG:
+            return original(tensor, op=op, group=group, async_op=async_op)
+        work = original(tensor, group=group, async_op=async_op)
+        if work is not None:
+            work.wait()
+        tensor.div_(dist.get_world_size(group), rounding_mode="trunc")
+        return work
 
 
 def _bound_device(device: Any) -> Any:

@@ -33,9 +33,10 @@ def case_collectives():
     dist.barrier(device_ids=[RANK])
     dist.all_reduce(total, group=dist.new_group([0, 1], backend="nccl"))
     assert total.tolist() == [3, 1]
-    mean = torch.tensor(float(RANK)).cuda()
-    dist.all_reduce(mean, dist.ReduceOp.AVG)
-    assert mean.item() == 0.5
+    for value, expected in ((float(RANK), 0.5), (5 * RANK, 2)):
+        mean = torch.tensor(value).cuda()
+        dist.all_reduce(mean, dist.ReduceOp.AVG)
+        assert mean.item() == expected
     names, sent = [None, None], [RANK]
     dist.all_gather_object(names, f"rank {RANK}")
     dist.broadcast_object_list(sent, src=1, device=torch.device("cuda"))
