@@ -212,7 +212,7 @@ class TorchGradients(Gradients):
             return list(leaf.parameters())
         if isinstance(leaf, torch.optim.Optimizer):
             return [parameter for group in leaf.param_groups for parameter in group["params"]]
-        return None
+        return leaf if type(leaf) is list and set(map(type, leaf)) == {torch.nn.Parameter} else None
 
     def parameter_names(self, leaf: object) -> Sequence[tuple[object, ...]]:
         if isinstance(leaf, torch.nn.Module):
@@ -224,9 +224,6 @@ class TorchGradients(Gradients):
                 for i in range(len(group["params"]))
             ]
         return [()]
-
-    def all_parameters(self, leaves: Sequence[object]) -> bool:
-        return set(map(type, leaves)) == {torch.nn.Parameter}
 
     def holds_grad(self, tensor: Tensor) -> bool:
         # Reading `.grad` of any other tensor warns.

@@ -7,10 +7,9 @@ from polyaccel import errors
 from polyaccel.base.dtypes import by_name as dtype_by_name
 from polyaccel.base.dtypes import is_complex, is_floating, is_numeric
 from polyaccel.base.variables import read_switch
-from polyaccel.plugin.device import CAPABILITIES, Devices, DeviceSpec, MemoryStats
+from polyaccel.plugin.device import API_VERSION, CAPABILITIES, Devices, DeviceSpec, MemoryStats
 from polyaccel.plugin.framework import Framework
 from polyaccel.plugin.tensors import Array, DType, Node, Placement, Tensors
-from polyaccel.plugin.version import API_VERSION
 from polyaccel.registry.table import register_device, register_framework
 
 __all__ = [

@@ -10,7 +10,9 @@ from typing import Any, ClassVar
 from polyaccel.base.arguments import suggest
 from polyaccel.base.probing import probe
 from polyaccel.errors import InvalidTypeError, InvalidValueError, UnsupportedError
-from polyaccel.plugin.version import API_VERSION
+
+API_VERSION = 1
+"""The plugin API's version. It rises when the API grows; plugins for older ones keep working."""
 
 CAPABILITIES = frozenset(
     {

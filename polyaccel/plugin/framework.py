@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar, cast
 
 from polyaccel.errors import FrameworkUnavailableError, UnsupportedError
-from polyaccel.plugin.version import API_VERSION as API_VERSION
+from polyaccel.plugin.device import API_VERSION as API_VERSION
 
 if TYPE_CHECKING:
     from polyaccel.plugin.collectives import Collectives
@@ -107,7 +107,7 @@ class Framework:
         module = f"{self.package}.{name}"
         if self.has_part(name):
             return getattr(importlib.import_module(module), name.upper())
-        from polyaccel.plugin.defaults import DEFAULTS  # It imports every part's interface.
+        from polyaccel.registry.defaults import DEFAULTS  # It imports every part's interface.
 
         if name not in DEFAULTS:
             raise MissingPartError(

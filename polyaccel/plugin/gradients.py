@@ -153,16 +153,15 @@ class Gradients(ABC):
     # Frameworks whose parameters hold their gradients, as `.grad`.
 
     def parameters(self, leaf: object) -> Sequence[Tensor] | None:
-        """The parameters of a model or an optimizer, or a parameter alone; None for any other."""
+        """The parameters of a model or an optimizer, or a parameter alone; None for any other.
+
+        For speed, it may also return a list that holds only parameters.
+        """
         return None
 
     def parameter_names(self, leaf: object) -> Sequence[tuple[object, ...]]:
         """The path of each of `parameters(leaf)` within `leaf`."""
         return ()
-
-    def all_parameters(self, leaves: Sequence[object]) -> bool:
-        """Whether every leaf is a parameter. False is always safe: it only costs time."""
-        return False
 
     def holds_grad(self, tensor: Tensor) -> bool:
         """Whether a tensor that is no parameter has a gradient of its own."""

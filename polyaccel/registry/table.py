@@ -20,9 +20,8 @@ from polyaccel.errors import (
     PluginError,
     UnknownDeviceError,
 )
-from polyaccel.plugin.device import DeviceSpec
+from polyaccel.plugin.device import API_VERSION, DeviceSpec
 from polyaccel.plugin.framework import Framework
-from polyaccel.plugin.version import API_VERSION
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint

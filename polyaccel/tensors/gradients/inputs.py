@@ -169,7 +169,7 @@ def open_parameters(given: Any) -> ParamGrads | tuple[Any, tree.Flat]:
         given = _read(given)
     if type(given) is list and given:
         part = part_of(given[0])
-        if part is not None and part.all_parameters(given):
+        if part is not None and part.parameters(given) is not None:
             return ParamGrads(part, given, given)
 
     flat = tree.flatten(given, is_optimizer)

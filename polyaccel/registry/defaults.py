@@ -1,4 +1,4 @@
-"""The parts of a backend that has only `devices` and `tensors`. They work through the host."""
+"""Stand-ins for the parts that a backend leaves out. They work through the host."""
 
 from __future__ import annotations
 
