@@ -56,7 +56,7 @@ def _walk(folder: Path, ignored: set[Path]) -> Iterator[Path]:
         if path.is_symlink() or path in ignored or path.name in _NOT_SOURCE:
             continue
         if not path.is_dir():
-            if path.suffix in _SUFFIXES and path.is_file():
+            if path.suffix.lower() in _SUFFIXES and path.is_file():
                 yield path
         elif not any(os.path.exists(path / mark) for mark in _ENVIRONMENT_MARKS):  # noqa: PTH110
             is_repository = os.path.exists(path / ".git")  # noqa: PTH110

@@ -14,7 +14,7 @@ from polyaccel.migrate.rewriter import Outcome, Rewriter
 from polyaccel.migrate.source import Edit, comments_in
 
 # Selecting a device imports these, so a program need not.
-_PLUGINS = ("torch_npu", "torch_mlu", "torch_musa")
+PLUGINS = ("torch_npu", "torch_mlu", "torch_musa")
 _NAME_OR_COMMENT = re.compile(r"""(?<![\w."'])(\w+)|^\s*#.*""", re.MULTILINE)
 _MAY_QUOTE_NAMES = {ast.Assign, ast.AugAssign, ast.AnnAssign, ast.arg, ast.FunctionDef}
 
@@ -23,7 +23,7 @@ def _is_unused(alias: ast.alias, file: Rewriter, result: Outcome, read: set[str]
     name, full = bound_name(alias), file.names.imported(alias)
     if name in read or file.source.is_silenced(alias.lineno):
         return False
-    if full in _PLUGINS:
+    if full in PLUGINS:
         source, kind = file.source, full.removeprefix("torch_")
         left = {note.line for note in result.notes if note.status is not Status.REWRITTEN}
         lines = (
@@ -85,8 +85,8 @@ def remove_unused(file: Rewriter, result: Outcome) -> None:
         if len(unused) < len(statement.names):
             positions = [statement.names.index(alias) for alias in unused]
             edit = Edit(start, end, layout.without_aliases(source.of(statement), positions))
-            if file.lost_comments(edit):
-                continue
+            if source.indent(statement) is not None:
+                edit = file.with_comments_above(edit, statement)
         else:
             removed.add(statement)
             is_last = removed.issuperset(source.block(statement))

@@ -31,7 +31,9 @@ def _call_in(module: cst.Module) -> cst.Call:
     return cst.ensure_type(cst.ensure_type(line.body[0], cst.Expr).value, cst.Call)
 
 
-def _without_comments(space: cst.BaseParenthesizableWhitespace) -> cst.CSTNode:
+def _without_comments(
+    space: cst.BaseParenthesizableWhitespace,
+) -> cst.BaseParenthesizableWhitespace:
     if not isinstance(space, cst.ParenthesizedWhitespace):
         return cst.SimpleWhitespace(" ")
     return space.with_changes(first_line=cst.TrailingWhitespace(), empty_lines=())

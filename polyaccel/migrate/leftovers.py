@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from polyaccel.migrate.findings import Note
+from polyaccel.migrate.imports import PLUGINS
 from polyaccel.migrate.names import last_name
 from polyaccel.migrate.project import KIND, is_own_move
 from polyaccel.migrate.rewriter import Rewriter
@@ -96,6 +97,8 @@ def _imported_name(name: str, line: int, is_import: bool = False) -> Note | None
             return Note("sync-batchnorm", line)
         if ENGINE.fullmatch(name):
             return Note("engine-name", line)
+    if name in PLUGINS:
+        return Note("vendor-call", line, (name, "polyaccel imports it when its device is chosen."))
     return _library(name, line, is_import)
 
 
@@ -112,8 +115,8 @@ def _reference(node: ast.Name | ast.Attribute, file: Rewriter) -> Note | None:
     if not name:  # Such as `self.torch.cuda`, whose meaning cannot be followed.
         is_torch = isinstance(node, ast.Attribute) and last_name(node.value) == "torch"
         name = f"torch.{last_name(node)}" if is_torch else ""
-    if name.startswith("torch.backends.") and isinstance(node.ctx, ast.Store):
-        return None  # A hint for CUDA's libraries, which any build of torch takes.
+    if isinstance(node.ctx, ast.Store) and (name.startswith("torch.backends.") or name in PLUGINS):
+        return None  # A hint that any build of torch takes, or a stand-in for an import.
     if read_test(parent, file):
         return None
     note = _imported_name(name, line_of(node))

@@ -71,7 +71,7 @@ class Migration:
 
     def migrate_file(self, path: Path) -> FileResult:
         """Never raises for a bad file."""
-        if path.suffix in files.CUDA_SUFFIXES:
+        if path.suffix.lower() in files.CUDA_SUFFIXES:
             return FileResult([_finding(path, Note("extension", 1))])
         try:
             text, encoding = _read(path)
@@ -112,7 +112,7 @@ class Migration:
     def _one_pass(self, path: Path, text: str) -> tuple[list[Edit], list[Finding]]:
         skipped = len(_BOM) * text.startswith(_BOM)
         code, module = text[skipped:], module_name(path)
-        if path.suffix == ".ipynb":
+        if path.suffix.lower() == ".ipynb":
             notebook = Notebook(code)
             result = self._rewrite(notebook.code, module, notebook.python)
             notes = [*result.notes, *(_unreadable(*each) for each in notebook.broken)]
@@ -165,7 +165,7 @@ def _without_collection() -> Iterator[None]:
 def _read(path: Path) -> tuple[str, str]:
     """The file's text, with any byte order mark and its own line ends; and its encoding."""
     data, encoding = path.read_bytes(), "utf-8"
-    if path.suffix != ".ipynb" and not data.startswith(codecs.BOM_UTF8):
+    if path.suffix.lower() != ".ipynb" and not data.startswith(codecs.BOM_UTF8):
         encoding = tokenize.detect_encoding(io.BytesIO(data).readline)[0]
     text = data.decode(encoding)
     if text.encode(encoding) != data:

@@ -70,7 +70,9 @@ class Names:
             if type(parent) in _COMPREHENSIONS:
                 return parent
             if type(parent) in _DEFINITIONS and (
-                isinstance(child, ast.stmt) or child is parent.body or isinstance(node, ast.arg)
+                isinstance(child, ast.stmt)
+                or child is getattr(parent, "body", None)
+                or isinstance(node, ast.arg)
             ):
                 return parent
             child = parent

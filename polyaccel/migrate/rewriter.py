@@ -105,7 +105,9 @@ class Rewriter:
         """Those that hold one of the words, or a name for an import or a type that does."""
         source, names = self.source, self.names
         lines = {source.line_at(match.start()) for match in words.finditer(source.text)}
-        aliases = {bound_name(each) for each in names.aliases if words.search(names.imported(each))}
+        imports = [each for each in names.aliases if words.search(names.imported(each))]
+        lines |= {each.lineno for each in imports}
+        aliases = set(map(bound_name, imports))
         aliases |= set(_TYPE_ALIAS.findall(source.text) if "Tensor" in source.text else ())
         for name in aliases - {"torch"}:
             lines |= {use.lineno for use in names.loads.get(name, ())}
@@ -142,7 +144,7 @@ class Rewriter:
                 continue
             if isinstance(new, str):
                 new = Edit(self.source.start(node), self.source.end(node), self._fit(new, node))
-            if self.is_open(node) and not self.lost_comments(new):
+            if self.is_open(node) and not self._lost_comments(new):
                 return Outcome([new], [Note(each.code, line_of(node)), *draft.notes], draft.imports)
         return None
 
@@ -189,12 +191,17 @@ class Rewriter:
                             found.update(self.names.bindings(part.id, part))
         return found
 
-    def lost_comments(self, edit: Edit) -> list[str]:
+    def _lost_comments(self, edit: Edit) -> list[str]:
         if "#" not in self.source.text[edit.start : edit.end]:
             return []
         kept = {match[0] for match in comments_in(edit.new)}
         old = comments_in(self.source.text, edit.start, edit.end)
         return [match[0] for match in old if match[0] not in kept]
+
+    def with_comments_above(self, edit: Edit, statement: ast.stmt) -> Edit:
+        """The edit of a statement, with the comments that it would lose put before it."""
+        ending = self.source.newline(statement.lineno) + (self.source.indent(statement) or "")
+        return edit._replace(new="".join(c + ending for c in self._lost_comments(edit)) + edit.new)
 
     def _fit(self, new: str, node: ast.AST) -> str:
         """The text, in parentheses if it would otherwise bind to what is around the node."""

@@ -87,8 +87,7 @@ def line_of(node: Any) -> int:
     """The line to report. In a chain of calls over several lines, it is that of the last name."""
     if isinstance(node, ast.Call):
         node = node.func
-    line: int = node.end_lineno if isinstance(node, ast.Attribute) else node.lineno
-    return line
+    return int((node.end_lineno or 0) if isinstance(node, ast.Attribute) else node.lineno)
 
 
 def _parents_in(tree: ast.AST) -> dict[ast.AST, ast.AST]:

@@ -28,7 +28,7 @@ def f(x):  # déjà
     return torch.relu(x).to(pa.get_device())
 """
 SPELLINGS = {
-    "plain.py": str.encode,
+    "PLAIN.PY": str.encode,
     "windows.py": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
     "old mac.py": lambda text: text.replace("\n", "\r").encode(),
     "mixed.py": lambda text: (text + "# end\r\n").encode(),

@@ -93,6 +93,7 @@ torch.cuda.amp.GradScaler(8.0)  ->  pa.get_backend().row.grad_scaler(init_scale=
 torch.amp.GradScaler("cuda", enabled=on)  ->  pa.get_backend().row.grad_scaler(enabled=on)
 torch.cuda.manual_seed_all(1)  ->  pa.get_backend().row.seed(1)
 torch.cuda.synchronize(1)  ->  pa.synchronize(1)
+torch.cuda.mem_get_info(1)[0]  ->  (pa.memory_stats(1).free, pa.memory_stats(1).total)[0]
 torch.npu.empty_cache()  ->  pa.empty_cache()
 f"{torch.cuda.max_memory_allocated() / 2:.1f}"  ->  f"{(pa.memory_stats().peak or 0) / 2:.1f}"
 f"{torch.cuda.is_available()}"  ->  f"{(pa.get_device().type != 'cpu')}"
@@ -394,6 +395,13 @@ def test_other_files_make_a_rewrite_more_careful():
 )
 def test_imports_follow_the_rewrite(before, after):
     assert migrate(before)[0] == after
+
+
+def test_an_import_over_several_lines_keeps_its_comments_and_is_reported():
+    code = "from torch.cuda import (\n    synchronize,  # wait\n    Stream,\n)\nsynchronize()\n"
+    new, left = migrate(code)
+    assert new.startswith("# wait\nfrom torch.cuda import (\n    Stream,\n)\nimport polyaccel")
+    assert left == [(3, "needs-capability")]
 
 
 def test_a_device_s_gaps_are_reported_only_when_it_is_named():

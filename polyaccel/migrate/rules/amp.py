@@ -40,7 +40,8 @@ def autocast(node: ast.Call, file: Rewriter) -> str | None:
             return None
     else:
         return None
-    if given is None:
+    is_decorator = node in getattr(file.source.parents[node], "decorator_list", ())
+    if given is None or (is_decorator and is_too_early(node, file)):
         return None
     if getattr(given.get("enabled"), "value", None) is False:
         return file.call(node, function, [file.kind, *_as_keywords(given, file).values()])

@@ -177,5 +177,4 @@ def collapse_statement(node: ast.If, file: Rewriter) -> Edit | None:
     else:
         return None
     edit = Edit(source.start(node), source.line_end(node.end_lineno or 0), new)
-    above = "".join(f"{comment}{newline}{indent}" for comment in file.lost_comments(edit))
-    return edit._replace(new=above + new)
+    return file.with_comments_above(edit, node)

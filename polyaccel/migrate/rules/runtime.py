@@ -19,6 +19,7 @@ _QUERIES = {
     "max_memory_allocated": "memory_stats({}).peak or 0",
     "memory_reserved": "memory_stats({}).reserved or 0",
     "memory_cached": "memory_stats({}).reserved or 0",
+    "mem_get_info": "memory_stats({}).free, {pa}.memory_stats({}).total",
     "get_device_name": "device_info({}).name",
     "current_device": "get_backend({}).index",
 }
@@ -43,7 +44,9 @@ def query(node: ast.expr, file: Rewriter) -> str | None:
         return None
     if form.startswith("empty_cache") and is_too_early(node, file):
         return None
-    return f"{file.pa}.{form.format(''.join(map(file.text, given.values())))}"
+    device = "".join(map(file.text, given.values()))
+    text = f"{file.pa}.{form.format(device, device, pa=file.pa)}"
+    return f"({text})" if "," in form else text
 
 
 @rule("runtime", ast.Call)
