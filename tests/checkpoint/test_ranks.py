@@ -157,3 +157,15 @@ def test_sharded_jax_arrays_load_with_any_sharding_and_without_jax(tmp_path):
     assert (launch["grids"], launch["counter"]) == ([[True] * 8] * 2, [2, 2])
     grid = np.arange(32).reshape(4, 8)
     np.testing.assert_array_equal(load_checkpoint(tmp_path / "grids"), [grid] * 4)
+
+
+@pytest.mark.integration
+def test_a_resume_goes_on_exactly_and_leaves_each_rank_its_own_noise(tmp_path):
+    first, second = Launch("noise.py", 2, tmp_path)["draws"]
+    assert len(first) == 8, first
+    for name, (unbroken, *resumed) in first.items():
+        assert resumed == [unbroken] * 2, name
+        assert unbroken not in second[name], name
+        # A release's ranks drew alike unless seeded apart, so there the second's stream is new.
+        if name.startswith("two") and "released=True, per_rank=False" not in name:
+            assert len(set(second[name])) == 1, name
