@@ -113,7 +113,7 @@ def call_load(
     given = OrderedDict(state)
     setattr(given, private.STATE_METADATA, metadata)
     # A hook, as an override of load_state_dict may take no `strict` and return nothing.
-    with top.register_load_state_dict_post_hook(take_differences):  # type: ignore[no-untyped-call]
+    with top.register_load_state_dict_post_hook(take_differences):
         top.load_state_dict(given)
     return missing, left_over
 

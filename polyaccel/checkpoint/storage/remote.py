@@ -180,8 +180,8 @@ class RemoteStorage(Storage):
 
         opened = self._info()
         # fsspec's own `cat_file` opens the file, which would read 5 MiB ahead.
-        reads_ahead = type(self._system).cat_file is AbstractFileSystem.cat_file
-        options = {"cache_type": "none"} if reads_ahead else {}
+        method = getattr(self._system.cat_file, "__func__", None)
+        options = {"cache_type": "none"} if method is AbstractFileSystem.cat_file else {}
 
         def check() -> None:
             with suppress(FileNotFoundError):
