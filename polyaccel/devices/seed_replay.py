@@ -15,6 +15,7 @@ class SeedRecord:
     Attributes:
         value: What the generators were given. None if `set_seed` has not been called.
         given: Its argument, which `per_rank=True` does not change.
+        calls: How often it has been called.
         thread: The one that called it, whose draws the global generators are for.
         configured: The frameworks that were given `deterministic`.
         seeded: The frameworks and rows that were given `value`.
@@ -26,6 +27,7 @@ class SeedRecord:
 
     value: int | None = None
     given: int = 0
+    calls: int = 0
     thread: threading.Thread = field(default_factory=threading.main_thread)
     deterministic: bool | None = None
     configured: set[Framework] = field(default_factory=set)
@@ -49,7 +51,7 @@ def current() -> SeedRecord:
 def remember(value: int, given: int, deterministic: bool | None, *, per_rank: bool) -> None:
     global _seed
     before, thread = current(), threading.current_thread()
-    _seed = SeedRecord(value, given, thread, deterministic)
+    _seed = SeedRecord(value, given, before.calls + 1, thread, deterministic)
     _seed.is_parallel, _seed.is_split = before.is_parallel, per_rank
     if deterministic is None:
         _seed.deterministic, _seed.configured = before.deterministic, before.configured

@@ -84,6 +84,9 @@ class BatchLoop:
         self._thread = 0
         self._first_arrays: list[weakref.ref[Any]] = []
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_first_arrays": [], "is_running": False}  # For a copy of a Loader.
+
     def publish(self, batch: CurrentBatch) -> None:
         """Make `batch` the current one."""
         global _has_padded, _last_yield, _running

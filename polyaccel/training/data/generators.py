@@ -37,8 +37,8 @@ class LoaderSeed:
 
     def __init__(self, given: int | None, is_shared: bool) -> None:
         self._value, self._is_shared = given, is_shared
-        self._record = record = seed_replay.current()
-        self._number = record.loaders[is_shared]
+        record = seed_replay.current()
+        self._calls, self._number = record.calls, record.loaders[is_shared]
         record.loaders[is_shared] += given is None
 
     def set(self, value: int) -> None:
@@ -52,7 +52,7 @@ class LoaderSeed:
         if record.value is None:
             return 0
         # The numbers start again at each set_seed, so those of older Loaders are kept apart.
-        stream = (self._number, not self._is_shared, record is not self._record)
+        stream = (self._number, not self._is_shared, record.calls != self._calls)
         return mix(record.given, *stream) >> 1 if record.given or any(stream) else 0
 
     def settle(self) -> int:

@@ -167,11 +167,14 @@ def _real_rows(
     values: Array, batch: CurrentBatch, *, is_whole: bool, is_weighed: bool
 ) -> int | None:
     """How many leading rows of `values` are of real samples; None if all of it counts."""
+    length = values.shape[:1]
+    if not is_whole and length == (batch.rows,):
+        return batch.count
+    if length == (batch.total,):  # The rows of all ranks, as after a gather.
+        return None
     if not is_whole and not batch.count:
         return 0
-    if not is_whole and values.shape[:1] == (batch.rows,):
-        return batch.count
-    if is_weighed or values.shape[:1] == (batch.total if is_whole else batch.count,):
+    if is_weighed or length == (batch.count,):
         return None
     raise InvalidValueError(
         f"Mean cannot tell which values of the shape {values.shape} are of padding: this rank's "

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import pickle
 import random
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -138,6 +139,14 @@ def test_loaders_made_for_each_epoch_go_on_after_a_resume():
     pa.set_rng_state(state)
     pa.Loader(np.arange(3), 1), shuffled(shard=False)  # One rank alone may make these.
     assert epoch_of(shuffled()) == expected
+
+
+def test_a_pickled_loader_goes_on_as_the_original_does(as_rank):
+    as_rank(0, 2)
+    pa.set_seed(1)
+    loader = shuffled()
+    for _ in range(2):
+        assert epoch_of(pickle.loads(pickle.dumps(loader))) == epoch_of(loader)
 
 
 def test_a_loader_in_another_thread_leaves_the_scripts_generators_alone():

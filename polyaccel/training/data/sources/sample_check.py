@@ -29,10 +29,11 @@ def summarize(dataset: Any, keys: list[Any], *, in_worker: bool = False) -> Summ
     """The fields of these samples that repeat. The dataset's own state stays as it is."""
     state = copy.deepcopy(dataset.state_dict()) if has_state(dataset) else None
     generators, readings = GlobalGenerators(in_worker=in_worker), []
+    read = getattr(dataset, "__getitems__", None)
     with generators.borrowed():
         for _ in range(2):
             generators.seed(0)
-            samples = [fingerprint.fields(dataset[key]) for key in keys]
+            samples = [fingerprint.fields(read([key]) if read else dataset[key]) for key in keys]
             readings.append(list(zip(*filter(None, samples), strict=False)))
     if state is not None:
         dataset.load_state_dict(state)
