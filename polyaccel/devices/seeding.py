@@ -187,7 +187,8 @@ def set_rng_state(state: Mapping[str, Any]) -> None:
 def resume_rng_state(state: Mapping[str, Any], *, same_ranks: bool) -> None:
     """Go on from a checkpoint's state: this rank's own if `same_ranks`, and else rank 0's."""
     set_rng_state(state)
-    if not same_ranks:
-        record = seed_replay.current()
+    record = seed_replay.current()
+    # A state that does not say may be one that all ranks share, whatever this process has split.
+    if not same_ranks or ("derived" not in state and record.before_split):
         record.is_parallel |= record.is_split
         record.is_split = False

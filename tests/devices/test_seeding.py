@@ -128,6 +128,19 @@ def test_noise_splits_by_data_rank_once_a_model_is_parallel(framework, monkeypat
     assert_all_differ(runs)
 
 
+def test_a_releases_state_is_split_again_in_a_process_that_had_split(monkeypatch):
+    polyaccel.set_backend("numpy")
+    monkeypatch.setattr(group, "get_topology", lambda: group.Topology(1, 2))
+    polyaccel.set_seed(0)
+    state = {key: value for key, value in polyaccel.get_rng_state().items() if key != "derived"}
+    seeding.split_noise_by_rank()
+    seeding.start_noise()
+    own = draw("numpy")
+    seeding.resume_rng_state(state, same_ranks=True)
+    seeding.start_noise()
+    assert draw("numpy") == own
+
+
 def test_reading_the_state_disturbs_no_stream(framework):
     expected = after_seed(framework, 3)
     polyaccel.set_seed(3)
