@@ -22,6 +22,9 @@ MODULES = (
     "training",
     "loading",
     "sharding",
+    "redirect",
+    "compare",
+    "migrate",
 )
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "performance.md"
 

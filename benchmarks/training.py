@@ -175,7 +175,6 @@ def _contender(loop, model: nn.Module, batch, device: torch.device) -> Contender
 def cases(settings: Settings) -> Iterator[Case | Result]:
     backend = polyaccel.set_backend("torch", settings.device)
     polyaccel.set_seed(0)
-    # Apart, so that a finished case's optimizer is gone: beside one, a step reads its graph.
     yield from _default_cases(backend)
     yield from _fused_cases(backend, settings)
 
