@@ -16,7 +16,8 @@ body { font: 15px/1.45 system-ui, sans-serif; max-width: 72rem; margin: 2rem aut
 table { border-collapse: collapse; width: 100% }
 th, td { text-align: left; vertical-align: top; padding: .35rem .6rem }
 td { border-top: 1px solid var(--rule) }
-td:not(:first-child) { overflow-wrap: anywhere }
+td:nth-child(even) { overflow-wrap: anywhere }
+td:nth-child(3) { white-space: nowrap }
 pre { background: #8882; padding: .6rem; white-space: pre-wrap; overflow-wrap: anywhere }
 small { opacity: .75 }
 details > :not(summary) { margin-left: 1.3rem }
@@ -28,7 +29,7 @@ circle.wrong { fill: var(--wrong) }
 line { stroke: var(--rule) }
 line.wrong { stroke: var(--wrong); stroke-dasharray: 5 4 }
 """
-_LEFT, _RIGHT, _TOP, _BOTTOM = 70, 985, 15, 255
+_LEFT, _RIGHT, _TOP, _BOTTOM = 80, 985, 15, 255
 _LOWEST, _HIGHEST = -3, 5  # The plot's range, in powers of ten.
 
 
@@ -119,6 +120,8 @@ def _sections(report: Findings) -> Iterator[str]:
     if report.trace.points:
         yield "<h2>Error by op</h2><p>As a multiple of what is allowed. Point at a dot.</p>"
         yield from _plot(report.trace.points)
+    yield "<h2>Modules</h2>"
+    yield from _branches(_module_tree(report))
     if report.differences:
         rows = (
             (
@@ -132,8 +135,6 @@ def _sections(report: Findings) -> Iterator[str]:
         )
         yield "<h2>Differences, earliest first</h2>"
         yield _table(("op", "module and line", "inputs", "fault and reproducer", "calls"), rows)
-    yield "<h2>Modules</h2>"
-    yield from _branches(_module_tree(report))
     if skipped := report.not_compared:
         yield "<h2>Not compared</h2>"
         yield _table(("op", "why", "calls"), ((*key, f"{n:,}") for key, n in skipped.items()))

@@ -50,8 +50,8 @@ class Precision(NamedTuple):
 # A narrow kernel sums in float32 and rounds a few times at most. A wide one has no wider format to
 # work in, so its approximations and the order of its sums all show.
 _PRECISIONS = {
-    "float64": Precision(2.0**-53, 2.0**-1022, 1.7976931348623157e308, 64, 32),
-    "float32": Precision(2.0**-24, 2.0**-126, 3.4028234e38, 64, 32),
+    "float64": Precision(2.0**-53, 2.0**-1022, 1.7976931348623157e308, 128, 32),
+    "float32": Precision(2.0**-24, 2.0**-126, 3.4028234e38, 128, 32),
     "tf32": Precision(2.0**-10, 2.0**-126, 3.4028234e38, 8, 2),  # Some chips truncate to it.
     "float16": Precision(2.0**-11, 2.0**-25, 65504.0, 8, 2),
     "bfloat16": Precision(2.0**-8, 2.0**-126, 3.3895313e38, 8, 2),

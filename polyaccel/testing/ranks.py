@@ -184,7 +184,7 @@ def a_checkpoint_returns_each_rank_its_own(on: Subject) -> None:
     pa.save_checkpoint(on.folder / "state", state)
     wanted = on.draw()
     template = {"shared": on.put(np.zeros(3)), "own": pa.PerRank(on.put(np.zeros(3)))}
-    loaded = pa.load_checkpoint(on.folder / "state", into=template)
+    loaded = pa.load_checkpoint(on.folder / "state", into=template, restore_rng=True)
     on.expect_on("a loaded tensor", loaded["shared"])
     expect_close("an unsharded tensor", loaded["shared"], _BY_RANK[0])
     expect_close("a PerRank tensor", loaded["own"].value, _BY_RANK[rank])

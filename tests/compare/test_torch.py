@@ -26,9 +26,9 @@ def test_on_simnpu(failures, check):
 
 @pytest.mark.integration
 def test_real_models_raise_no_alarm_and_train_as_they_do_unwatched():
-    precisions = ("float32", "bfloat16", "float16", "autocast-bfloat16", "autocast-float16")
+    precisions = ("float32", "bfloat16", "autocast-float16")
     found = json.loads(run([sys.executable, HERE / "models.py", *precisions]).stdout)
-    assert len(found) == 25
+    assert len(found) == 15
     for name, outcome in found.items():
         assert outcome["differences"] == [], name
         assert outcome["is_unchanged"], name

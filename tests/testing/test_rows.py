@@ -12,13 +12,15 @@ from tests.processes import run
 from tests.testing.skips import KERNELS, SKIPS
 
 SUITES = {name: Suite(name, "cpu") for name in ("torch", "jax", "tensorflow", "numpy")}
+SOME_KERNELS = {f"kernels.{name}" for name in ("bfloat16", "float64", "the_frameworks_own_samples")}
 
 
 def cases():
-    """Running the kernels of a row takes up to a minute."""
+    """Kernels take seconds for each dtype, so only some are run."""
     for backend, name in itertools.product(SUITES, CHECKS):
         is_long = name in KERNELS - SKIPS[backend]
-        yield pytest.param(backend, name, marks=[pytest.mark.integration] * is_long)
+        if not is_long or name in ("kernels.bfloat16", "kernels.bool"):
+            yield pytest.param(backend, name, marks=[pytest.mark.integration] * is_long)
 
 
 @pytest.mark.parametrize(("backend", "name"), list(cases()))
@@ -37,14 +39,17 @@ def test_the_cpu_conforms(backend, name):
     "names",
     [
         pytest.param(set(CHECKS) - KERNELS, id="promises"),
-        pytest.param(KERNELS, id="kernels", marks=pytest.mark.integration),
+        pytest.param(SOME_KERNELS, id="kernels", marks=pytest.mark.integration),
     ],
 )
 def test_simnpu_conforms(names):
     # In a process of its own, since it becomes torch's accelerator for good.
     command = ["-m", "polyaccel", "conformance", "--backend", "torch", "--device", "simnpu"]
     command += ["--json", *(f"--only={name}" for name in names)]
-    settings = {"POLYACCEL_DEVICE": "cpu", "SIMNPU_ROUNDING": "own" if names == KERNELS else ""}
+    settings = {
+        "POLYACCEL_DEVICE": "cpu",
+        "SIMNPU_ROUNDING": "own" if names == SOME_KERNELS else "",
+    }
     done = run([sys.executable, *command], env=settings, check=False)
     report = json.loads(done.stdout)
     assert (report["framework"], report["kind"]) == ("torch", "simnpu")

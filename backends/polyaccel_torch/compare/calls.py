@@ -67,7 +67,8 @@ def _name(dtype: torch.dtype) -> str:
 
 
 def _is_same(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return one.equal(other) or bool(((one == other) | (one.isnan() & other.isnan())).all())
+    now, before = _array(one), _array(other)
+    return bool(np.array_equal(now, before) or np.array_equal(now, before, equal_nan=True))
 
 
 class TorchCall:

@@ -19,7 +19,7 @@ from polyaccel_torch.compare.places import Places
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _LACK = re.compile(r"not (currently )?(implemented|supported)|unsupported", re.IGNORECASE)
 # Reading the inputs back would double the copies, so it is done for an op's first calls only.
-_CALLS_WITH_INPUTS_CHECKED = 3
+_CALLS_WITH_INPUTS_CHECKED = 2
 
 
 def _first_sentence(error: BaseException) -> str:
