@@ -11,7 +11,6 @@ import numpy as np
 
 import polyaccel as pa
 from polyaccel.errors import UnsupportedError
-from polyaccel.plugin.precision import Cell
 from polyaccel.plugin.probes import LEARNING_RATE
 from polyaccel.testing.results import Area
 from polyaccel.testing.subject import (
@@ -104,7 +103,7 @@ def _unscale(scaler: pa.LossScaler, grad: Any) -> tuple[pa.LossScaler, Any]:
 
 def _compile_unscale(on: Subject, scaler: pa.LossScaler) -> Callable[..., Any]:
     framework = on.backend.impl
-    if type(framework.precision.cell(0.0)) is Cell:
+    if type(framework.precision.cell(0.0).read()) is float:
         raise SkipTest("the framework keeps the scale on the host, outside compiled code")
     if framework.tensors.splitter(type(scaler)) is not None:  # The compiler carries it as a tree.
         return on.compile(_unscale)
