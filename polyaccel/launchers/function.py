@@ -82,8 +82,11 @@ def _call(folder: Path) -> bytes:
     try:
         result = function(*args)
     except SystemExit as error:
-        if error.code:
-            raise
+        if error.code:  # As an exception, since the other ranks cannot be told of an exit's code.
+            rank = os.environ["RANK"]
+            raise DistributedError(
+                f"launch failed: rank {rank} exited with code {error.code}."
+            ) from error
         result = None
     try:
         return dumps(result)
