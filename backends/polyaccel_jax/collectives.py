@@ -119,7 +119,8 @@ class JaxCollectives(Collectives):
         self._rank = self._order = None
 
     def abandon(self) -> None:
-        # JAX's exit handler, and the destructors of these, would wait for every rank.
+        # JAX's exit handler, and the destructors of these, would wait for every rank, or for
+        # threads that a forked child lacks.
         for part in private.detach_job():
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(part))
 

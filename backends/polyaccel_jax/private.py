@@ -39,8 +39,8 @@ def job_store() -> Any:
 
 
 def detach_job() -> list[Any]:
-    """Make `jax.distributed` forget its client and its service, and return them."""
+    """Make `jax.distributed` forget its client and its service. Returns them, and the backends."""
     state = distributed.global_state
-    parts = [state.client, state.service]
+    parts = [state.client, state.service, *xla_bridge._backends.values()]
     state.client = state.service = None
     return parts

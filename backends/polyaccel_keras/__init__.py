@@ -63,6 +63,3 @@ def set_keras_policy() -> None:
         from polyaccel_keras.fit.entry import follow_precision
 
         follow_precision()
-
-
-attach_keras = set_keras_policy
