@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 from jax._src import distributed, xla_bridge
-from jax._src.lib import _jax
+from jax._src.lib import _jax  # type: ignore[attr-defined]
 from jax._src.mesh import get_concrete_mesh, thread_resources
 
 has_started = xla_bridge.backends_are_initialized

@@ -13,11 +13,12 @@ Swap = tuple[Any, str, Any]  # An object, an attribute's name, and its value for
 def swapped(swaps: Iterable[Swap]) -> Iterator[None]:
     """Set the attributes in a block, without Keras's tracking of them."""
     absent = object()
-    earlier = []
+    earlier: list[tuple[dict[str, Any], str, Any]] = []
     try:
         for owner, name, value in swaps:
-            earlier.append((vars(owner), name, vars(owner).get(name, absent)))
-            vars(owner)[name] = value
+            attributes = owner.__dict__
+            earlier.append((attributes, name, attributes.get(name, absent)))
+            attributes[name] = value
         yield
     finally:
         for attributes, name, value in reversed(earlier):
