@@ -46,8 +46,8 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.modules) - set(MODULES):
         parser.error(f"no such module: {', '.join(sorted(unknown))}")
-    if args.publish and (args.quick or args.modules):
-        parser.error("--publish takes one whole run: leave out --quick and the modules")
+    if args.publish and args.quick:
+        parser.error("--quick gives no figures to publish")
 
     os.environ.pop("POLYACCEL_DEVICE", None)  # It would override --device.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -58,7 +58,7 @@ def main() -> None:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
             results += fresh.submit(run_module, name, settings).result()
     if args.publish:
-        report.publish(results, args.device, PAGE)
+        report.publish(results, args.device, PAGE, whole=not args.modules)
 
 
 if __name__ == "__main__":

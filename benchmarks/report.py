@@ -55,34 +55,45 @@ def machine(device: str) -> str:
     )
 
 
-def chart(results: Sequence[Result], path: Path) -> None:
+def _cells(line: str) -> list[str]:
+    return [cell.strip() for cell in line[1:-1].split("|")]
+
+
+def chart(rows: Sequence[str], path: Path) -> None:
+    """A bar for each target of the table's rows that are timed."""
     from matplotlib.figure import Figure
 
-    bars = [(r, target) for r in results for target in r.targets if r.unit == "s"][::-1]
-    ratios = [result.speedup(target) for result, target in bars]
-    goals = [target.speedup for _, target in bars]
+    bars = [
+        (f"{name} ({goal})".replace("`", ""), float(ratio), verdict == "met")
+        for name, figure, _, targets in map(_cells, reversed(rows))
+        if re.match(r"[\d.]+ [mµ]?s\b", figure)
+        for goal, ratio, verdict in re.findall(r"(?:^|<br>)(.+?): ([\d.]+)x, ([*\w]+)", targets)
+    ]
+    labels, ratios, are_met = zip(*bars, strict=True)
     figure = Figure(figsize=(11, 1.2 + 0.26 * len(bars)), layout="constrained")
     axes = figure.subplots()
     places = range(len(bars))
-    colours = ["#2a7ab0" if r >= g else "#d9822b" for r, g in zip(ratios, goals, strict=True)]
+    colours = ["#2a7ab0" if is_met else "#d9822b" for is_met in are_met]
     axes.barh(places, [ratio - 1 for ratio in ratios], left=1, color=colours)
-    axes.scatter(goals, places, marker="|", color="black", s=120, zorder=3)
-    for place, ratio, goal in zip(places, ratios, goals, strict=True):
-        axes.text(max(ratio, goal, 1) * 1.04, place, f"{ratio:.2f}x", va="center", fontsize=8)
-    labels = [f"{result.name} ({target.text})".replace("`", "") for result, target in bars]
+    for place, ratio in zip(places, ratios, strict=True):
+        axes.text(max(ratio, 1) * 1.04, place, f"{ratio:.2f}x", va="center", fontsize=8)
     axes.set_yticks(places, labels, fontsize=8)
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.margins(x=0.1, y=0.01)
     axes.axvline(1, color="grey", linewidth=0.8)
-    axes.set_xlabel("peer's time ÷ polyaccel's\n(tick: target; blue: met; orange: missed)")
+    axes.set_xlabel("peer's time ÷ polyaccel's\n(blue: target met; orange: missed)")
     figure.savefig(path, dpi=110)
 
 
-def publish(results: Sequence[Result], device: str, page: Path) -> None:
-    """Replace the marked part of the page, and the chart beside it."""
-    picture = page.with_suffix(".png")
-    chart(results, picture)
-    body = f"\n{machine(device)}\n\n![Each target's ratio]({picture.name})\n\n{table(results)}\n"
+def publish(results: Sequence[Result], device: str, page: Path, *, whole: bool) -> None:
+    """Rewrite the page's table and its chart. Unless the run was `whole`, the other rows stay."""
+    text = page.read_text("utf-8")
     marked = re.compile(r"(?<=<!-- results -->).*(?=<!-- end of results -->)", re.DOTALL)
-    page.write_text(marked.sub(lambda _: body, page.read_text("utf-8")), "utf-8")
+    old = [] if whole else re.findall(r"^\|.*$", marked.findall(text)[0], re.MULTILINE)[2:]
+    rows = list({_cells(line)[0]: line for line in (*old, *map(row, results))}.values())
+    picture = page.with_suffix(".png")
+    chart(rows, picture)
+    lines = "\n".join([table([]), *rows])
+    body = f"\n{machine(device)}\n\n![Each target's ratio]({picture.name})\n\n{lines}\n"
+    page.write_text(marked.sub(lambda _: body, text), "utf-8")

@@ -86,8 +86,8 @@ def in_one_process(run):
     """Plain torch, on the batches that a `Loader` under this seed draws."""
     pa.set_seed(run.seed)
     (x, y), model, temperature = build(run)
-    order = pa.Loader(torch.arange(run.samples), run.batch_size, shuffle=True, shard=False)
-    epochs = [list(order) for _ in range(EPOCHS)]
+    order = pa.Loader(torch.arange(run.samples), run.batch_size, shuffle=True)
+    epochs = [[order.gather(rows) for rows in order] for _ in range(EPOCHS)]
     optimizer = optimizer_of(model, temperature)
     for batches in epochs:
         for start in range(0, len(batches), run.every):

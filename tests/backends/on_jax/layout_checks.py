@@ -24,7 +24,8 @@ LAYOUTS = ("replicate", "shard", "shard=2", "shard=2,tensor=2", "tensor=4")
 PLAN = {"up.kernel": (None, "tensor"), "down.kernel": ("tensor", None)}
 RANDOM = np.random.default_rng(0)
 X, Y = RANDOM.integers(36, size=19).astype("int32"), RANDOM.normal(size=(19, 4)).astype("float32")
-ADAM = optax.adam(1e-2)
+# With the default eps, the rounding of a gradient near 0 decides its step, and varies by CPU.
+ADAM = optax.adam(1e-2, eps=1e-4)
 
 
 def initial(seed=0):
