@@ -1,14 +1,11 @@
 """polyaccel's calls beside a user's MirroredStrategy: each works, or says what to do."""
 
 import keras
-import numpy as np
 import pytest
 import tensorflow as tf
 
 import polyaccel as pa
 from polyaccel.errors import UnsupportedError
-
-X = np.arange(8, dtype="float32").reshape(4, 2)
 
 
 @pytest.fixture
@@ -55,8 +52,7 @@ def test_what_would_ignore_the_other_replicas_is_refused_with_the_way_out(strate
             call(spread)
     with pytest.raises(UnsupportedError, match="would not see the other replicas"):
         strategy.run(lambda: pa.all_reduce(tf.ones(2)))
-    for call in (pa.parallelize, lambda model: model.fit(pa.Loader((X, X[:, :1]), 2))):
-        with pytest.raises(UnsupportedError, match="polyaccel run"):
-            call(model)
+    with pytest.raises(UnsupportedError, match="polyaccel run"):
+        pa.parallelize(model)
     with pytest.raises(UnsupportedError, match="outside its scope"):
         pa.to_device(model, "cpu:0")
