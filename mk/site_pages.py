@@ -6,6 +6,7 @@ from pathlib import Path
 from mkdocs.structure.files import File
 
 import polyaccel
+from polyaccel.compare.function import compare
 
 ROOT = Path(__file__).parent.parent
 FROM_ROOT = {"index.md": "README.md", "changelog.md": "CHANGELOG.md"}
@@ -16,7 +17,7 @@ def reference():
     """One entry for each public name, from its docstring."""
     entries = []
     for name in polyaccel.__all__:
-        value = getattr(polyaccel, name)
+        value = compare if name == "compare" else getattr(polyaccel, name)  # That is a package.
         entries.append(
             f"::: {value.__module__}.{value.__name__}\n    options:\n"
             "      show_root_full_path: false\n      heading_level: 2\n"
