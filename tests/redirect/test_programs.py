@@ -56,8 +56,9 @@ def test_an_idiom_on_two_ranks(outcomes, device, case):
 
 @slow
 @pytest.mark.parametrize("case", cases_of("libraries"))
-def test_a_library_goes_to_the_device(outcomes, case):
-    assert_passed(outcomes("libraries", "simnpu"), case)
+@pytest.mark.parametrize("device", ["simnpu", "cpu"])
+def test_a_library_goes_to_the_device(outcomes, device, case):
+    assert_passed(outcomes("libraries", device), case)
 
 
 ON_RANKS = ("case_trainer_in_bf16_resumes_exactly", "case_accelerate")

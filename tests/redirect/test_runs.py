@@ -6,6 +6,7 @@ import textwrap
 
 import pytest
 
+from tests.backends.installing import TORCH_NPU, install
 from tests.processes import ROOT, run
 from tests.redirect.test_programs import OFFLINE, PROGRAMS
 
@@ -189,6 +190,52 @@ def test_lightning_starts_two_ranks_and_polyaccel_joins_them(redirected):
         MASTER_PORT=port,
     )
     assert "rank 0 of 2" in done.stdout and "rank 1 of 2" in done.stdout
+
+
+@slow
+def test_polyaccel_works_in_a_group_that_the_program_spawned(redirected, tmp_path):
+    done = redirected(
+        """
+        import os, sys, torch, polyaccel as pa
+        def work(rank):
+            torch.cuda.set_device(rank)
+            torch.distributed.init_process_group("nccl", sys.argv[1], rank=rank, world_size=2)
+            total = pa.all_reduce(torch.tensor(rank + 1.0).cuda())
+            line = f"{pa.get_rank()} {total.item()} {total.device} {pa.get_device()}\\n"
+            os.write(1, line.encode())
+            torch.distributed.destroy_process_group()
+        if __name__ == "__main__":
+            os.environ["CUDA_VISIBLE_DEVICES"] = "4,6"
+            torch.multiprocessing.spawn(work, nprocs=torch.cuda.device_count())
+        """,
+        (tmp_path / "meeting").as_uri(),
+    )
+    assert sorted(done.stdout.splitlines()) == [f"{rank} 3.0 simnpu:0 simnpu:0" for rank in (0, 1)]
+
+
+@slow
+def test_a_vendors_row_gets_its_own_scaler_and_visible_devices(redirected, tmp_path):
+    autoload = {"torch.backends": {"torch_npu": "torch_npu:_autoload"}}
+    done = redirected(
+        """
+        import os, torch
+        os.environ["CUDA_VISIBLE_DEVICES"] = "1"
+        weight = torch.ones(1, device="cuda", requires_grad=True)
+        optimizer = torch.optim.SGD([weight], lr=0.25)
+        scaler = torch.amp.GradScaler(weight.device.type, init_scale=8.0, backoff_factor=0.25)
+        for factor in (float("inf"), 1.0):
+            optimizer.zero_grad()
+            scaler.scale(weight.sum() * factor).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        print(weight.device, weight.item(), scaler.get_scale(), type(scaler).steps)
+        print(os.environ["ASCEND_RT_VISIBLE_DEVICES"])
+        """,
+        POLYACCEL_DEVICE="npu",
+        ASCEND_RT_VISIBLE_DEVICES="4,5",
+        **install(tmp_path / "site", {"torch_npu": TORCH_NPU}, autoload),
+    )
+    assert done.stdout == "npu:0 0.75 2.0 2\n5\n"
 
 
 @slow

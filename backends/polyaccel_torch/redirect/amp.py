@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pkgutil
+import sys
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ def install() -> None:
 def _patch_autocast() -> None:
     # Each of these means CUDA when it is given no device type.
     true_is_enabled, true_get_dtype = torch.is_autocast_enabled, torch.get_autocast_dtype
+    true_set_dtype = torch.set_autocast_dtype
 
     def is_enabled(device_type: str = "cuda") -> bool:
         return true_is_enabled(_kind_if_known(device_type))
@@ -36,6 +38,16 @@ def _patch_autocast() -> None:
     replace(torch, "is_autocast_enabled", is_enabled)
     replace(torch, "get_autocast_dtype", get_dtype)
     replace(torch, "get_autocast_gpu_dtype", lambda: get_dtype())
+    replace(torch, "set_autocast_gpu_dtype", lambda dtype: true_set_dtype(TARGET.row.kind, dtype))
+
+    def set_for_row(original: Function, /, *args: Any) -> None:
+        is_cuda = len(args) == 1 or args[0] == "cuda"
+        if is_cuda and TARGET.redirection.is_program(sys._getframe(2)):
+            args = (TARGET.row.kind, args[-1])
+        original(*args)
+
+    wrap(torch, "set_autocast_enabled")(set_for_row)
+    wrap(torch, "set_autocast_dtype")(set_for_row)
 
     @wrap(torch.autocast, "__init__")
     def make_autocast(
@@ -46,10 +58,15 @@ def _patch_autocast() -> None:
         enabled: bool = True,
         cache_enabled: bool | None = None,
     ) -> None:
-        if isinstance(device_type, str) and (device_type == "cuda" or is_cuda_name(device_type)):
+        if isinstance(device_type, str) and _means_cuda(device_type):
             device_type, dtype = TARGET.row.kind, dtype or get_dtype()
             enabled = enabled and dtype in _CAPABILITY and _check_precision(dtype)
         original(self, device_type, dtype, enabled, cache_enabled)
+
+
+def _means_cuda(device: object) -> bool:
+    """Also for `x.device.type`, which the program has read from a tensor on the device."""
+    return is_cuda_name(getattr(device, "cuda_name", device))
 
 
 def _kind_if_known(device_type: str) -> str:
@@ -73,7 +90,7 @@ def _patch_scaler() -> None:
     def make_scaler(
         original: Function, self: Any, device: str = "cuda", *args: Any, **settings: Any
     ) -> None:
-        if not is_cuda_name(device) or not TARGET.count():
+        if not _means_cuda(device) or not TARGET.count():
             original(self, device, *args, **settings)
             return
         row = TARGET.row

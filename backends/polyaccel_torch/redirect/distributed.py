@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from types import ModuleType
 from typing import Any
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -13,6 +14,9 @@ from polyaccel_torch.redirect import private
 from polyaccel_torch.redirect.identity import TwoNames
 from polyaccel_torch.redirect.patching import Function, assign, convert_arguments, wrap
 from polyaccel_torch.redirect.target import TARGET, is_cuda_name, kind_for, note, place
+
+_widened: WeakSet[dist.ProcessGroup] = WeakSet()
+"""The groups that the program asked gloo for, and that have the row's engine too."""
 
 
 def install() -> None:
@@ -71,14 +75,20 @@ def _let_gloo_reach_the_device(name: str, position: int) -> None:
 
     @wrap(dist.distributed_c10d, name)
     def make_group(original: Function, /, *args: Any, **kwargs: Any) -> Any:
-        backend = args[position] if position < len(args) else kwargs.get("backend")
-        is_wide = backend == "gloo" or (backend is None and not dist.is_initialized())
+        asked = args[position] if position < len(args) else kwargs.get("backend")
+        is_wide = asked == "gloo" or (asked is None and not dist.is_initialized())
         if not (is_wide and TARGET.redirection.is_program(sys._getframe(2)) and TARGET.count()):
             return original(*args, **kwargs)
         backend = "gloo" if TARGET.row.collectives in ("gloo", None) else _with_host_engine()
         if position < len(args):
-            return original(*args[:position], backend, *args[position + 1 :], **kwargs)
-        return original(*args, **{**kwargs, "backend": backend})
+            group = original(*args[:position], backend, *args[position + 1 :], **kwargs)
+        else:
+            group = original(*args, **{**kwargs, "backend": backend})
+        if asked == "gloo" != backend and isinstance(
+            made := group or dist.group.WORLD, dist.ProcessGroup
+        ):
+            _widened.add(made)
+        return group
 
 
 def _average_integers() -> None:
@@ -124,8 +134,18 @@ def _patch_questions() -> None:
     @wrap(dist, "get_backend")
     def get_backend(original: Function, group: Any = None) -> Any:
         name = original(group)
+        if is_program(sys._getframe(2)) and (group or dist.group.WORLD) in _widened:
+            return TwoNames(name, "gloo")
         is_stand_in = is_program(sys._getframe(2)) and name == TARGET.row.collectives
         return TwoNames(name, "nccl") if is_stand_in else name
+
+    @wrap(dist, "monitored_barrier")
+    def monitored_barrier(original: Function, group: Any = None, *args: Any, **kwargs: Any) -> None:
+        if (group or dist.group.WORLD) not in _widened:
+            original(group, *args, **kwargs)
+            return
+        note("ignored", "monitored_barrier's own timeout")  # torch takes only a group of pure gloo.
+        dist.barrier(group)
 
 
 def _patch_ddp() -> None:

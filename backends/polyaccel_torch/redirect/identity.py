@@ -18,7 +18,11 @@ from polyaccel_torch.redirect.target import TARGET, true_type
 
 
 class TwoNames(str):
-    """A true name that also passes every test for its CUDA counterpart."""
+    """A true name that also passes the program's tests for its CUDA counterpart.
+
+    Handed on to a library, it equals only the true name. torch's scaler, for one, would turn
+    itself off for "cuda".
+    """
 
     cuda_name: str
 
@@ -28,10 +32,24 @@ class TwoNames(str):
         return self
 
     def __eq__(self, other: object) -> bool:
-        return str.__eq__(self, other) is True or self.cuda_name == other
+        return str.__eq__(self, other) is True or (self.cuda_name == other and _hears_both())
 
     def __ne__(self, other: object) -> bool:
         return not self == other
+
+    def __str__(self) -> str:
+        return self if TARGET.redirection.is_program(sys._getframe(1)) else str.__str__(self)
+
+    def __getitem__(self, key: Any) -> str:
+        is_asked = TARGET.redirection.is_program(sys._getframe(1))
+        return self.cuda_name[key] if is_asked else str.__getitem__(self, key)
+
+    def lower(self) -> str:
+        return TwoNames(str.lower(self), self.cuda_name.lower())
+
+    def split(self, *args: Any, **kwargs: Any) -> list[str]:
+        is_asked = TARGET.redirection.is_program(sys._getframe(1))
+        return str.split(self.cuda_name if is_asked else self, *args, **kwargs)
 
     def __hash__(self) -> int:  # The program's sets and dicts were written with CUDA's name.
         return hash(self.cuda_name)
@@ -45,6 +63,13 @@ class TwoNames(str):
     def __reduce__(self) -> tuple[Any, ...]:
         # A plain string comes back. `torch.load` allows this call by default, and not `str`.
         return codecs.encode, (codecs.encode(self, "rot13"), "rot13")
+
+
+def _hears_both() -> bool:
+    frame = sys._getframe(2)
+    if frame.f_code is TwoNames.__ne__.__code__:
+        frame = sys._getframe(3)
+    return frame.f_globals.get("__package__") == __package__ or TARGET.redirection.is_program(frame)
 
 
 def install() -> None:

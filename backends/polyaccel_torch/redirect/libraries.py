@@ -28,6 +28,7 @@ def install() -> None:
     redirection.add_to_program([*_LIGHTNING, *_TRANSFORMERS])
     _patch_accelerator()
     redirection.when_imported("accelerate.state", _point_accelerate)
+    redirection.when_imported("accelerate.accelerator", _report_lost_fp16)
     redirection.when_imported("transformers.training_args", _point_trainer)
     redirection.when_imported("transformers.pipelines.base", _point_pipelines)
     redirection.when_imported("transformers.integrations.hub_kernels", _skip_hub_kernels)
@@ -73,6 +74,14 @@ def _point_accelerate(module: ModuleType) -> None:
         if is_cuda_name(state.device):
             note("redirected", "accelerate")
             state.device = place(state.device)
+
+
+def _report_lost_fp16(module: ModuleType) -> None:
+    @wrap(module.Accelerator, "__init__")
+    def make(original: Function, accelerator: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(accelerator, *args, **kwargs)
+        if accelerator.mixed_precision == "fp16" and accelerator.device.type == "cpu":
+            note("ignored", "accelerate's fp16, which is float32 on the CPU")
 
 
 def _point_trainer(module: Any) -> None:

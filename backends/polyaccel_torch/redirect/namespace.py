@@ -255,7 +255,15 @@ def _real_indices(devices: Any) -> Any:
     return [] if TARGET.row.is_host else sorted({TARGET.device(each).index for each in devices})
 
 
+class _HasStarted:
+    """Reversible layers and hand-written checkpoints keep the GPU's random state only if true."""
+
+    def __bool__(self) -> bool:
+        return TARGET.is_used and TARGET.redirection.is_program(sys._getframe(1))
+
+
 def _patch_build_facts() -> None:
+    assign(*private.CUDA_STARTED, _HasStarted())
     for owner, name, answer in (
         (torch.backends.cuda, "is_built", True),
         (torch.backends.cudnn, "is_available", True),

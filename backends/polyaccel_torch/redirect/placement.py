@@ -19,6 +19,13 @@ from polyaccel_torch.redirect.target import NAME_TYPES, TARGET, is_cuda_name, no
 _UNLISTED = ("asarray", "new_tensor", "new", "nested_tensor", "as_nested_tensor")
 # They convert data that the program has, so its dtype is known only once it is a tensor.
 _FROM_DATA = ("tensor", "as_tensor", "asarray")
+_REDUCTIONS = "sum nansum mean nanmean prod cumsum cumprod norm softmax log_softmax"
+# torch's scalers invert their scale in float64, and printing widens a copy: neither is asked for.
+_UNASKED = (
+    "torch.amp.grad_scaler",
+    "torch.distributed.fsdp.sharded_grad_scaler",
+    "torch._tensor_str",
+)
 _HELD = frozenset({torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.bool})
 _true_to = torch.Tensor.to
 _narrower = TARGET.narrower
@@ -44,10 +51,14 @@ def install() -> None:
     follow_default = private.default_device_factories()  # Cached now, with the originals in it.
     for owner, name in factories():
         original = getattr(owner, name)
-        replace(owner, name, _factory(original, name, original in follow_default))
+        replace(
+            owner, name, _factory(original, name, original in follow_default or name == "normal")
+        )
         if original in follow_default:
             follow_default.add(getattr(owner, name))
     _patch_moves()
+    _patch_histograms()
+    TARGET.when_narrowing = _patch_reductions
     _patch_pinning()
     _patch_generator()
     convert_arguments(private.DeviceContext, "__init__", device=place)
@@ -69,7 +80,7 @@ def _factory(original: Function, name: str, follows_default: bool) -> Function:
             kwargs["pin_memory"] = False
         device = kwargs.get("device")
         if device is None and TARGET.default_is_cuda and follows_default:
-            device = _default_device(args)
+            device = _default_device(name, args, kwargs)
         if device is not None:
             device = kwargs["device"] = place(device)
         if _narrower and kwargs.get("dtype") not in _HELD and not torch.compiler.is_compiling():
@@ -79,8 +90,9 @@ def _factory(original: Function, name: str, follows_default: bool) -> Function:
     return factory
 
 
-def _default_device(args: tuple[Any, ...]) -> str | None:
-    keeps_own = args and isinstance(args[0], torch.Tensor)
+def _default_device(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    sources = (*args, *kwargs.values()) if name == "normal" else (*args[:1], kwargs.get("out"))
+    keeps_own = any(isinstance(source, torch.Tensor) for source in sources)
     return None if keeps_own or _called_by_device(3) else "cuda"
 
 
@@ -134,8 +146,7 @@ def _narrowed(dtype: torch.dtype) -> torch.dtype:
     frame = sys._getframe(1)
     while frame.f_back and frame.f_globals.get("__package__") == __package__:
         frame = frame.f_back
-    # torch's scaler inverts its scale in float64, and printing widens a copy: neither is asked for.
-    if frame.f_globals.get("__name__") not in ("torch.amp.grad_scaler", "torch._tensor_str"):
+    if frame.f_globals.get("__name__") not in _UNASKED:
         change = f"narrowed from {dtype} to {_narrower[dtype]}".replace("torch.", "")
         note(change, TARGET.redirection.line() or "in a library")
         if dtype is not torch.int64:  # Integers lose nothing.
@@ -221,6 +232,32 @@ def _patch_moves() -> None:
     replace(torch.Tensor, "cuda", cuda)
     cast_to("double", torch.float64)
     cast_to("long", torch.int64)
+
+
+def _patch_reductions() -> None:
+    """`x.sum(dtype=torch.float64)` and its kin. Only a row that lacks float64 pays for this."""
+
+    def reduce(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("dtype") is torch.float64 and args and TARGET.holds(args[0]):
+            kwargs["dtype"] = torch.float64 if _called_by_device(3) else _narrowed(torch.float64)
+        return original(*args, **kwargs)
+
+    for name in _REDUCTIONS.split():
+        for owner in (torch, torch.Tensor):
+            if hasattr(owner, name):
+                wrap(owner, name)(reduce)
+
+
+def _patch_histograms() -> None:
+    """CUDA's `histc` takes integers, and segmentation programs count classes with it."""
+
+    def histc(original: Function, input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if input.is_floating_point() or not TARGET.holds(input):
+            return original(input, *args, **kwargs)
+        return original(input.cpu().double(), *args, **kwargs).to(input.dtype).to(input.device)
+
+    wrap(torch, "histc")(histc)
+    wrap(torch.Tensor, "histc")(histc)
 
 
 def _can_pin() -> bool:

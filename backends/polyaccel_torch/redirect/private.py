@@ -24,6 +24,7 @@ LAZY_PARAMETER_METHODS = _torch.nn.parameter.UninitializedTensorMixin._allowed_m
 
 # What is patched, as (owner, name).
 PARSE_TO = _torch._C._nn, "_parse_to"
+CUDA_STARTED = torch.cuda, "_initialized"
 LAZY_INIT = torch.cuda, "_lazy_init"
 AUTOCAST_CAST = torch.amp.autocast_mode, "_cast"
 USE_MATH_ATTENTION = _torch._C, "_set_sdp_use_math"

@@ -59,9 +59,11 @@ class Target:
         narrower: For each dtype that the row lacks, the one that it is narrowed to.
         default_is_cuda: The program has made a CUDA type the default tensor type.
         is_used: Something has been placed on the device.
+        when_narrowing: Called once, if the row turns out to lack float64.
     """
 
     redirection: Redirection
+    when_narrowing: Callable[[], None]
 
     def __init__(self) -> None:
         self.kind: str | None = None
@@ -81,6 +83,8 @@ class Target:
             for wide in (torch.float64, torch.complex128, torch.int64):
                 if (narrow := narrowing.narrowed_dtype(wide, row, index)) is not wide:
                     self.narrower[wide] = narrow
+            if torch.float64 in self.narrower:
+                self.when_narrowing()
         return row
 
     def count(self) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -94,6 +95,12 @@ def _input_gradient(
     return (centred * _per_channel(invstd if weight is None else invstd * weight, x)).to(x.dtype)
 
 
+def _through_host(op: Any, x: Tensor, **options: Any) -> Any:
+    """For an op whose tolerances torch puts in float64 tensors."""
+    options = {k: v.cpu() if isinstance(v, Tensor) else v for k, v in options.items()}
+    return op(x.cpu(), **options).to(x.device)
+
+
 def _can_take_data(tensor: Tensor, other: Tensor) -> bool:
     return tensor.layout is other.layout and not (tensor.is_meta or other.is_meta)
 
@@ -106,6 +113,9 @@ def register_accelerator_ops() -> torch.library.Library:
         ops.impl("_thnn_fused_gru_cell", _gru_cell, key)
         # So Module.to keeps each parameter, and with it tied weights and optimizers, as on CUDA.
         ops.impl("_has_compatible_shallow_copy_type", _can_take_data, key)
+        for packet in (torch.ops.aten.linalg_pinv, torch.ops.aten.linalg_matrix_rank):
+            for op in (packet.atol_rtol_float, packet.atol_rtol_tensor):
+                ops.impl(op, partial(_through_host, op), key)
     # SyncBatchNorm's.
     ops.impl("batch_norm_stats", _batch_statistics, "PrivateUse1")
     ops.impl("batch_norm_gather_stats_with_counts", _merge_statistics, "PrivateUse1")

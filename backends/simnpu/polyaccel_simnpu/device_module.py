@@ -58,6 +58,8 @@ class DeviceModule(ModuleType):
     def __init__(self, memory: Memory, visible_devices: str) -> None:
         super().__init__(f"torch.{memory.device.type}")
         self.settings = memory.settings
+        # Without it, `torch.utils.checkpoint` would recompute with other random draws.
+        self._initialized = True
         self._memory = memory
         self._visible_devices = visible_devices
         # torch.manual_seed may have been called before the device was loaded.

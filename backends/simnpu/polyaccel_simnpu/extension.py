@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import sys
+from collections.abc import Iterator
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -89,6 +91,27 @@ def _print_from_host(memory: Memory) -> None:
     torch._tensor_str._tensor_str = format_on_host
 
 
+def _hide_from_dynamo(code: CodeType) -> None:
+    """After a graph break `torch.compile` would trace into the kernels, as it cannot into C++."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            _hide_from_dynamo(inner)
+
+
+def _own_functions() -> Iterator[FunctionType]:
+    modules = [
+        one for name, one in sys.modules.copy().items() if name.startswith(f"{__package__}.")
+    ]
+    for module in modules:
+        for value in vars(module).values():
+            if isinstance(value, type | FunctionType) and value.__module__ == module.__name__:
+                members = vars(value).values() if isinstance(value, type) else [value]
+                yield from (member for member in members if isinstance(member, FunctionType))
+
+
 def register(*, kind: str, collectives: str, visible_devices: str) -> None:
     """Register the device under these names. A process can do so once."""
     if (holder := torch._C._get_privateuse1_backend_name()) != "privateuseone":
@@ -112,6 +135,9 @@ def register(*, kind: str, collectives: str, visible_devices: str) -> None:
     _serve_storages(memory)
     _serve_accelerator_calls(module)
     _print_from_host(memory)
+    for function in _own_functions():
+        if not hasattr(function, "__wrapped__"):  # That would be a decorator's code.
+            _hide_from_dynamo(function.__code__)
     torch.backends.mha.set_fastpath_enabled(False)  # It makes nested tensors.
     # Autograd counts its device threads at the first backward pass, which may have been already.
     torch.autograd.set_multithreading_enabled(False)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import threading
+import warnings
 from collections.abc import Callable
 from functools import partial
 from numbers import Number
@@ -15,6 +17,7 @@ from polyaccel_simnpu.memory import CPU, CPU_KERNEL, SPARSE_KERNEL, Memory
 from polyaccel_simnpu.rounding import with_own_rounding
 
 aten = torch.ops.aten
+_borrowing = threading.RLock()
 
 # torch builds these from other ops that have no CPU kernel to borrow, or that pin memory.
 _COMPOSED = ("aten::copy_", "aten::_to_copy", "aten::convolution", "aten::convolution_backward")
@@ -74,10 +77,24 @@ class _Call:
             for operand, host in self.operands:
                 if host is value:
                     return operand
+            if value.dtype is torch.float64 and self._is_widened_by_scalar():
+                warnings.warn(
+                    f"{self.memory.device.type} has no float64, so {self.op} with a float64 scalar "
+                    "from the host gives float32.",
+                    stacklevel=4,
+                )
+                value = value.float()
             return self.memory.adopt(value)
         if isinstance(value, list | tuple):
             return type(value)(self.lift(item) for item in value)
         return value
+
+    def _is_widened_by_scalar(self) -> bool:
+        """A chip takes a host scalar as a plain number, whatever its dtype."""
+        lacks = "float64" in self.memory.settings.lacks and torch.Tag.pointwise in self.op.tags
+        return lacks and any(
+            operand is host and host.dtype is torch.float64 for operand, host in self.operands
+        )
 
     def follow_resizes(self) -> None:
         for operand, host in self.operands:
@@ -109,13 +126,14 @@ def _with_generator(op: Any, default: torch.Generator, /, *args: Any, **kwargs: 
     if "generator" in [argument.name for argument in op._schema.arguments[len(args) :]]:
         return op(*args, **{**kwargs, "generator": default})
     # Some ops, such as dropout, can only draw from the host's generator.
-    saved = torch.get_rng_state()
-    torch.set_rng_state(default.get_state())
-    try:
-        return op(*args, **kwargs)
-    finally:
-        default.set_state(torch.get_rng_state())
-        torch.set_rng_state(saved)
+    with _borrowing:
+        saved = torch.get_rng_state()
+        torch.set_rng_state(default.get_state())
+        try:
+            return op(*args, **kwargs)
+        finally:
+            default.set_state(torch.get_rng_state())
+            torch.set_rng_state(saved)
 
 
 def _kernel(op: Any, compute: Callable[..., Any], memory: Memory) -> Callable[..., Any]:

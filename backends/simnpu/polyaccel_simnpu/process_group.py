@@ -100,7 +100,10 @@ def register_collectives(name: str, memory: Memory) -> None:
             operands = on_host(self, args)
             if in_gloo in _COALESCED.values():  # Unlike NCCL, gloo minds these buffers' shapes.
                 operands[:2] = [tensor.view(-1) for tensor in operands[:2]]
-            getattr(self.gloo, in_gloo)(*operands, **kwargs).wait()
+            work = getattr(self.gloo, in_gloo)(*operands, **kwargs)
+            if in_gloo in ("send", "recv"):  # Two ranks may each start by sending.
+                return work
+            work.wait()
             return _finished(args[0])
 
         return run

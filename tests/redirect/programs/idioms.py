@@ -17,7 +17,7 @@ import yaml
 from cases import KIND, is_on_device
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, get_device_states, set_device_states
 
 HAS_FLOAT64 = KIND == "cpu"
 
@@ -112,6 +112,8 @@ def case_tests_of_place_agree_with_is_available():
     assert x.device == torch.device("cuda:0") and torch.device("cuda:0") == x.device
     assert (x.device != torch.device("cuda", 0)) is False
     assert "cuda" in str(x.device) and str(x.device).startswith("cuda")
+    assert str(x.device).split(":") == ["cuda", "0"] and str(x.device)[:4] == "cuda"
+    assert str(x.device.type).lower() == "cuda" == x.type().split(".")[1]
     assert x.type() == "torch.cuda.FloatTensor" and isinstance(x, torch.cuda.FloatTensor)
     assert not isinstance(x, torch.cuda.LongTensor)
     assert not torch.empty(1, device="meta").is_cuda
@@ -126,6 +128,8 @@ def case_libraries_hear_the_truth():
         {**library, "torch": torch, "x": X.cuda()},
     )
     assert heard == (False, 0, False, False)
+    handed = {**library, "kind": X.cuda().device.type}
+    assert eval("kind == 'cuda', kind != 'cuda', str(kind)", handed) == (False, True, KIND)
 
 
 def case_legacy_types():
@@ -156,7 +160,8 @@ def case_default_tensor_type():
         model = nn.Linear(2, 1)
         model(made[0]).sum().backward()
         torch.optim.Adam(model.parameters()).step()
-        assert len(made) == 5 and is_on_device(*made, model.weight)
+        assert len(made) == 5 and is_on_device(*made, model.weight, torch.normal(0, 1, (2,)))
+        assert torch.normal(0, X.abs()).is_cpu and torch.ones(1, out=torch.FloatTensor(1)).is_cpu
         assert torch.from_numpy(np.ones(1)).is_cpu and torch.FloatTensor([1]).is_cpu
     finally:
         torch.set_default_tensor_type(torch.FloatTensor)
@@ -173,6 +178,9 @@ def case_float64():
         torch.cuda.DoubleTensor([3, 2.5]),
         torch.as_tensor(torch.tensor([3, 2.5]).cuda(), dtype=torch.float64),
         torch.zeros(2, dtype=float, device="cuda") + torch.tensor([3, 2.5]).cuda(),
+        torch.tensor([[3, 2.5]]).cuda().sum(0, dtype=torch.float64),
+        torch.cumsum(torch.tensor([3, -0.5]).cuda(), 0, dtype=torch.float64),
+        torch.tensor([6, 5]).cuda() * torch.tensor(np.float64(0.5)),
     ]
     assert is_on_device(*made) and all(each.tolist() == [3, 2.5] for each in made)
     assert {each.dtype for each in made} == {torch.float64 if HAS_FLOAT64 else torch.float32}
@@ -187,6 +195,14 @@ def case_training_in_float64_is_refused_where_there_is_none():
     for move in (lambda: network().double().cuda(), lambda: network().cuda().double()):
         with pytest.raises(NotImplementedError, match=r"idioms.py:\d+: A parameter in .*float64"):
             move()
+
+
+def case_ops_that_need_more_than_the_devices_kernel():
+    counts = torch.histc(torch.tensor([0, 2, 2]).cuda(), bins=3, min=0, max=2)
+    assert is_on_device(counts) and counts.dtype is torch.int64 and counts.tolist() == [1, 0, 2]
+    square = X[:4] + torch.eye(4)
+    assert_close(torch.linalg.pinv(square.cuda()).cpu(), square.inverse())
+    assert torch.linalg.matrix_rank(torch.ones(3, 3).cuda()).item() == 1
 
 
 def case_sparse_tensors():
@@ -221,6 +237,18 @@ def case_autocast():
             assert not torch.is_autocast_enabled() or torch.get_autocast_gpu_dtype() is dtype
 
 
+def case_autocast_by_its_switches():
+    torch.set_autocast_gpu_dtype(torch.bfloat16)
+    torch.set_autocast_enabled(True)
+    try:
+        assert (X.cuda() @ X.cuda().T).dtype is torch.bfloat16
+        torch.set_autocast_dtype("cuda", torch.float16)
+        assert (X.cuda() @ X.cuda().T).dtype is torch.float16
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+    assert (X.cuda() @ X.cuda().T).dtype is torch.float32
+
+
 def case_custom_function_under_autocast():
     class Square(torch.autograd.Function):
         @staticmethod
@@ -233,7 +261,11 @@ def case_custom_function_under_autocast():
 
 
 def case_loss_scaling():
-    for scaler in (torch.cuda.amp.GradScaler(8.0), torch.amp.GradScaler("cuda", init_scale=8.0)):
+    for scaler in (
+        torch.cuda.amp.GradScaler(8.0),
+        torch.amp.GradScaler("cuda", init_scale=8.0),
+        torch.amp.GradScaler(X.cuda().device.type, init_scale=8.0),
+    ):
         weight = nn.Parameter(torch.ones(1).cuda())
         optimizer = torch.optim.SGD([weight], lr=0.25)
         for factor in (float("inf"), 1.0):
@@ -289,9 +321,28 @@ def case_random_state():
     torch.cuda.random.set_rng_state_all(states)
     with torch.random.fork_rng(devices=[0], device_type="cuda"):
         draw()
+    with torch.random.fork_rng():
+        draw()
+    with torch.random.fork_rng(devices=[torch.device("cuda")]):
+        draw()
     assert draw() == second
     torch.cuda.manual_seed(5)
     assert draw() == first
+
+
+def case_recomputation_repeats_the_random_draws():
+    for is_reentrant in (True, False):
+        x = torch.ones(64, device="cuda", requires_grad=True)
+        y = checkpoint(nn.Dropout(), x, use_reentrant=is_reentrant)
+        y.sum().backward()
+        assert torch.equal(x.grad, y)
+    # As reversible layers do it.
+    saved = get_device_states(x) if torch.cuda._initialized else ([], [])
+    with torch.random.fork_rng(devices=[]):
+        first = nn.Dropout()(x)
+    with torch.random.fork_rng(devices=saved[0]):
+        set_device_states(*saved)
+        assert torch.equal(nn.Dropout()(x), first)
 
 
 def case_generators():
@@ -444,6 +495,30 @@ def case_data_parallel_splits_the_batch_as_cuda_does():
     assert_close(output.cpu(), expected)
     assert_close(model.module[0].weight.grad.cpu(), first[0].weight.grad + second[0].weight.grad)
     assert_close(model.module[1].running_mean.cpu(), first[1].running_mean)
+
+
+def case_replicas_may_wait_for_each_other():
+    """As those with a hand-written synchronised batch norm do."""
+    meeting, sums = threading.Barrier(3, timeout=20), []
+
+    class Centre(nn.Module):
+        def forward(self, x):
+            sums.append(x.sum(0))
+            meeting.wait()
+            assert torch.is_autocast_enabled() and not torch.is_grad_enabled()
+            return x - sum(sums) / len(X)
+
+    with torch.no_grad(), torch.autocast("cuda"):
+        assert_close(nn.DataParallel(Centre(), [0, 1, 2])(X).cpu(), X - X.mean(0))
+
+
+def case_moves_between_gpus():
+    from torch.cuda import comm
+
+    parts, copies = comm.scatter(X, [0, 1]), comm.broadcast(X.cuda(), [0, 1])
+    assert is_on_device(*parts, *copies, comm.gather(parts))
+    assert torch.equal(comm.gather(parts, destination=-1), X)
+    assert_close(comm.reduce_add(copies).cpu(), 2 * X)
 
 
 def case_torchscript_and_fx():

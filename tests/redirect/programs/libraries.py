@@ -1,7 +1,9 @@
 """Scripts that leave the device to a library. The answers are those of plain torch on the CPU."""
 
+import json
 import os
 import tempfile
+from pathlib import Path
 
 import cases
 import torch
@@ -55,7 +57,12 @@ def case_trainer_in_bf16_resumes_exactly():
 def case_trainer_in_fp16():
     trainer = trainer_for("half", fp16=True, max_steps=1, save_strategy="no")
     trainer.train()
-    assert is_on_device(*trainer.model.parameters()) and trainer.accelerator.scaler.is_enabled()
+    assert is_on_device(*trainer.model.parameters())
+    if cases.KIND == "cpu":
+        journal = Path(json.loads(os.environ["_POLYACCEL_REDIRECT"])["journal"])
+        assert "fp16, which is float32" in journal.read_text()
+    else:
+        assert trainer.accelerator.scaler.is_enabled()
 
 
 def case_device_map_and_pipeline():

@@ -48,6 +48,16 @@ def case_gloo_carries_both_kinds_of_tensor():
     for tensor in (torch.ones(1), torch.ones(1).cuda()):
         dist.all_reduce(tensor, group=group)
         assert tensor.item() == 2
+    assert dist.get_backend(group) == "gloo"
+    dist.monitored_barrier(group)
+
+
+def case_both_ranks_send_first():
+    sent, received = torch.tensor([RANK]).cuda(), torch.tensor([9]).cuda()
+    steps = [dist.P2POp(dist.isend, sent, 1 - RANK), dist.P2POp(dist.irecv, received, 1 - RANK)]
+    for work in dist.batch_isend_irecv(steps):
+        work.wait()
+    assert received.item() == 1 - RANK
 
 
 def case_ddp_with_sync_batch_norm():
@@ -59,6 +69,14 @@ def case_ddp_with_sync_batch_norm():
     assert is_on_device(*model.parameters())
     assert_close(model.module[0].weight.grad.cpu(), whole[0].weight.grad)
     assert_close(model.module[1].running_var.cpu(), whole[1].running_var)
+
+
+def case_compiled_ddp():
+    model, whole = network()[:2].cuda(), network()[:2]
+    compiled = torch.compile(DistributedDataParallel(model, [RANK]), backend="aot_eager")
+    for module, x in [(compiled, X.cuda()), (whole, X)] * 2:
+        module(x).sin().sum().backward()
+    assert_close(model[1].weight.grad.cpu(), whole[1].weight.grad)
 
 
 def case_ddp_with_unused_parameters():
