@@ -28,7 +28,6 @@ sparse_indices = torch.Tensor._indices
 quantized = torch._make_per_tensor_quantized_tensor
 quantized_by_channel = torch._make_per_channel_quantized_tensor
 sparse_values = torch.Tensor._values
-ACCUMULATE_GRAD: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 is_profiling = torch._C._autograd._profiler_enabled
 current_backward_id = torch._C._current_graph_task_id
 after_backward = torch.autograd.Variable._execution_engine.queue_callback
@@ -47,6 +46,7 @@ unsaved_buffers = attrgetter("_non_persistent_buffers_set")
 version = attrgetter("_version")
 LOAD_METHOD = "_load_from_state_dict"
 STATE_METADATA = "_metadata"
+DDP_OUTPUTS_NODE = "_DDPSinkBackward"  # With find_unused_parameters, all outputs pass through it.
 COMPILED_CHILD = "_orig_mod"
 RECOMPUTED_CHILD = "_checkpoint_wrapped_module"
 

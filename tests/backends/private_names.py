@@ -55,6 +55,8 @@ def torch_holders():
         torch.nn.parallel.DistributedDataParallel,
     ]
     modules += [torch.ops.aten.add.Tensor]
+    sink = pkgutil.resolve_name("torch.nn.parallel.distributed._DDPSink")
+    modules.append(SimpleNamespace(**{f"{sink.__name__}Backward": None}))
     modules.append(torch.nn.functional.nll_loss(layer.weight, torch.tensor([0])).grad_fn)
     modules.append(pkgutil.resolve_name("torch.utils.data._utils.worker"))
     return [*modules, layer, layer.state_dict(), compiled, checkpoint_wrapper(layer)]
@@ -65,13 +67,18 @@ def keras_holders():
 
     variable, optimizer = keras.Variable(1.0), keras.optimizers.Adam()
     optimizer.build([variable])
-    return [variable, optimizer, keras.Sequential()]
+    model = keras.Sequential()
+    model.compile(loss="mse", metrics=["mae"])
+    compiled = [model._compile_loss, model._compile_loss.Loss, model._compile_metrics]
+    layers = [model, keras.layers.BatchNormalization()]
+    return [variable, optimizer, *layers, *compiled, keras.metrics.MeanAbsoluteError()]
 
 
 def tensorflow_holders():
     import tensorflow as tf
     from tensorflow.python.eager import context
 
+    tf.random.set_seed(0)  # The context has no generator before.
     return [tf.Module, tf.constant(1), tf.Variable(1), context.context(), tf.data.Dataset.range(1)]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -64,11 +65,29 @@ class Accumulation:
         self.weighted = False
         self._mean_shares: list[float] = []  # Over the ranks, going by the samples.
         self._sample_unit: float | None = None
+        # The ranks' parts of a batch were unequal, so some may cut theirs into more micro-batches.
+        self._was_uneven = False
         self._counted_unit: Number | None = None  # Of weights or a cross-entropy's counts.
-        self._known_total: Number | None = None
+        self._known_total: Number | None = None  # If every rank has only one micro-batch.
 
-    def add(self, loss: Tensor, weight: Number | None, last: bool, ranks: int) -> Share:
-        """Count a micro-batch. `ranks` read different data."""
+    @property
+    def uses_own_counts(self) -> bool:
+        """Whether the sizes are cross-entropies' counts. It is the same on every rank."""
+        return self._counted_unit is not None and not self.weighted
+
+    def add(
+        self, loss: Tensor, weight: Number | None, last: bool, ranks: int, others_may_count: bool
+    ) -> Share:
+        """Count a micro-batch, and give its share.
+
+        Args:
+            loss: Its mean loss.
+            weight: The script's, if it gave one.
+            last: It completes the step.
+            ranks: How many ranks read different data.
+            others_may_count: Another rank's loss may be a cross-entropy though this one is not.
+                That rank then waits to hear of this one's count.
+        """
         first = not self.shares
         if first:
             self.weighted = weight is not None
@@ -81,12 +100,17 @@ class Accumulation:
         is_filler = batch is not None and not batch.count
         # The script applies the share itself, or the Loader does not split its batches.
         all_alike = batch is not None and (batch.weight_was_read or batch.ranks != ranks)
+        if batch is not None and batch.ranks == ranks and batch.total % ranks:
+            self._was_uneven = self._setup.average
         share, mean_share = self._by_samples(None if all_alike else batch)
-        size = weight
-        if size is None and not all_alike and (ranks == 1 or self._setup.average):
-            size = self._count_of(loss) if first or self._counted_unit is not None else None
-        if size is not None:
-            share = self._by_count(0.0 if is_filler else size, last, ranks, loss)
+        may_count = weight is None and not all_alike and (ranks == 1 or self._setup.average)
+        size = self._count_of(loss) if may_count and (first or self.uses_own_counts) else weight
+        if is_filler and size is not None:
+            size = 0.0
+        if first and (size is not None or (may_count and others_may_count)):
+            self._agree_on_unit(size, last, ranks, loss)
+        if size is not None and self._counted_unit is not None:
+            share = size / self._counted_unit
         self._mean_shares[len(self.shares) :] = [mean_share]
         self.shares.append(share)
         return Share(0.0, True) if is_filler else Share(share, self.weighted)
@@ -107,24 +131,31 @@ class Accumulation:
             return None
         return float(count) if self._setup.row.is_host else count.detach().float()
 
-    def _by_count(self, size: Number, last: bool, ranks: int, like: Tensor) -> Number:
-        if not self.shares:
-            mean, any_goes_on = self._mean_of_ranks(size, not last, ranks, like)
+    def _agree_on_unit(self, size: Number | None, last: bool, ranks: int, like: Tensor) -> None:
+        """Make the ranks' mean size the unit. If one has no size, all go by their samples."""
+        mean, (any_goes_on, any_lacks_size) = self._mean_of_ranks(
+            0.0 if size is None else size, (not last, size is None), ranks, like
+        )
+        if not any_lacks_size:
             self._counted_unit = mean + (mean == 0)
-            if not any_goes_on:
+            if not any_goes_on:  # So `total` needs no second collective.
                 self._known_total = mean / self._counted_unit if self.weighted else 1.0
-        return size / self._counted_unit
 
     def _mean_of_ranks(
-        self, value: Number, flag: bool, ranks: int, like: Tensor
-    ) -> tuple[Number, bool]:
-        """The mean of `value`, and whether any rank set `flag`. Only some may hold a tensor."""
+        self, value: Number, flags: Sequence[bool], ranks: int, like: Tensor
+    ) -> tuple[Number, Sequence[bool]]:
+        """The ranks' mean of `value`, and for each flag whether any rank set it.
+
+        If `value` is on the device on any rank, it is averaged there, and so is not read.
+        """
         if ranks == 1:
-            return value, flag
-        all_reduce, known = self._setup.all_reduce, isinstance(value, float)
-        sent = (value if known else 0.0, float(flag), float(not known))
-        mean, flags, tensors = all_reduce(sent, "mean")
-        return all_reduce(as_scalar(value, like), "mean") if tensors else mean, flags > 0
+            return value, flags
+        all_reduce, is_float = self._setup.all_reduce, isinstance(value, float)
+        sent = (value if is_float else 0.0, float(not is_float), *map(float, flags))
+        mean, any_on_device, *flag_means = all_reduce(sent, "mean")
+        if any_on_device:
+            mean = all_reduce(as_scalar(value, like), "mean")
+        return mean, [each > 0 for each in flag_means]
 
     def total(self, start: int, ranks: int, like: Tensor) -> Number:
         """What to divide the gradients of the micro-batches from `start` on by.
@@ -133,8 +164,8 @@ class Accumulation:
         """
         if self._known_total is not None:
             return self._known_total
-        if self._counted_unit is None:
+        if self._counted_unit is None and not self._was_uneven:
             return sum(self._mean_shares[start : len(self.shares)], 0.0)
         first, *rest = self.shares[start:] or [0.0]
-        total = self._mean_of_ranks(sum(rest, first), False, ranks, like)[0]
+        total = self._mean_of_ranks(sum(rest, first), (), ranks, like)[0]
         return total if self.weighted else total + (total == 0)

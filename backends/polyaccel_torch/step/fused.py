@@ -33,7 +33,7 @@ def _has_torchs_step(optimizer: Any) -> bool:
     return not private.has_step_pre_hooks(optimizer)
 
 
-def _would_keep_garbage(optimizer: Any) -> bool:
+def _lacks_momentum(optimizer: Any) -> bool:
     """A first step of fused SGD that is skipped leaves its momentum uninitialised."""
     return any(
         parameter.grad is not None and not optimizer.state.get(parameter)
@@ -49,7 +49,7 @@ def can_fuse(optimizers: Sequence[Any], grads: Sequence[Tensor], row: DeviceSpec
         for group in optimizer.param_groups:
             if not group.get("fused"):
                 return False
-        if not _has_torchs_step(optimizer) or (not row.is_host and _would_keep_garbage(optimizer)):
+        if not _has_torchs_step(optimizer) or (not row.is_host and _lacks_momentum(optimizer)):
             return False
     if not getattr(row, "amp_kernels", False) or grads[0].device.type != row.kind:
         return False

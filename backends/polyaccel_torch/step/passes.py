@@ -27,7 +27,7 @@ _ONE_WAY = (
 
 
 def _without_nan(is_real: Tensor | None, grad: Tensor | None) -> Tensor | None:
-    """`grad`; or zeros, where a micro-batch is not real. With None, only for what is not finite."""
+    """`grad`, or zeros unless `is_real`. If that is None, zeros for what is not finite."""
     if grad is None:
         return None
     grad = grad.coalesce() if grad.is_sparse else grad
@@ -38,7 +38,10 @@ def _without_nan(is_real: Tensor | None, grad: Tensor | None) -> Tensor | None:
 
 
 def _backward(loss: Tensor, share: Share) -> None:
-    """A mean over no samples divides by 0, and 0 times its gradient is NaN. That adds nothing."""
+    """Run the backward pass of `loss` times its share.
+
+    A mean over no samples has a NaN gradient, which a share of 0 does not remove. A hook does.
+    """
     factor = share.factor
     if isinstance(factor, Tensor):
         weighed = loss * factor.to(loss.device)
@@ -73,6 +76,8 @@ class Passes:
         self._unassigned = PendingStep(setup)  # From `backward`, which is given no optimizer.
         self._waiting: dict[frozenset[int], PendingStep] = {}  # By the optimizers' ids.
         self._steps = 0
+        # Once they have, the ranks compare counts at each step, as only some may have one.
+        self._has_used_counts = False
         self.region: Region | None = None
         self.expects_fused = True
 
@@ -112,6 +117,7 @@ class Passes:
             )
 
     def _from_backward(self) -> PendingStep:
+        """The micro-batches that `backward` has run, unless the script has cleared them since."""
         if self._unassigned.holders and self._unassigned.is_all_cleared():
             self.finish(self._unassigned)
         return self._unassigned
@@ -121,7 +127,7 @@ class Passes:
         unassigned = self._from_backward()
         if (
             unassigned.cleared
-            and len({unassigned.start(parameters_of([o])) for o in optimizers}) > 1
+            and len({unassigned.first_held_by(parameters_of([o])) for o in optimizers}) > 1
         ):
             raise errors.InvalidValueError(
                 "Only some of these optimizers were cleared since the step began, so they hold "
@@ -163,7 +169,7 @@ class Passes:
         if self.region is not None:
             raise errors.InvalidValueError(_ONE_WAY)
         pending = self._from_backward()
-        weight = None if weight is None else self._read(weight)
+        weight = None if weight is None else self._read_weight(weight)
         run = partial(self._run, pending, loss, weight, False, ranks)
         self.tracker.run_micro_batch(pending, loss, run)
         self._hold_batch(pending)
@@ -176,10 +182,10 @@ class Passes:
         weight: Any,
         ranks: int,
     ) -> PendingStep | None:
-        """Run a step's backward pass. Give all its micro-batches, unless more are to come."""
+        """Run a step's backward pass. Return all its micro-batches, or None if more are to come."""
         pending, region = self.pending_for(optimizers), self.region
         last = region is None or region.last
-        weight = None if weight is None else self._read(weight)
+        weight = None if weight is None else self._read_weight(weight)
         run = partial(self._run, pending, loss, weight, last, ranks)
         self.tracker.before_step(pending, optimizers, parameters)
         for other in self._waiting.values():
@@ -196,7 +202,7 @@ class Passes:
         self._hold_batch(pending)
         return None
 
-    def _read(self, weight: Any) -> Number:
+    def _read_weight(self, weight: Any) -> Number:
         """A float; or, for a fused step, a scalar on the device that is NaN if it is negative."""
         row = self._setup.row
         can_stay = self.expects_fused and not row.is_host and getattr(row, "amp_kernels", False)
@@ -210,15 +216,16 @@ class Passes:
         self, pending: PendingStep, loss: Tensor, weight: Number | None, last: bool, ranks: int
     ) -> None:
         """The one backward pass behind `step`, `backward` and `accumulate`."""
-        scale, is_whole = self._scale, last and ranks == 1 and not pending.shares
+        scale, is_whole_batch = self._scale, last and ranks == 1 and not pending.shares
         if scale.enabled and not pending.shares:
             pending.scale = scale.current(frozen=not last)
         scaled = scale.apply(loss, pending.scale) if scale.enabled else loss
-        if is_whole and weight is None:  # There is nothing to weigh it against.
+        if is_whole_batch and weight is None:  # There is nothing to weigh it against.
             return scaled.backward()
-        share = pending.add(loss, weight, last, ranks)
+        share = pending.add(loss, weight, last, ranks, self._has_used_counts)
+        self._has_used_counts |= pending.uses_own_counts
         try:
-            if is_whole and isinstance(weight, Tensor):
+            if is_whole_batch and isinstance(weight, Tensor):
                 scaled.backward()  # A weight of 0 skips the step, whatever the gradients hold.
             else:
                 with self._setup.share_applied():

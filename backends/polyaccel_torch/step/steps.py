@@ -62,6 +62,8 @@ def _own_clip(model: Any, optimizers: Sequence[Any]) -> Any:
 
 
 class TorchSteps(Steps):
+    """One scaler's steps. `step` is the whole path; `unscale` is its middle, for other loops."""
+
     def __init__(self, setup: StepSetup) -> None:
         self._setup = setup
         self._scale = LossScale(setup)
@@ -70,6 +72,16 @@ class TorchSteps(Steps):
         # Since the last loss: the micro-batches that `unscale` took, and its parameters' ids.
         self._unscaled: tuple[PendingStep, set[int]] | None = None
         self._was_started_alone: bool | None = None
+
+    def __getstate__(self) -> tuple[StepSetup, bool]:
+        """For a copy or a pickle. All else is about gradients and optimizers that stay behind."""
+        return self._setup, self._scale.enabled
+
+    def __setstate__(self, state: tuple[StepSetup, bool]) -> None:
+        setup, is_scaling = state
+        TorchSteps.__init__(self, setup)
+        if is_scaling:
+            self.start_scaling()
 
     def _is_alone(self) -> bool:
         """Whether this is the only rank. Reading the launcher again costs 5% of a small step."""
@@ -123,7 +135,7 @@ class TorchSteps(Steps):
             model = passes.region.model
         own_clip, is_alone = _own_clip(model, optimizers), self._is_alone()
         ranks = 1 if is_alone else setup.data_size()
-        to_average = self._loose(parameters) if ranks > 1 and not own_clip else ()
+        to_average = self._prepare_loose(parameters) if ranks > 1 and not own_clip else ()
 
         pending = passes.backward_for(optimizers, parameters, loss, weight, ranks)
         self._unscaled = None
@@ -131,7 +143,7 @@ class TorchSteps(Steps):
             return Step(as_scalar(math.nan, loss), False)
         total, weighted = 1.0, False
         if pending.shares:
-            total = pending.total(pending.start(parameters), ranks, loss)
+            total = pending.total(pending.first_held_by(parameters), ranks, loss)
             weighted = pending.weighted
             pending.check_all_reached(parameters)
         if to_average:
@@ -164,8 +176,11 @@ class TorchSteps(Steps):
             return True
         return not self._setup.average and any(self._setup.averaged(parameters))
 
-    def _loose(self, parameters: Sequence[Tensor]) -> Sequence[Tensor]:
-        """The parameters to average, with the batch's share in what the script has added."""
+    def _prepare_loose(self, parameters: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Find the parameters that the step must average, and check that the ranks' are equal.
+
+        A gradient that the script's own backward pass left on one is given the batch's share here.
+        """
         setup = self._setup
         if found := loose.find_loose(setup, parameters):
             loose.check_same_on_all_ranks(setup, found)
@@ -175,7 +190,7 @@ class TorchSteps(Steps):
                 multiply_grads(by_hand, batch.weight)
         return found
 
-    def _joined(self, given: Any, own: ById) -> PendingStep | None:
+    def _earlier_unscale(self, given: Any, own: ById) -> PendingStep | None:
         """The micro-batches of an earlier `unscale`, if this one is for the same backward pass."""
         if self._unscaled is None:
             return None
@@ -203,17 +218,21 @@ class TorchSteps(Steps):
         if self._scale.enabled:
             _refuse_fp16_weights(parameters or ())
         pending = passes.pending_for(optimizers)
-        joined = None if pending.shares else self._joined(given, own)
+        joined = None if pending.shares else self._earlier_unscale(given, own)
         done = self._unscaled[1] if joined and self._unscaled else set()
         passes.finish(pending)
         pending = joined or pending
-        to_average = self._loose(parameters) if parameters and optimizers and ranks > 1 else ()
+        to_average = (
+            self._prepare_loose(parameters) if parameters and optimizers and ranks > 1 else ()
+        )
         if parameters:
             passes.tracker.before_unscale(pending, optimizers, own)
         total = 1.0
         if pending.shares:
             like = (parameters or given)[0]
-            total = read_weight(pending.total(pending.start(own.values()), ranks, like)) or 1.0
+            total = (
+                read_weight(pending.total(pending.first_held_by(own.values()), ranks, like)) or 1.0
+            )
             scale = float(pending.scale)
         if to_average:
             loose.average(self._setup, to_average)

@@ -39,7 +39,9 @@ _REFUSALS = {
 }
 
 Stamps = dict[int, tuple[Tensor, int]]
-_steps_in_process = 0
+"""By a parameter's id, its gradient and how often that has been written to."""
+
+_steps_in_process = 0  # Of all scalers. It shows whether another has stepped since this one did.
 
 
 def refuse(kind: str) -> NoReturn:
@@ -100,10 +102,11 @@ class PendingStep(Accumulation):
     """An accumulation, and the gradients that hold it.
 
     Attributes:
-        holders: The parameters that have them.
-        earlier: The notes of those which had a gradient before.
+        holders: The parameters whose `.grad` holds its micro-batches.
+        earlier: The notes that were on those gradients before its passes added to them.
         reached: For each micro-batch of `backward`, the parameters that it reached, if known.
-        cleared: Where the script cleared some: the next micro-batch, their ids, the others' ids.
+        cleared: For each `zero_grad` between its micro-batches: how many had run, the ids of the
+            holders that were cleared, and the ids of the rest.
         model: What `accumulate` was given.
         optimizers: What the steps inside it were given.
         batch: The `Loader`'s batch of the last micro-batch.
@@ -119,7 +122,7 @@ class PendingStep(Accumulation):
         self.optimizers: Sequence[Any] = ()
         self.batch: Any = None
 
-    def start(self, parameters: Iterable[Tensor]) -> int:
+    def first_held_by(self, parameters: Iterable[Tensor]) -> int:
         """The first micro-batch that these parameters' gradients still hold."""
         for index, gone, kept in reversed(self.cleared):
             own = by_id(parameters)
@@ -145,7 +148,7 @@ class PendingStep(Accumulation):
 
     def check_all_reached(self, parameters: Sequence[Tensor]) -> None:
         """Raise if a micro-batch would count in the mean, though it was for other parameters."""
-        for reached in self.reached[self.start(parameters) :]:
+        for reached in self.reached[self.first_held_by(parameters) :]:
             # FSDP's leaves stand in for the parameters, and hold no gradient in the end.
             stand_in = any(parameter.grad is None for parameter in reached.values())
             if reached and not stand_in and reached.keys().isdisjoint(map(id, parameters)):
@@ -178,7 +181,7 @@ class Tracker:
         self._scale = scale
         self._known: dict[int, _KnownOptimizer] = {}
         self._scaled_for: ById = {}  # What those losses reach, until it is stepped or unscaled.
-        self._only_unscales = False
+        self._only_unscales = False  # The script steps by itself, so `scale` need walk no graph.
         # At its last step: the steps in the process, the optimizers' ids, the parameters' number.
         self._last_step: tuple[int, list[int], int] | None = None
         self.by_hand = False
@@ -203,6 +206,7 @@ class Tracker:
         return watched
 
     def _release(self, parameters: Sequence[Tensor]) -> None:
+        """A step or an `unscale` has taken what the script's own passes left on these."""
         for key in self._scaled_for.keys() & map(id, parameters):
             del self._scaled_for[key]
         self.by_hand = False
@@ -305,7 +309,11 @@ class Tracker:
         run: Callable[[], None],
         summable: bool,
     ) -> None:
-        """Note what a pass leaves on `others`. Their own micro-batches stay as they are."""
+        """Run a pass, and note what it leaves on `others`, which are not this step's parameters.
+
+        Micro-batches that they hold for their own step are set aside meanwhile. `expected` are
+        those that this optimizer's first loss reached.
+        """
         leftover = Note(notes.LEFTOVER, 0, summable)
         if _have_no_grads(others.values()):
             try:

@@ -82,6 +82,7 @@ class Updater:
         self._late: LateReports | None = None
 
     def report_all(self) -> None:
+        """Report the steps whose outcome is still on the device. This waits for it."""
         if self._late is not None:
             self._late.read_all()
 
@@ -121,22 +122,21 @@ class Updater:
             return flag
         return as_scalar(self._setup.all_reduce(flag) > 0, flag)  # A sum stays on the device.
 
-    def _is_finite(self, update: Update, norm: Tensor, accepted: bool) -> bool:
-        """Read the norm, and update the scale by it."""
+    def _check_finite(self, update: Update, norm: Tensor, accepted: bool) -> bool:
+        """Whether the step is finite on every rank. This reads the norm, and updates the scale."""
         finite = accepted and float(norm) < math.inf
-        if update.must_agree:  # As on the device, since one rank's hook may prevent fusing.
+        if update.must_agree:  # The same collective as a fused step's: ranks may differ in that.
             finite = not self._on_any_rank(update, as_scalar(float(not finite), norm))
         if self._scale.enabled:
             self._setup.update_scale(finite)
         return finite
 
-    def _decided(self, norm: Tensor, finite: bool) -> Step:
-        if self._late is not None:
-            self._late.read_all()
+    def _decided_on_host(self, norm: Tensor, finite: bool) -> Step:
+        self.report_all()
         self._setup.report(finite)
         return Step(norm, finite)
 
-    def _left_to_device(self, norm: Tensor, overflow: Tensor, skip: Tensor) -> Step:
+    def _decided_on_device(self, norm: Tensor, overflow: Tensor, skip: Tensor) -> Step:
         self._late = self._late or LateReports(self._setup.row, self._setup.report)
         self._late.add(overflow)
         stepped: Any = DeferredBool(skip)
@@ -145,8 +145,8 @@ class Updater:
     def plain(self, update: Update) -> Step:
         """Change the gradients in place, and call the optimizers."""
         setup, total = self._setup, update.total
-        was_unread = update.weighted and isinstance(total, Tensor)
-        if was_unread:
+        total_was_on_device = update.weighted and isinstance(total, Tensor)
+        if total_was_on_device:
             total = read_weight(total)
         is_empty = isinstance(total, float) and total == 0
         accepted = True
@@ -154,20 +154,20 @@ class Updater:
             accepted = self.divide(update.parameters, update.scale, 1.0 if is_empty else total)
         norm = self._clip(update, update.clipping.limit)
         if is_empty:
-            if was_unread:  # A rank that fuses cannot know that the step is empty.
+            if total_was_on_device:  # A rank that fuses cannot know that the step is empty.
                 self._on_any_rank(update, as_scalar(0.0, norm))
             return Step(norm, False)
-        if setup.row.is_host or self._scale.enabled or was_unread:
-            finite = self._is_finite(update, norm, accepted)
+        if setup.row.is_host or self._scale.enabled or total_was_on_device:
+            finite = self._check_finite(update, norm, accepted)
             for optimizer in update.optimizers if finite else ():
                 step_optimizer(optimizer)
-            return self._decided(norm, finite)
+            return self._decided_on_host(norm, finite)
         # Only a wait could keep this optimizer from stepping, so it is given zeros instead.
         overflow = self._on_any_rank(update, _overflow_flag(norm))
         _zero_grads_if(overflow, update.parameters, getattr(setup.row, "amp_kernels", False))
         for optimizer in update.optimizers:
             step_optimizer(optimizer)
-        return self._left_to_device(norm, overflow, overflow)
+        return self._decided_on_device(norm, overflow, overflow)
 
     def fused(self, update: Update) -> Step:
         """Only measure the gradients: the optimizers divide them as they read them."""
@@ -180,9 +180,9 @@ class Updater:
         if not _is_one(divisor):
             norm = norm / divisor
         if self._setup.row.is_host:
-            if finite := self._is_finite(update, norm, True):
+            if finite := self._check_finite(update, norm, True):
                 fused.step(update.optimizers, float(norm), divisor, limit, None)
-            return self._decided(norm, finite)
+            return self._decided_on_host(norm, finite)
         skip = overflow = self._on_any_rank(update, _overflow_flag(norm))
         if empty is not None:
             overflow = overflow * (1 - empty)
@@ -190,4 +190,4 @@ class Updater:
         fused.step(update.optimizers, norm, divisor, limit, skip)
         if self._scale.enabled:
             self._scale.update_on_device(overflow, empty)
-        return self._left_to_device(norm, overflow, skip)
+        return self._decided_on_device(norm, overflow, skip)

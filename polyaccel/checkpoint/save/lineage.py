@@ -1,7 +1,8 @@
 """Which steps of a run folder this process may replace or delete: those of its own run.
 
 Each checkpoint records the id of its run. A process owns the runs that it began, and those that
-it goes on with: see `inherit`.
+it goes on with: see `inherit`. The steps of earlier releases record none, and count as one run
+whose id is their folder's location.
 """
 
 from __future__ import annotations
@@ -10,6 +11,8 @@ import os
 import secrets
 from collections.abc import Sequence
 from contextlib import suppress
+
+from xxhash import xxh3_64_hexdigest
 
 from polyaccel.checkpoint.format import migrations
 from polyaccel.checkpoint.format.folders import Listing, SaveId, in_commit_order
@@ -30,6 +33,14 @@ def _folder_above(location: str) -> str:
     return os.path.dirname(location)  # noqa: PTH120 (it may be a URL)
 
 
+def _id_after_unnamed(folder: str) -> str:
+    """The id of the saves that go on from a folder's unnamed steps.
+
+    It is not random, so that a process which goes back to such a step owns those saves too.
+    """
+    return xxh3_64_hexdigest(folder.encode(errors="backslashreplace"))
+
+
 def _own(run: str, from_step: int) -> None:
     _owned[run] = min(from_step, _owned.get(run, from_step))
 
@@ -46,7 +57,9 @@ def inherit(source: Source, *, resumed: bool) -> None:
         run = migrations.run_of(source.info, folder)
         _own(run, step)
         _own(folder, step)  # Its steps that name no run.
-        if resumed and run != folder:
+        if run == folder:
+            _own(_id_after_unnamed(folder), step)
+        elif resumed:
             _run_in_folder[folder] = run
 
 
@@ -86,9 +99,11 @@ def check_own(root: Storage, at_risk: Sequence[Listing], step: int) -> None:
 def run_for(root: Storage, steps: Sequence[Listing], step: int | None, save_id: SaveId) -> str:
     """The run of a new save. One without a step, such as run/best, takes that of its run folder."""
     folder = _folder_above(root.location) if step is None else root.location
-    if step is not None and (committed := in_commit_order(list(steps))):
-        last = _run_of(root, committed[-1])
-        if last != folder and is_own(root, committed[-1], step):
+    committed = in_commit_order(list(steps))
+    if step is not None and committed and is_own(root, committed[-1], step):
+        if (last := _run_of(root, committed[-1])) == folder:
+            _run_in_folder.setdefault(folder, _id_after_unnamed(folder))
+        else:
             _run_in_folder[folder] = last
     run = _run_in_folder.setdefault(folder, secrets.token_hex(8))
     _own(run, 0)

@@ -93,10 +93,11 @@ def save_checkpoint(
 
     Args:
         path: A folder or a URL. With `step`, a run folder that holds one checkpoint per step.
-        state: A tree of tensors, plain values and stateful objects. What is neither sharded nor
-            wrapped in `PerRank` is taken from rank 0.
+        state: A tree of tensors, plain values and stateful objects. What the ranks hold alike is
+            stored once, and what differs is stored for each. `PerRank` says that this is meant.
         step: The step within the run folder.
-        keep: After the commit, remove all but the `keep` steps that were committed last.
+        keep: After the commit, remove all but the `keep` steps that were committed last. The
+            save is refused if the folder holds steps of a run that this process has not resumed.
         blocking: If False, return once the state is copied, and write in the background. An
             error then surfaces at `wait`, at the next save, or at exit.
         alone: Save from this rank only, as a single process would. The others do not call.

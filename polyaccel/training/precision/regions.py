@@ -32,7 +32,8 @@ class _Clock:
 
     Attributes:
         passes: How many losses have been given to any scaler.
-        fp16_at: What `passes` was at the latest region in 16 bits, if that was in fp16; or else -1.
+        fp16_at: What `passes` was at the latest region, if that was in fp16; or else -1. A region
+            that names fp32 does not count.
     """
 
     passes = 0
@@ -118,6 +119,7 @@ def _region(backend: Backend, argument: str | None, variable: str | None) -> tup
 
 
 def _heed(argument: str | None, variable: str | None, chosen: str) -> None:
+    """Record that the script follows the variable, so that it gets no warning."""
     if variable not in _heeded:
         follows = leaves_choice(argument)
         if follows or _ALIASES.get(str(variable).lower(), str(variable).lower()) == chosen:
@@ -147,7 +149,7 @@ def _selected_region(precision: str | None) -> tuple[str, ...]:
     variable = read_variable(VARIABLE)
     region = _region(get_backend(), precision, variable)
     _heed(precision, variable, region[-1])
-    if region[-1] != "fp32":
+    if region[-1] != "fp32" or leaves_choice(precision):  # "fp32" may be a part of an fp16 pass.
         CLOCK.fp16_at = CLOCK.passes if region[-1] == "fp16" else -1
     return region
 

@@ -65,10 +65,14 @@ def _all_reduce(*arguments: Any) -> Any:
 
 @contextmanager
 def _weighed_by_script(weight: Any) -> Iterator[None]:
-    """With a `weight`, it need not be known which batch is in use, unless one is a filler."""
+    """A region for a call with a `weight`, in which an unknown current batch is no error.
+
+    The batch would only tell a filler. So if none can be one, all are marked as the script's to
+    weigh, as reading `loader.weight` marks them.
+    """
     batches, is_unknown = current_batch.possible(in_backward=True)
-    is_clear = all(batch.count for batch in batches) or (type(weight) is int and weight == 0)
-    marked = [each for each in batches if is_unknown and is_clear and not each.weight_was_read]
+    has_no_filler = all(batch.count for batch in batches) or (type(weight) is int and weight == 0)
+    marked = [b for b in batches if is_unknown and has_no_filler and not b.weight_was_read]
     for batch in marked:
         batch.weight_was_read = True
     try:
@@ -152,6 +156,7 @@ class LossScaler:
         self._follows_from = math.inf
 
     def _split(self) -> tuple[Sequence[Cell], object]:
+        """As a pytree: what a compiled step changes, and what it does not. `_join` undoes it."""
         self._unscaler.close()  # A compiled function may scale a loss with the copy.
         return self._state.cells, self._state.settings
 

@@ -21,7 +21,7 @@ class SkippedSteps:
         self._to_find_scale = 0  # The overflows in which a loss scale may still be too high.
 
     def allow_for_scale(self, scale: float, backoff: float) -> None:
-        """Allow as many more as take `scale` down to 1."""
+        """Allow a run of skips to be longer, by as many as take `scale` down to 1."""
         if backoff < 1 < scale:
             self._to_find_scale = math.ceil(math.log(scale) / -math.log(backoff))
 

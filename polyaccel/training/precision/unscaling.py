@@ -69,6 +69,7 @@ class Unscaler:
         self._rounds[self._state.settings.part.context()] = None
 
     def close(self) -> None:
+        """End the round: the next `unscale` reads the scale anew."""
         self._rounds.pop(None, None)
 
     def _round(self) -> _Round:

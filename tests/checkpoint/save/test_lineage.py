@@ -124,6 +124,16 @@ def test_a_released_run_is_protected_until_it_is_resumed_and_then_rotates(tmp_pa
     assert steps_in(run) == [8, 9]
 
 
+def test_a_run_may_go_back_to_a_released_step(tmp_path):
+    shutil.copytree(RELEASED, run := tmp_path / "run")
+    released = polyaccel.latest_step(run)
+    for _ in range(2):
+        restart()
+        assert resume(run, {"sharded": np.zeros((3, 5), "f4")}, step=released, strict=False)
+        save_steps(run, released + 1, keep=2)
+    assert steps_in(run) == [released, released + 1]
+
+
 WRITES = {
     "save": lambda path: save_checkpoint(path / "best", state()),
     "step": lambda path: save_checkpoint(path, state(), step=1, blocking=False).wait(),
