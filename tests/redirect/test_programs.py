@@ -41,7 +41,7 @@ def assert_passed(reports, case):
         assert report[case] is None, report[case]
 
 
-@pytest.mark.parametrize("case", cases_of("idioms"))
+@pytest.mark.parametrize("case", cases_of("tensor_idioms") + cases_of("idioms"))
 @pytest.mark.parametrize("device", ["simnpu", pytest.param("cpu", marks=slow)])
 def test_an_idiom(outcomes, device, case):
     assert_passed(outcomes("idioms", device), case)

@@ -117,6 +117,21 @@ def test_a_devices_plugin_may_be_what_imports_torch(redirected):
 
 
 @slow
+def test_a_missing_kernel_gets_a_way_out_that_works(redirected):
+    text = """
+        import torch
+        torch.cuda.is_available()
+        ops = torch.library.Library("vision", "DEF")
+        ops.define("shift(Tensor x) -> Tensor")
+        ops.impl("shift", lambda x: x + 1, "CPU")
+        print(torch.ops.vision.shift(torch.ones(1).cuda()))
+    """
+    assert "POLYACCEL_HOST_OPS=vision::shift" in redirected(text, check=False).stderr
+    done = redirected(text, POLYACCEL_HOST_OPS="vision::shift")
+    assert done.stdout == "tensor([2.], device='simnpu:0')\n"
+
+
+@slow
 def test_on_cuda_nothing_is_patched(redirected):
     text = "import torch; print(torch.cuda.is_available(), 'cuda' in vars(torch.Tensor))"
     done = redirected(text, POLYACCEL_DEVICE="cuda")

@@ -10,6 +10,7 @@ and all of `torch.cuda`, and slows every op. A class stays the same class.
 from __future__ import annotations
 
 import atexit
+import re
 import sys
 from collections.abc import Mapping
 
@@ -27,6 +28,7 @@ from polyaccel_torch.redirect import (
     namespace,
     patching,
     placement,
+    sharing,
 )
 from polyaccel_torch.redirect.target import TARGET, Redirection
 
@@ -41,7 +43,7 @@ class TorchRedirect:
         TARGET.redirection = redirection
         for area in (
             *(identity, placement, legacy_types, namespace, amp, loading),
-            *(distributed, data_parallel, compiling, libraries),
+            *(distributed, data_parallel, sharing, compiling, libraries),
         ):
             area.install()
         atexit.register(_note_host_ops)
@@ -52,6 +54,13 @@ def _note_host_ops() -> None:
     if host_ops := sys.modules.get("polyaccel_torch.host_ops"):
         for name in host_ops.calls:
             TARGET.redirection.note("run on the host", name)
+    # torch's own error lists its backends, and no way out.
+    error = str(getattr(sys, "last_value", ""))
+    if missing := re.match(
+        rf"Could not run '(?:aten::)?([\w:]+).* the '{TARGET.kind}' backend", error
+    ):
+        way_out = f"{missing[1]}. Run it on the host with POLYACCEL_HOST_OPS={missing[1]}"
+        TARGET.redirection.note("the device has no kernel", way_out)
 
 
 REDIRECT = TorchRedirect()

@@ -122,6 +122,8 @@ def _patch_tensors() -> None:
     torch.Tensor.is_cuda = patched  # type: ignore[assignment]
     private.LAZY_PARAMETER_METHODS.append(patched.__get__)
     replace(torch.Tensor, "get_device", get_device)
+    packed: Any = torch.nn.utils.rnn.PackedSequence
+    packed.is_cuda = property(lambda self: is_program(caller(1)) and TARGET.holds(self.data))
 
 
 def _patch_device_names() -> None:

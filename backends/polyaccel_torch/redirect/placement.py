@@ -19,7 +19,7 @@ from polyaccel_torch.redirect.target import NAME_TYPES, TARGET, is_cuda_name, no
 _UNLISTED = ("asarray", "new_tensor", "new", "nested_tensor", "as_nested_tensor")
 # They convert data that the program has, so its dtype is known only once it is a tensor.
 _FROM_DATA = ("tensor", "as_tensor", "asarray")
-_REDUCTIONS = "sum nansum mean nanmean prod cumsum cumprod norm softmax log_softmax"
+_REDUCTIONS = "sum nansum mean nanmean prod cumsum cumprod softmax log_softmax"
 # torch's scalers invert their scale in float64, and printing widens a copy: neither is asked for.
 _UNASKED = (
     "torch.amp.grad_scaler",

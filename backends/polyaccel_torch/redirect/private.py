@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ find_script_builtin = _torch.jit._builtins._find_builtin
 register_script_builtin = _torch.jit._builtins._register_builtin
 all_schemas = _torch._C._jit_get_all_schemas
 LAZY_PARAMETER_METHODS = _torch.nn.parameter.UninitializedTensorMixin._allowed_methods
+PICKLERS = vars(ForkingPickler)["_extra_reducers"]
 
 # What is patched, as (owner, name).
 PARSE_TO = _torch._C._nn, "_parse_to"
@@ -32,6 +34,7 @@ RESTORE_LOCATION = torch.serialization, "_get_restore_location"
 REBUILD_TENSOR = _torch._utils, "_rebuild_tensor"
 SCRIPT_LOCATION = _torch.jit._serialization, "validate_map_location"
 STORAGE_BASE = _torch.storage._StorageBase
+SHARE_STORAGE = "_share_fd_cpu_", "_share_filename_cpu_"  # UntypedStorage's
 SYNC_NORM_CHECK = torch.nn.parallel.DistributedDataParallel, "_passing_sync_batchnorm_handle"
 PARALLEL_FUNCTIONS = _torch.nn.parallel._functions
 OLD_FORMAT_LOAD = torch.serialization, "_legacy_load"
