@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import pickle
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import Any, Literal, NoReturn, TypeVar
@@ -16,6 +16,7 @@ from polyaccel.base.arguments import suggest
 from polyaccel.base.tracing import untraced
 from polyaccel.distributed import reduction
 from polyaccel.distributed.agreement import INLINE_BYTES, Signature, exchange
+from polyaccel.distributed.fillers import find_fillers
 from polyaccel.distributed.gather_gradient import floating_only, with_gradients
 from polyaccel.distributed.join import active_group
 from polyaccel.distributed.keys import flatten_keys
@@ -29,7 +30,6 @@ from polyaccel.distributed.packing import (
     read_leaves,
 )
 from polyaccel.errors import DistributedError, InvalidValueError, UnsupportedError
-from polyaccel.job import current_batch
 from polyaccel.job.group import get_rank, is_main_process
 from polyaccel.job.state import Group
 from polyaccel.plugin import Framework
@@ -96,8 +96,8 @@ def all_gather(tree: Any, *, pad_value: float | None = None) -> Any:
     """Join each leaf with the same leaf of every other rank, on the first axis, in order of rank.
 
     The first axis may differ in length. A scalar tensor gives one entry per rank, and a Python
-    number gives a list. A `Loader`'s filler is left out: a rank that has one sends no array of one
-    row. Gradients flow back to the rank that each row came from, summed over the ranks' losses.
+    number gives a list. The row of a `Loader`'s filler is left out. Gradients flow back to the
+    rank that each row came from, summed over the ranks' losses.
 
     Args:
         tree: Tensors, Python numbers and None, in any containers.
@@ -106,8 +106,8 @@ def all_gather(tree: Any, *, pad_value: float | None = None) -> Any:
     """
     flat = flatten_keys(tree, "keep")
     own = {index: leaf for index, leaf in enumerate(flat.leaves) if framework_of(leaf)}
-    if own and not _tracer(active_group(), flat.leaves) and _has_filler(own.values()):
-        own = {i: leaf[:0] if tuple(leaf.shape[:1]) == (1,) else leaf for i, leaf in own.items()}
+    if own and not _tracer(active_group(), flat.leaves) and (fillers := find_fillers(own)):
+        own |= {index: own[index][:0] for index in fillers}
         tree = flat.rebuild([own.get(index, leaf) for index, leaf in enumerate(flat.leaves)])
     whole = gather_values(tree, pad_value)
     if not (floating := floating_only(own)):
@@ -120,16 +120,6 @@ def all_gather(tree: Any, *, pad_value: float | None = None) -> Any:
     flat = flatten_keys(whole, "keep")
     results = with_gradients(floating, dict(enumerate(flat.leaves)), find_starts, all_reduce)
     return flat.rebuild(list(results.values()))
-
-
-def _has_filler(arrays: Iterable[Any]) -> bool:
-    """Whether this rank's part of the current batch is one filler, and `arrays` may hold it."""
-    batches, reason = current_batch.possible()
-    if not any((batch.count, batch.rows) == (0, 1) for batch in batches):
-        return False
-    if reason and any(tuple(array.shape[:1]) == (1,) for array in arrays):
-        raise current_batch.unknown_share(reason, "pass fill=False")
-    return True
 
 
 def gather_values(tree: Any, pad_value: float | None = None) -> Any:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +19,8 @@ from polyaccel.errors import InvalidValueError
 _SIDE_BY_SIDE = "several Loaders have yielded one, as under zip"
 _READ_AHEAD = "the Loader is read ahead of the step, by a wrapper or a thread"
 KEPT = "the script has kept batches of a loop that is over, as list() and cycle() do"
+
+_Arrays = list[weakref.ref[Any]]
 
 
 @dataclass(eq=False, slots=True)
@@ -30,6 +32,7 @@ class CurrentBatch:
         rows: Its rows, with fillers and padding.
         total: The real samples in all parts together.
         ranks: The number of parts.
+        may_be_filled: If the parts differ, one may have a filler or padding. Alike on all ranks.
         weight_was_read: The script has read `loader.weight`, and so applies it itself.
         awaits_step: It is a micro-batch whose gradient waits for the optimizer's step.
         find_total: Set where a `collate_fn` may have left out samples on another rank. It asks
@@ -40,6 +43,7 @@ class CurrentBatch:
     rows: int
     total: int
     ranks: int
+    may_be_filled: bool = False
     weight_was_read: bool = False
     awaits_step: bool = False
     find_total: Callable[[int], int] | None = None
@@ -66,32 +70,50 @@ class BatchLoop:
     """One loop over a `Loader`, from `iter()` on. Times are ticks of a common counter.
 
     Attributes:
-        batch: The batch that it last yielded.
+        first: The first batch that it yielded.
+        batch: The last.
         taken: How many it has yielded.
-        is_used: A backward pass or a metric has used `batch`.
-        is_read_ahead: It had yielded several batches before one was read, or runs in the
-            background. None until one is read.
+        is_used: A backward pass, a metric or an evaluation has used `batch`.
+        may_be_ahead: It had yielded several batches before one was read. The script has skipped
+            them, or reads ahead. None until one is read.
+        is_read_ahead: And the script still held an earlier batch at the last reading; or the loop
+            runs in the background.
+        gathered: What `all_gather` has learned of the arrays in this loop.
         by_split: The last of its batches with each `split`.
     """
 
     def __init__(self) -> None:
         self.batch: CurrentBatch | None = None
         self.taken = 0
-        self.is_running, self.is_used = True, False
-        self.is_read_ahead: bool | None = None
+        self.is_running, self.is_used, self.is_read_ahead = True, False, False
+        self.first: CurrentBatch | None = None
+        self.may_be_ahead: bool | None = None
+        self.gathered: dict[Hashable, set[bool]] = {}
         self.began = self.yielded = self.yielded_before = next(_clock)
         self.by_split: dict[tuple[int, int, int, int] | None, CurrentBatch] = {}
         self._thread = 0
-        self._first_arrays: list[weakref.ref[Any]] = []
+        self._first_arrays: _Arrays = []
+        self._earlier_arrays: _Arrays = []
+        self._last_arrays: _Arrays = []
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_first_arrays": [], "is_running": False}  # For a copy of a Loader.
+        """For a copy of a `Loader`."""
+        return vars(BatchLoop()) | {"is_running": False}
+
+    def follow(self, last: BatchLoop) -> None:
+        """Go on from the `Loader`'s last loop, whose end may be read ahead together with this."""
+        if last.may_be_ahead and not last.is_used and last.batch is not None:
+            self.may_be_ahead, self._last_arrays = True, last._last_arrays
+            self.by_split[last.batch.split] = last.batch
 
     def publish(self, batch: CurrentBatch) -> None:
         """Make `batch` the current one."""
         global _has_padded, _last_yield, _running
         _has_padded |= 0 < batch.count < batch.rows
         self.batch = self.by_split[batch.split] = batch
+        self.first = self.first or batch
+        if self._last_arrays:
+            self._earlier_arrays, self._last_arrays = self._last_arrays, []
         self.taken += 1
         self.is_used, self._thread = False, threading.get_ident()
         self.yielded_before = self.yielded
@@ -101,10 +123,12 @@ class BatchLoop:
                 _running = [*(loop for loop in _running if loop is not self), self]
 
     def watch(self, arrays: Iterable[Any]) -> None:
-        """Note the first batch's arrays: a script that still has them later has kept batches."""
+        """Note `batch`'s arrays, to tell later whether the script still holds it."""
         for array in arrays:
             with suppress(TypeError):
-                self._first_arrays.append(weakref.ref(array))
+                self._last_arrays.append(weakref.ref(array))
+        if self.taken == 1:
+            self._first_arrays = self._last_arrays
 
     def end(self, *, ran_out: bool) -> None:
         """The loop yields no more."""
@@ -122,25 +146,35 @@ class BatchLoop:
         began, ended = _last_to_run_out
         return began < self.yielded < ended and _last_yield < ended
 
+    def is_latest(self) -> bool:
+        """Whether no other loop has yielded since this one did."""
+        return self.yielded == _last_yield
+
     def is_draining(self) -> bool:
         """For a loop that has ended: whether batches that were read ahead may be still to come."""
-        return bool(self.is_read_ahead) and self.yielded == _last_yield
+        return self.is_read_ahead and self.is_latest()
 
     def may_be_in_use(self) -> bool:
-        """For a loop that has ended: whether the script may still work on an uneven batch of it."""
+        """For a loop that has ended: whether the script may be on a peeked or an uneven batch."""
+        is_held = [array() is not None for array in self._first_arrays]
+        if self.taken == 1:
+            return self.is_latest() or any(is_held)
         if not any(self.by_split):
             return False
-        is_held = [array() is not None for array in self._first_arrays]
-        if self.is_read_ahead is None:
+        if self.may_be_ahead is None:
             return any(is_held)
-        return self.taken > 1 and bool(is_held) and all(is_held)
+        # A wrapper that reads ahead and keeps only copies shows itself by a step after the end.
+        return (self.may_be_ahead and self.is_latest()) or (bool(is_held) and all(is_held))
 
     def note_reader(self) -> None:
         """Something asks for this loop's batch."""
+        if self.may_be_ahead is None:
+            self.may_be_ahead = self.taken > 1
         if self._thread != threading.get_ident() == threading.main_thread().ident:
             self.is_read_ahead = True
-        elif self.is_read_ahead is None:
-            self.is_read_ahead = self.taken > 1
+        elif self.may_be_ahead:
+            earlier = self._earlier_arrays
+            self.is_read_ahead = not earlier or any(array() is not None for array in earlier)
 
 
 _clock = itertools.count(1)
@@ -158,11 +192,15 @@ def _loops_in_use(in_backward: bool) -> tuple[list[BatchLoop], str]:
     if ended and ended[-1].is_draining():
         return [*running[-1:], ended[-1]], _READ_AHEAD
     if not running:
-        return [loop for loop in ended if loop.may_be_in_use()], KEPT
+        kept = [loop for loop in ended if loop.may_be_in_use()]
+        return kept if any(any(loop.by_split) for loop in kept) else [], KEPT
     last = running[-1]
     last.note_reader()
     # A loop inside another hides that one's batch from a metric, but a loss may hold both.
     since = 0 if in_backward else last.yielded_before
+    if in_backward and not last.is_used:
+        for loop in running[:-1]:  # One that was left open after a peek has no part in a later one.
+            loop.is_used |= loop.taken == 1 and loop.yielded < last.began
     loops = [loop for loop in running[:-1] if not loop.is_used and loop.yielded > since]
     if last.is_read_ahead:
         return [*loops, last], _READ_AHEAD
@@ -179,10 +217,8 @@ def possible(*, uses: bool = False, in_backward: bool = False) -> tuple[list[Cur
         return [], ""
     batch = loops[-1].batch
     assert batch is not None
-    if uses:
-        for loop in loops:
-            loop.is_used = True
     if not reason:
+        loops[-1].is_used |= uses
         return [batch], ""
     batches = {loop.batch.split: loop.batch for loop in loops if loop.batch}
     if reason != _SIDE_BY_SIDE:
@@ -192,8 +228,25 @@ def possible(*, uses: bool = False, in_backward: bool = False) -> tuple[list[Cur
         batch.weight_was_read = True
     if len(batches) > 1 or reason == KEPT:
         return [*(one for one in batches.values() if one is not batch), batch], reason
-    # Read ahead, the size of an evenly split batch is unknown, and does not matter.
-    return [] if reason == _READ_AHEAD and batch.split is None else [batch], ""
+    for loop in loops:
+        loop.is_used |= uses
+    if reason == _READ_AHEAD and batch.split is None and (first := loops[-1].first):
+        # Which of the evenly split batches it is cannot be told, so all count as the first.
+        first.weight_was_read |= batch.weight_was_read
+        return [batch if first.split else first], ""
+    return [batch], ""
+
+
+def innermost() -> BatchLoop | None:
+    """The running loop that last yielded a batch."""
+    running = _running
+    return running[-1] if running else None
+
+
+def note_evaluation() -> None:
+    """A model runs without gradients, so the batch last yielded is part of no later loss."""
+    if loop := innermost():
+        loop.is_used = True
 
 
 def unknown_share(reason: str, way_out: str) -> InvalidValueError:
@@ -206,16 +259,24 @@ def unknown_share(reason: str, way_out: str) -> InvalidValueError:
     )
 
 
+def _is_peek(batch: CurrentBatch) -> bool:
+    """Whether it is the only batch of its loop, as when a script overfits one."""
+    is_only = any(loop.batch is batch and loop.taken == 1 for loop in _ended)
+    return is_only and not batch.may_be_filled
+
+
 def _resolve(*, in_backward: bool) -> CurrentBatch | None:
     batches, reason = possible(uses=in_backward, in_backward=in_backward)
     if not batches:
         return None
     batch = batches[-1]
-    if not reason:
+    if not reason or (reason == KEPT and len(batches) == 1 and _is_peek(batch)):
         batch.settle()
         return batch
-    # A kept batch may go through the model just to show its shapes.
-    matters = any(one.ranks > 1 for one in batches) if in_backward else reason != KEPT
+    if in_backward:
+        matters = any(one.ranks > 1 for one in batches)
+    else:  # A kept batch may go through the model just to show its shapes.
+        matters = reason != KEPT and any(one.may_be_filled and one.split for one in batches)
     if matters and not batch.weight_was_read:
         raise unknown_share(
             reason, "read loader.weight as each batch is drawn, and multiply its loss by that"
@@ -224,10 +285,10 @@ def _resolve(*, in_backward: bool) -> CurrentBatch | None:
 
 
 def get() -> CurrentBatch | None:
-    """The current batch; None outside a `Loader`'s loop.
+    """The current batch; None if there is none, or if it is one of several whose shares differ.
 
     Raises:
-        InvalidValueError: It is one of several whose shares differ.
+        InvalidValueError: One of those may have a filler or padding.
     """
     return _resolve(in_backward=False)
 

@@ -40,9 +40,15 @@ class LoaderSeed:
         record = seed_replay.current()
         self._calls, self._number = record.calls, record.loaders[is_shared]
         record.loaders[is_shared] += given is None
+        self._taken_at: int | None = None  # The call of `set_seed` that gave the value.
 
     def set(self, value: int) -> None:
-        self._value = value
+        self._value, self._taken_at = value, None
+
+    def follow_set_seed(self) -> None:
+        """A run starts, so forget a seed that came from an earlier call of `set_seed`."""
+        if self._taken_at not in (None, seed_replay.current().calls):
+            self._value = self._taken_at = None
 
     def provisional(self) -> int:
         """The seed, as far as this rank can tell alone."""
@@ -62,7 +68,7 @@ class LoaderSeed:
             if self._is_shared and seed_replay.last() is not None:
                 with named("Loader", LOOP_ADVICE):  # A script may call set_seed(seed + rank).
                     value = broadcast_object(value)
-            self._value = value
+            self._value, self._taken_at = value, seed_replay.current().calls
         return self._value
 
 
@@ -114,6 +120,38 @@ def as_generator(value: Any) -> Seeding | None:
     )
 
 
+class FirstDraws:
+    """Lets the loop after a peek read its first batch with the peek's random numbers.
+
+    A peek then costs no draws, so a resumed script that peeks stays the unbroken one.
+    """
+
+    def __init__(self) -> None:
+        self._states: list[Any] = []
+        self._noted_at: tuple[int, bool] | None = None
+        self._is_undone = False
+
+    def undo(self) -> None:
+        self._is_undone = True
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """The region in which a loop's first batch is read."""
+        record = seed_replay.current()
+        is_undone, self._is_undone = self._is_undone, False
+        if record.value is None or not owns_generators():
+            yield
+            return
+        generators, now = GlobalGenerators(), (record.calls, record.is_split)
+        if is_undone and now == self._noted_at:
+            with generators.borrowed():
+                generators.set_states(self._states)
+                yield
+        else:
+            self._states, self._noted_at = generators.states(), now
+            yield
+
+
 class GlobalGenerators:
     """The default generators of Python, NumPy and the imported frameworks.
 
@@ -139,6 +177,14 @@ class GlobalGenerators:
         generators = {"numpy": self._numpy, **self._others}
         now = {name: checksum(generator.get_state()) for name, generator in generators.items()}
         return now | seed_replay.current().before_split
+
+    def states(self) -> list[Any]:
+        return [generator.get_state() for generator in (self._numpy, *self._others.values())]
+
+    def set_states(self, states: list[Any]) -> None:
+        # A framework that was imported since has none.
+        for generator, state in zip((self._numpy, *self._others.values()), states, strict=False):
+            generator.set_state(state)
 
     def seed(self, seed: int, *, is_wide: bool = False) -> None:
         """Seed them all. NumPy is much slower to take all 64 bits, as it does if `is_wide`."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import Any, NotRequired, TypedDict, cast
 
 import numpy as np
@@ -29,6 +29,10 @@ from polyaccel.training.precision.regions import warn_if_precision_unused
 from polyaccel.tree import flatten
 
 _STATE_KEYS = frozenset({"epoch", "position", "step", "size", "shuffle", "seed"})
+_NOTHING_LEFT = (
+    "This epoch has no batch left, as when the Loader was saved at its last. Look at a batch "
+    "before you resume."
+)
 
 
 class LoaderState(TypedDict):
@@ -206,14 +210,18 @@ class Loader:
         next(batches)  # Only a generator that has started learns that it is dropped.
         return batches
 
-    def _run(self, loop: BatchLoop) -> Iterator[Any]:
+    def _run(self, loop: BatchLoop) -> Generator[Any, None, str | None]:
         """Yield once to `__iter__`, and then each batch."""
         progress, ran_out, outer = self._progress, False, None
         try:
             yield None
             if self._last_loop is not None and self._last_loop.is_running:
                 outer = self._last_loop, self._batch, self.count, self.index, self.is_last
+            elif self._last_loop is not None:
+                loop.follow(self._last_loop)
             start = progress.begin(loop)
+            if not (start.order or start.index):
+                self._seed.follow_set_seed()
             steps, ranks = self._open(start.order)
             backend, masks = get_backend(), dict[tuple[int, int], Any]()
             may_lose = self._may_drop and ranks > 1 and not self._presharded
@@ -223,11 +231,12 @@ class Loader:
                     self._compare_ranks(step)
                 self.count, self.index, self.is_last = step.count, step.index, step.is_last
                 total = step.total if ranks > 1 else step.count
-                self._batch = CurrentBatch(step.count, step.rows, total, ranks)
+                may_be_filled = self._pad or self._presharded or total < ranks
+                self._batch = CurrentBatch(step.count, step.rows, total, ranks, may_be_filled)
                 self._batch.find_total, self._last_loop = find_total, loop
                 progress.advance(start, step)
                 loop.publish(self._batch)
-                if loop.taken == 1 and (ranks > 1 or self._pad):
+                if loop.taken <= 2 or loop.may_be_ahead:
                     loop.watch(filter(framework_of, flatten(batch).leaves))
                 if self._pad:
                     if (shape := (step.count, step.rows)) not in masks:
@@ -243,6 +252,7 @@ class Loader:
             if outer is not None and outer[0].is_running and outer[0].taken > 1:
                 self._last_loop, self._batch, self.count, self.index, self.is_last = outer
         warn_if_precision_unused()
+        return None if loop.taken else _NOTHING_LEFT  # The message of `next`'s StopIteration.
 
     def _open(self, order: int) -> tuple[Placed, int]:
         """A loop's steps, and the number of parts that each batch has."""

@@ -93,12 +93,78 @@ def test_two_iterators_that_take_turns_each_have_their_share():
 
 def test_zip_works_as_long_as_the_shares_agree():
     assert [share_to_apply() for _ in zip(loader(7), loader(11, 8), strict=True)] == [1, 2 / 3]
-    for read in (share_to_apply, current_batch.get, lambda: pa.Mean().update(1.0)):
+    for read in (share_to_apply, lambda: pa.Mean().update(1.0)):
         pairs = zip(loader(7), loader(8), strict=True)
         next(pairs), read(), next(pairs)
         with refused("zip"):
             read()
         del pairs
+
+
+def test_under_zip_batch_norm_is_refused_only_for_a_filler():
+    assert [current_batch.get() for _ in zip(loader(7), loader(8), strict=True)][1] is None
+    with refused("zip"):
+        [current_batch.get() for _ in zip(loader(5), loader(8), strict=True)]
+
+
+def test_a_metric_before_the_step_does_not_hide_that_zip_has_two_shares():
+    for batch, _ in zip(loader(6, 3), loader(8), strict=True):
+        pa.Mean().update(batch)
+        with refused("zip"):
+            share_to_apply()
+
+
+def forever(data):
+    while True:
+        yield from data
+
+
+def test_batches_that_are_skipped_or_kept_as_a_sample_are_not_read_ahead():
+    assert [share_to_apply() for _ in itertools.islice(loader(11), 1, None)] == [1, 2 / 3]
+    batches = forever(loader(11))
+    sample = next(batches)
+    assert [(next(batches), share_to_apply())[1] for _ in range(5)] == [1, 2 / 3, 1, 1, 2 / 3]
+    assert len(sample) == 2
+
+
+def test_batches_that_are_drawn_together_are_refused_across_an_epochs_end_too():
+    batches = forever(loader(11))
+    held = [next(batches), next(batches)]
+    assert share_to_apply() == 1
+    held += [next(batches), next(batches)]
+    with refused("read ahead"):
+        share_to_apply()
+
+
+def test_a_wrapper_that_reads_copies_ahead_is_refused_at_the_end():
+    with refused("has kept"):
+        for _ in one_ahead(batch.copy() for batch in loader(11)):
+            share_to_apply()
+
+
+def test_a_peeked_batch_has_its_share_unless_another_is_held_too():
+    even = next(iter(loader(8)))
+    uneven = next(iter(loader(6, 3)))
+    with refused("has kept"):
+        share_to_apply()
+    del even
+    assert (len(uneven), share_to_apply()) == (1, 2 / 3)
+
+
+def test_an_open_iterator_that_was_peeked_at_or_evaluated_is_no_part_of_the_step():
+    other, shares = iter(loader(9, 3)), []
+    next(other)
+    for _ in loader(8):
+        shares.append(share_to_apply())
+        next(other)
+        current_batch.note_evaluation()
+    assert shares == [1, 1]
+
+
+def test_all_gather_refuses_one_row_that_may_be_a_filler_or_the_ranks_own():
+    with pytest.raises(errors.InvalidValueError, match="as a scalar"):
+        for batch in loader(5):
+            pa.all_gather(batch), pa.all_gather(batch.sum(keepdims=True))
 
 
 def test_an_iterator_left_open_before_the_step_is_not_taken_for_the_steps():

@@ -130,6 +130,35 @@ def test_each_loader_takes_a_new_order_from_set_seed(name, seed_first):
     assert len({*orders(0), *orders(1), *orders(2)}) == 12
 
 
+def test_a_loader_that_is_used_again_follows_each_seed_of_a_sweep():
+    loader, orders = shuffled(), []
+    next(iter(loader))
+    for seed in (1, 2, 1):
+        pa.set_seed(seed)
+        loader.set_epoch(0)
+        orders.append(epoch_of(loader))
+    assert orders[0] == orders[2] != orders[1]
+
+
+def test_a_peek_costs_no_draws_of_a_datasets_augmentation():
+    def augment(samples):
+        return np.add(samples, random.random() + np.random.randn())
+
+    def epochs(peeks):
+        pa.set_seed(1)
+        loader = pa.Loader(list(range(6)), 2, collate_fn=augment)
+        return list(run(loader, peeks)), random.random()
+
+    assert epochs(0) == epochs(1) == epochs(2)
+
+
+def test_a_peek_at_an_epoch_that_was_saved_at_its_end_says_so():
+    loader, resumed = shuffled(), shuffled()
+    resumed.load_state_dict([loader.state_dict() for _ in loader][-1])
+    with pytest.raises(StopIteration, match="before you resume"):
+        next(iter(resumed))
+
+
 def test_loaders_made_for_each_epoch_go_on_after_a_resume():
     pa.set_seed(1)
     epoch_of(shuffled())

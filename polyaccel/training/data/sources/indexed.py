@@ -15,7 +15,7 @@ from polyaccel.errors import CheckpointMismatchError, InvalidValueError
 from polyaccel.job.batch_check import Batch
 from polyaccel.plugin.parallel import LoaderSettings
 from polyaccel.training.data import fingerprint
-from polyaccel.training.data.generators import GlobalGenerators, mix
+from polyaccel.training.data.generators import FirstDraws, GlobalGenerators, mix
 from polyaccel.training.data.rows import part_of
 from polyaccel.training.data.schedule import MAX_TABLE, Schedule
 from polyaccel.training.data.sources import sample_check
@@ -58,7 +58,7 @@ class IndexedSource:
         self._workers = Workers(settings)
         self._position = self._first_position = 0
         self._own_state: DatasetState | None = None
-        self._is_compared = False
+        self._is_compared, self._first_draws = False, FirstDraws()
         if isinstance(data, Samples):
             self._reader = SampleReader(settings, self._holds_batches, may_drop)
             if has_state(data.dataset):
@@ -121,11 +121,15 @@ class IndexedSource:
     def _in_process(self, steps: Iterator[Step], loop: Loop) -> Iterator[Step]:
         read, must_fill = self._reader.read, loop.share.fill and loop.share.ranks > 1
         is_unchecked, summary = loop.is_common and not self._is_compared, None
-        for step in steps:
+        for number, step in enumerate(steps):
             if is_unchecked:
                 summary = sample_check.summarize(self._settings.data, self._keys_to_compare())
                 is_unchecked = False
-            step.batch, step.count, step.rows = read(step.batch, step.count, must_fill)
+            if number:
+                step.batch, step.count, step.rows = read(step.batch, step.count, must_fill)
+            else:
+                with self._first_draws.reading():
+                    step.batch, step.count, step.rows = read(step.batch, step.count, must_fill)
             if summary is not None and self._is_due(step):
                 step.compare, summary = partial(self._compare, summary), None
             yield step
@@ -209,6 +213,7 @@ class IndexedSource:
 
     def undo(self) -> bool:
         self._position = self._first_position
+        self._first_draws.undo()
         if self._sampler is not None:
             self._sampler.undo()
         if self._own_state is not None:
