@@ -9,8 +9,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 BACKENDS = Path(__file__).parents[2] / "backends"
-# Not those that Python documents: a namedtuple's, and sys._getframe.
-PRIVATE_NAME = re.compile(r"_(?!(fields|make|replace|asdict|getframe)$)[A-Za-z]\w*")
+# Not those that Python documents: a namedtuple's, sys._getframe and sys._current_frames.
+PRIVATE_NAME = re.compile(r"_(?!(fields|make|replace|asdict|getframe|current_frames)$)[A-Za-z]\w*")
 PRIVATE_MODULE = re.compile(r"\._[a-z]|^keras\.src|^tensorflow\.python")
 
 

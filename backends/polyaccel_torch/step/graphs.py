@@ -33,7 +33,7 @@ class Reach(NamedTuple):
 
 
 @functools.cache
-def _leaf_node_class() -> type:
+def _leaf_node_class() -> Any:
     """The class of the nodes that store a gradient in `.grad`, which has no public name."""
     return type(get_gradient_edge(torch.zeros((), device="cpu", requires_grad=True)).node)
 

@@ -221,7 +221,8 @@ class Passes:
             pending.scale = scale.current(frozen=not last)
         scaled = scale.apply(loss, pending.scale) if scale.enabled else loss
         if is_whole_batch and weight is None:  # There is nothing to weigh it against.
-            return scaled.backward()
+            scaled.backward()
+            return
         share = pending.add(loss, weight, last, ranks, self._has_used_counts)
         self._has_used_counts |= pending.uses_own_counts
         try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -114,8 +114,11 @@ class Updater:
         if is_simple and is_here and not (update.own_clip or self._scale.vendor):
             threshold = math.inf if limit is None else limit
             if quick := GRADIENTS.quick_clip(update.grads, threshold, p, True, lambda _: row):
-                return quick[1]
-        return self._setup.clip(update.parameters, update.own_clip, Clipping(limit, mode, p))
+                return cast(Tensor, quick[1])
+        norm: Tensor = self._setup.clip(
+            update.parameters, update.own_clip, Clipping(limit, mode, p)
+        )
+        return norm
 
     def _on_any_rank(self, update: Update, flag: Tensor) -> Tensor:
         if not update.must_agree:
