@@ -10,8 +10,7 @@ import torch
 
 from polyaccel.plugin import Devices, DeviceSpec, MemoryStats
 from polyaccel_keras import set_keras_policy
-from polyaccel_torch import private
-from polyaccel_torch.row import TorchDevice
+from polyaccel_torch.row import TorchDevice, plugin_device_kind
 from polyaccel_torch.xla import XLA
 
 
@@ -173,7 +172,7 @@ class TorchDevices(Devices):
     rows = (CPU, CUDA, ASCEND, CAMBRICON, MOORE_THREADS, GAUDI, INTEL, APPLE, XLA)
 
     def discover(self) -> Sequence[DeviceSpec]:
-        kinds = {private.plugin_device_kind()}
+        kinds = {plugin_device_kind()}
         if built_in := torch.accelerator.current_accelerator():
             kinds.add(built_in.type)
         return [_default_row(kind) for kind in sorted(kinds) if hasattr(torch, kind)]

@@ -34,7 +34,6 @@ after_backward = torch.autograd.Variable._execution_engine.queue_callback
 in_functorch_transform = torch._C._are_functorch_transforms_active
 is_view = torch.Tensor._is_view
 eagerly = torch._disable_dynamo  # type: ignore[attr-defined]  # torch.compiler.disable, but it imports dynamo only when called.
-plugin_device_kind = torch._C._get_privateuse1_backend_name
 collate = _collate.collate
 COLLATE_FUNCTIONS = _collate.default_collate_fn_map
 WorkerInfo = _worker.WorkerInfo

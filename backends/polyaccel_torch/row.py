@@ -11,9 +11,13 @@ import numpy as np
 import torch
 
 from polyaccel.plugin import DeviceSpec, MemoryStats
-from polyaccel_torch import private
 
 _LOW_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def plugin_device_kind() -> str:
+    """The name that a vendor's package has given to torch's slot for another device."""
+    return torch.device("privateuseone").type
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -91,7 +95,7 @@ class TorchDevice(DeviceSpec):
             return self.is_host or (self.collectives not in (None, "gloo") and self._has("Stream"))
         if capability in ("pinned_memory", "streams"):
             return self._has("Stream")
-        if capability == "autocast" and self.kind == private.plugin_device_kind():
+        if capability == "autocast" and self.kind == plugin_device_kind():
             return self._has("get_amp_supported_dtype")
         if capability in _LOW_DTYPES:  # torch switches autocast off for one that is not listed.
             listed = self._call("get_amp_supported_dtype")

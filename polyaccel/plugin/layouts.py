@@ -65,6 +65,7 @@ class CoreCalls(NamedTuple):
         is_share_applied: Whether the script or its step has multiplied the loss by its share.
         has_padded: Whether any batch has had padded rows. A compiler can trace this call.
         start_noise: Gives each data rank its own random streams. Call it before a forward pass.
+        note_evaluation: Call it before a forward pass without gradients.
     """
 
     to_device: Callable[..., Any]
@@ -78,6 +79,7 @@ class CoreCalls(NamedTuple):
     is_share_applied: Callable[[], bool]
     has_padded: Callable[[], bool]
     start_noise: Callable[[], None]
+    note_evaluation: Callable[[], None]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -165,5 +165,6 @@ def agree_on_setup(backend: Backend) -> Setup:
             current_batch.is_share_applied,
             current_batch.has_padded,
             start_noise,
+            current_batch.note_evaluation,
         ),
     )

@@ -116,7 +116,7 @@ def test_an_outside_device_claims_only_the_autocast_that_torch_would_give_it(mon
 
     row, module = TorchDevice(kind="acme"), SimpleNamespace()
     monkeypatch.setattr(torch, "acme", module, raising=False)
-    monkeypatch.setattr("polyaccel_torch.private.plugin_device_kind", lambda: "acme")
+    monkeypatch.setattr("polyaccel_torch.row.plugin_device_kind", lambda: "acme")
     assert claims() == ["bf16", "fp16"]
     module.get_amp_supported_dtype = lambda: [torch.float16]
     assert claims() == ["autocast", "fp16"]

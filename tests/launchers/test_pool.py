@@ -93,7 +93,8 @@ def test_a_device_that_the_operator_named_is_the_whole_pool(two_cards, monkeypat
 
 def test_an_interrupt_leaves_no_task_behind():
     code = """
-import os, time, polyaccel as pa
+import os, signal, time, polyaccel as pa
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
 pa.set_backend("numpy")
 pa.launch(lambda item: (print(os.getpid()), time.sleep(100)), each=range(4), ranks=2)
 """

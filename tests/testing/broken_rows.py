@@ -35,6 +35,8 @@ found["state"] = failures(
 found["move"] = failures(["placement"], {"native": lambda row, index: torch.device("cpu")})
 found["memory"] = failures(["device"], {"memory_stats": lambda row, index: MemoryStats(total=0)})
 found["claims"] = failures(
-    ["device", "gradients.sparse_gradients_are_coalesced"], {"supports": lambda *args: True}
+    ["device", "gradients.sparse_gradients_are_coalesced"],
+    {"supports": lambda *args: True},
+    mock.patch("torch.simnpu.stream", side_effect=RuntimeError("this chip has no streams")),
 )
 print(json.dumps(found))

@@ -62,7 +62,6 @@ SKIPS = {
     "simnpu": (
         ONE_DEVICE
         | NO_FLOAT64
-        | NO_SPARSE
         | SCALE_ON_HOST
         | {"device.claims_pinned_memory", "device.claims_streams"}
     ),

@@ -78,6 +78,8 @@ class Sync(NotCopied):
     def before_forward(self) -> None:
         """Take in the layers that were added since the last call, with rank 0's values."""
         self._setup.core.start_noise()
+        if not torch.is_grad_enabled():
+            self._setup.core.note_evaluation()
         if not torch.is_grad_enabled() or private.current_backward_id() >= 0:
             return
         self._in_backward = False  # The last pass may have ended in an exception.
