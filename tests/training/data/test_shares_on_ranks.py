@@ -5,6 +5,7 @@ import pytest
 
 import polyaccel as pa
 from tests.processes import launch
+from tests.training.data import loops_script
 from tests.training.data import shares_script as script
 
 GATHERS = script.CHECKS[:2]
@@ -17,6 +18,12 @@ GATHERS = script.CHECKS[:2]
 def test_ranks_do_what_one_process_does(device, size):
     job = launch("polyaccel", size, script.__file__, device)
     assert job.stdout.count("passed") == len(script.CHECKS)
+
+
+@pytest.mark.integration
+def test_loops_as_people_write_them_train_what_plain_torch_does():
+    job = launch("polyaccel", 3, loops_script.__file__, "cpu")
+    assert job.stdout.count("passed") == len(loops_script.CHECKS)
 
 
 @pytest.mark.parametrize("check", GATHERS)
