@@ -78,6 +78,10 @@ def test_the_global_batches_are_the_same_at_any_world_size(reports, name):
 
 @pytest.mark.parametrize("name", OWN_ORDER)
 def test_the_batches_are_those_that_the_source_gives_alone(reports, name):
+    if name == "tf.data":
+        import tensorflow as tf
+
+        tf.random.set_seed(None)  # An earlier test's seed would change the pipeline's order.
     plain = script.plain_sources()[name]()
     for epoch in range(script.EPOCHS):
         expected = [np.asarray(batch["id"]).tolist() for batch in plain]
