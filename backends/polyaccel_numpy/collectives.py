@@ -86,6 +86,7 @@ class MpiCollectives(Collectives):
     _mpi: Any = None
     _world: Any = None
     _started_here = False
+    _finalizes = False  # It waits for every rank, so a job that has failed must not.
 
     def check_launcher(self, launcher: str) -> None:
         # A plugin's launcher may set it up too. Under torchrun, these would be an outer one's.
@@ -103,7 +104,7 @@ class MpiCollectives(Collectives):
         _unlink_shared_memory()
         # Finalising waits for every rank. Without it a rank's exit code shows at once, but any
         # other launcher would take its exit for a crash.
-        self.leaves_together = rendezvous.launcher != "polyaccel"
+        self._finalizes = self.leaves_together = rendezvous.launcher != "polyaccel"
 
     def _start(self, rank: int, size: int, is_one_host: bool) -> Any:
         if is_one_host and sys.platform == "linux":
@@ -116,12 +117,7 @@ class MpiCollectives(Collectives):
         return mpi
 
     def _finalize(self, mpi: Any, pid: int) -> None:
-        if (
-            self._world is not None
-            and self.leaves_together
-            and pid == os.getpid()
-            and not mpi.Is_finalized()
-        ):
+        if self._finalizes and pid == os.getpid() and not mpi.Is_finalized():
             mpi.Finalize()
 
     def adopt(self, row: DeviceSpec | None, index: int, timeout: float) -> None:
@@ -133,7 +129,7 @@ class MpiCollectives(Collectives):
         self._world.Free()
 
     def abandon(self) -> None:
-        self._world = None
+        self._world, self._finalizes = None, False
 
     def running(self) -> RunningGroup | None:
         mpi = sys.modules.get("mpi4py.MPI")
@@ -147,6 +143,7 @@ class MpiCollectives(Collectives):
     ) -> ShareAddress:
         """A broadcast from rank 0."""
         world = self._start(rank, size, host == "127.0.0.1").COMM_WORLD
+        self._finalizes = True  # Also if another framework's engine carries the collectives.
         text = bytearray(_ADDRESS_BYTES)
         request = world.Ibcast(text) if rank else None
 

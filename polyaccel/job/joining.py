@@ -273,6 +273,8 @@ def _leave_at_exit(error: BaseException | None) -> bool:
         # A rank that may go by itself keeps the code that it gave to sys.exit.
         went_first = watchdog.failure.left_early == group.world.rank
         has_failed = group.engine.leaves_together or not went_first
-    for framework in {group.framework, *group.joined}:
+    directory = own_launch().directory
+    helpers = [table.get_framework(directory)] if directory else []
+    for framework in {group.framework, *group.joined, *helpers}:
         framework.collectives.abandon()
     return has_failed

@@ -37,6 +37,12 @@ def test_the_wrong_library_is_an_error_and_not_two_worlds_of_one():
     assert done.returncode and "MPI4PY_LIBMPI" in done.stderr, done.stderr
 
 
+def test_a_torch_rank_that_raises_does_not_wait_for_mpi(tmp_path):
+    done = mpirun(2, "fault.py", tmp_path, "torch", "raises", 60, env=OWN_LIBRARY, check=False)
+    assert done.returncode and "Alarm clock" not in done.stderr, done.stderr
+    assert "raised" in done.stderr
+
+
 def test_a_rank_that_never_joins(tmp_path):
     words = ["fault.py", tmp_path, "numpy", "never_joins", 2]
     done = mpirun(2, *words, env=OWN_LIBRARY, check=False, timeout=60)

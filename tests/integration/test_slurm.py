@@ -107,8 +107,8 @@ def test_a_killed_rank_ends_the_step_although_srun_would_wait(slurm, tmp_path):
 
 @pytest.mark.timeout(700)
 def test_the_manuals_recipe_saves_requeues_and_resumes(slurm, tmp_path):
-    page = (ROOT / "docs" / "distributed.md").read_text().partition("### Slurm, with requeueing")[2]
-    batch, script = re.findall(r"(?s)```\w+\n(.*?)```", page)[:2]
+    page = (ROOT / "docs" / "distributed.md").read_text().partition("## Stopping cleanly")[2]
+    script, batch = re.findall(r"(?s)```\w+\n(.*?)```", page)[:2]
     # This cluster has one node and no GPU, and the first run waits at step 3 for its signal.
     (tmp_path / "job.sh").write_text(re.sub("--nodes=.*", "--ntasks=2", batch, count=1))
     (tmp_path / "train.py").write_text(f"""
