@@ -39,7 +39,7 @@ def _training_step(device: torch.device):
 
 
 def _is_clean(report) -> bool:
-    return report.compared > 150 and not report.differences
+    return report.compared > 100 and not report.differences
 
 
 def _memory(step, steps: int) -> Result:

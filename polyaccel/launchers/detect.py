@@ -10,6 +10,7 @@ import re
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 
+from polyaccel.base.plugins import entry_points
 from polyaccel.errors import InvalidValueError, PluginError, UnsupportedError
 from polyaccel.launchers.cluster_files import read_address, read_rank_table, read_tf_config
 from polyaccel.launchers.record import is_loopback
@@ -23,7 +24,6 @@ from polyaccel.launchers.variables import (
     with_address,
 )
 from polyaccel.plugin.launchers import Launch
-from polyaccel.registry import table
 
 PLUGIN_GROUP = "polyaccel.launchers"
 LIGHTNING = "lightning"
@@ -67,7 +67,7 @@ def _launches(environ: Environment, skip: int = 0) -> Iterator[Launch]:
 
 @cache
 def _readers() -> tuple[tuple[str, _Reader], ...]:
-    points = [point for point in table.entry_points() if point.group == PLUGIN_GROUP]
+    points = [point for point in entry_points() if point.group == PLUGIN_GROUP]
     added = [(point.name, partial(_from_plugin, point.value, point.load)) for point in points]
     return (*_INNER_LAUNCHERS, *added, *_OUTER_LAUNCHERS)
 

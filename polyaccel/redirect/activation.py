@@ -11,6 +11,7 @@ from functools import partial
 from importlib.machinery import PathFinder
 from pathlib import Path
 
+from polyaccel.base.plugins import FRAMEWORK_GROUP, entry_points
 from polyaccel.errors import InvalidTypeError
 from polyaccel.redirect.hooks import when_imported, when_set
 from polyaccel.redirect.journal import Journal
@@ -76,10 +77,8 @@ def _named_packages() -> list[str]:
 
 def _redirectable_frameworks() -> list[str]:
     """Those whose backend has the part. Asking the registry would import NumPy."""
-    from importlib.metadata import entry_points
-
     names = []
-    for point in entry_points(group="polyaccel.frameworks"):
+    for point in (each for each in entry_points() if each.group == FRAMEWORK_GROUP):
         package = importlib.util.find_spec(point.module.partition(".")[0])
         if package and PathFinder.find_spec("redirect", package.submodule_search_locations or []):
             names.append(point.name)

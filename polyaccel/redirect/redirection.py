@@ -189,7 +189,9 @@ def _rebind(replacements: Mapping[int, object]) -> None:
     """Update what the program took by `from framework import name` before the redirect began."""
     for module in list(sys.modules.values()):
         names = getattr(module, "__dict__", {})
-        if PROGRAM.owns_module(names):
+        # In this order, since it takes longer to find out whose a module is.
+        has_any = not replacements.keys().isdisjoint(map(id, list(names.values())))
+        if has_any and PROGRAM.owns_module(names):
             for name, value in list(names.items()):
                 if id(value) in replacements:
                     names[name] = replacements[id(value)]

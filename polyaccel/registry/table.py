@@ -14,6 +14,7 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from polyaccel.base.arguments import suggest
+from polyaccel.base.plugins import DEVICE_GROUP, FRAMEWORK_GROUP, entry_points
 from polyaccel.errors import (
     FrameworkUnavailableError,
     InvalidValueError,
@@ -25,9 +26,6 @@ from polyaccel.plugin.framework import Framework
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
-
-FRAMEWORK_GROUP = "polyaccel.frameworks"
-DEVICE_GROUP = "polyaccel.devices"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -54,16 +52,6 @@ class _Section:
 _lock = threading.RLock()
 _sections: dict[str, _Section] = {}
 _errors: dict[str, str] = {}
-
-
-@cache
-def entry_points() -> tuple[EntryPoint, ...]:
-    """The installed plugins of every kind, from one scan of the packages' metadata."""
-    from importlib import metadata
-
-    found = metadata.entry_points()
-    groups = (FRAMEWORK_GROUP, DEVICE_GROUP, "polyaccel.launchers")
-    return tuple(point for group in groups for point in found.select(group=group))
 
 
 def _check_api(entry: Framework | DeviceSpec, label: str) -> None:

@@ -37,6 +37,7 @@ def factories() -> Iterator[tuple[Any, str]]:
         schema.name.removeprefix("aten::")
         for schema in private.all_schemas()
         if schema.name.startswith("aten::")
+        and not schema.name.startswith("aten::_")
         and any(argument.name == "device" for argument in schema.arguments)
     }
     for name in sorted({*names, *_UNLISTED} - {"to", "is_pinned", "pin_memory", "Generator"}):
