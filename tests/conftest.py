@@ -10,7 +10,7 @@ import pytest
 import polyaccel
 from polyaccel.devices import request as requests
 from polyaccel.devices import seed_replay, selection
-from polyaccel.job import layout
+from polyaccel.job import current_batch, layout
 from polyaccel.job.state import JOB
 from tests.processes import SETTINGS
 
@@ -74,6 +74,8 @@ def pytest_runtest_setup(item):
 def fresh_selection(monkeypatch):
     monkeypatch.setattr(selection, "_current", None)
     monkeypatch.setattr(JOB, "device", None)
+    for loops in ("_running", "_ended"):  # Some tests leave one with the shares of several ranks.
+        monkeypatch.setattr(current_batch, loops, [])
     monkeypatch.setattr(seed_replay, "_seed", None)
     for name, value in vars(layout.Choice()).items():
         monkeypatch.setattr(layout.CHOICE, name, value)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import gc
 import importlib.util
 import json
 import os
@@ -86,7 +87,14 @@ def _redirectable_frameworks() -> list[str]:
 
 
 def _install(name: str, journal: Journal, module: object) -> None:
-    from polyaccel.redirect.redirection import Redirection
-    from polyaccel.registry import table
+    # The patches are all kept, and making them would set off a full collection of the framework.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        from polyaccel.redirect.redirection import Redirection
+        from polyaccel.registry import table
 
-    Redirection(table.get_framework(name), journal).install()
+        Redirection(table.get_framework(name), journal).install()
+    finally:
+        if was_collecting:
+            gc.enable()
