@@ -65,7 +65,7 @@ WORDS = re.compile(
     r"cuda|CUDA|cudnn|\.hip\b|(?<![a-z])(?:[nxh]pu|mlu|musa|mps)|(?i:gpu|[nhcmx]ccl|cncl)|Ascend|-smi"
     r"|_VISIBLE_|get_devices|DataParallel|data_parallel|SyncBatchNorm|pin_memory|record_stream"
     r"|GradScaler|cpp_extension|\.to\(|\.device\(|\bdevice *=|map_location|output_device"
-    r"|device_ids|\.Tensor\("
+    r"|device_ids|\.Tensor\(|\.accelerator\b"
     r"|cupy|triton|apex|amp_C|nvml|nvidia|nvitop|nvtx|cudf|cuml|cugraph|tensorrt|flash_attn"
     r"|xformers|bitsandbytes|transformer_engine|habana_|intel_extension|horovod|torch_xla"
 )
@@ -93,6 +93,9 @@ def _imported_name(name: str, line: int, is_import: bool = False) -> Note | None
     if name.startswith("torch.") and not is_import:
         if re.search(r"\.(DataParallel|data_parallel)$", name):
             return Note("data-parallel", line)
+        # These follow torch's build, and not the device that the operator chose.
+        if re.fullmatch(r"torch\.accelerator\.(current_accelerator|is_available)", name):
+            return Note("device-name", line)
         if ".SyncBatchNorm" in name:
             return Note("sync-batchnorm", line)
         if ENGINE.fullmatch(name):

@@ -285,6 +285,8 @@ torch.amp.GradScaler(device)  ->  vendor-call
 backend == "nccl"  ->  engine-name
 torch.nn.DataParallel(m)  ->  data-parallel
 torch.nn.SyncBatchNorm(3)  ->  sync-batchnorm
+torch.accelerator.current_accelerator()  ->  device-name
+torch.accelerator.is_available()  ->  device-name
 os.environ["CUDA_VISIBLE_DEVICES"] = "1"  ->  visible-devices
 import cupy as cp  ->  cupy
 from triton import language  ->  triton
