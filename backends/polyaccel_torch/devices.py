@@ -28,6 +28,11 @@ class _Cuda(TorchDevice):
     def supports(self, capability: str, index: int) -> bool:
         if capability == "bf16":  # is_bf16_supported() counts a slow emulation too.
             return bool(torch.version.hip) or torch.cuda.get_device_capability(index)[0] >= 8
+        if capability == "fp8" and torch.version.hip:  # MI300, MI350 and RDNA 4, as torch lists.
+            chip = torch.cuda.get_device_properties(index).gcnArchName
+            return bool(chip.startswith(("gfx94", "gfx95", "gfx120")))
+        if capability == "fp8":
+            return torch.cuda.get_device_capability(index) >= (8, 9)
         return super().supports(capability, index)
 
 
@@ -84,6 +89,7 @@ CPU = TorchDevice(
     lacks={"pinned_memory", "streams"},
     priority=0,
     is_host=True,
+    fp8=True,
     amp_kernels=True,
 )
 CUDA = _Cuda(

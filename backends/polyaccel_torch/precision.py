@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager, ContextDecorator
+from typing import Any
 
 import torch
 
 from polyaccel.plugin import DeviceSpec
-from polyaccel.plugin.precision import Cell, Precision, Steps, StepSetup
+from polyaccel.plugin.precision import Cell, Fp8Use, Precision, Steps, StepSetup
 from polyaccel_torch.step import TorchSteps
 from polyaccel_torch.step.scale import MovableCell
 
@@ -49,6 +50,11 @@ class TorchPrecision(Precision):
         if torch.compiler.is_compiling():
             return torch.autocast(device, enabled=False)
         return _FullPrecision(device)
+
+    def convert_to_fp8(self, model: Any, row: DeviceSpec, pieces: int, use: Fp8Use) -> int:
+        from polyaccel_torch.layouts import float8
+
+        return float8.convert(model, row, pieces, use)
 
     def cell(self, value: float) -> Cell:
         return MovableCell(value)

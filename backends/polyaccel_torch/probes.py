@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn import functional
 
 from polyaccel.plugin import Array, DeviceSpec
 from polyaccel.plugin.probes import LEARNING_RATE, MOMENTUM, Model, Network, Probes, T
@@ -19,6 +20,10 @@ class _Product(torch.nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return x @ self.weight
+
+
+def _is_amd(tensor: torch.Tensor) -> bool:
+    return bool(torch.version.hip) and tensor.is_cuda
 
 
 class TorchProbes(Probes):
@@ -72,6 +77,13 @@ class TorchProbes(Probes):
 
         mesh = init_device_mesh(rows.device.type, (torch.distributed.get_world_size(),))
         return DTensor.from_local(rows, mesh, [Shard(0)])
+
+    def fp8_product(self, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+        chip = torch.cuda.get_device_properties(left.device).gcnArchName if _is_amd(left) else ""
+        dtype = torch.float8_e4m3fnuz if chip.startswith("gfx94") else torch.float8_e4m3fn
+        one, whole = left.new_ones(()), functional.ScalingType.TensorWise
+        pair = left.to(dtype), right.to(dtype).t()
+        return functional.scaled_mm(*pair, one, whole, one, whole, output_dtype=torch.float32)
 
     def pinned(self, array: Array) -> torch.Tensor:
         tensor = torch.tensor(array).pin_memory()

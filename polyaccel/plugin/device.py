@@ -24,6 +24,7 @@ CAPABILITIES = frozenset(
         "dynamic_shapes",  # a shape that depends on the data costs no recompilation
         "float64",
         "fp16",
+        "fp8",  # linear layers can multiply in fp8; a row has it only if it says so
         "int64",
         "parallel_input",  # an input pipeline may map and prefetch in parallel
         "pinned_memory",
@@ -78,6 +79,8 @@ class DeviceSpec:
             kernel for them, or a wrong one. `POLYACCEL_HOST_OPS` adds to them.
         compiler: The name of the compiler backend for the device, where the framework has
             several. Read it only if the row supports "compile".
+        fp8: The device multiplies fp8 matrices, or emulates that if it is the host. Few do, so
+            this capability is claimed here, and not denied in `lacks`.
         known_failures: Kernels that the conformance suite reports without failing: "erfinv", or
             "cumsum:float16" for one dtype.
         priority: "auto" takes the available row with the highest. With None, the row is
@@ -104,6 +107,7 @@ class DeviceSpec:
     lacks: Set[str] = frozenset()
     host_ops: Set[str] = frozenset()
     compiler: str | None = None
+    fp8: bool = False
     known_failures: Set[str] = frozenset()
     priority: int | None = 50
     is_host: bool = False
@@ -161,7 +165,7 @@ class DeviceSpec:
         """Whether the device has one of `CAPABILITIES`."""
         if capability == "sharding" and (not self.can_shard or "collectives" in self.lacks):
             return False
-        return capability not in self.lacks
+        return capability not in self.lacks and (capability != "fp8" or self.fp8)
 
     def seed(self, seed: int) -> None:
         """Seed every device of this kind, if they have generators of their own."""

@@ -141,6 +141,18 @@ class Steps(ABC):
         """Report the steps whose outcome is unread, and count the micro-batches that wait."""
 
 
+class Fp8Use(NamedTuple):
+    """How converted layers tell polyaccel whether a script really computes in fp8.
+
+    Attributes:
+        note: Call it before a product in fp8. A compiler can trace this call.
+        require: Raises if there has been none yet. Call it where a layer is trained without fp8.
+    """
+
+    note: Callable[[], None]
+    require: Callable[[], None]
+
+
 class _NoAutocast(ContextDecorator, AbstractContextManager[None]):
     def __exit__(self, *error: object) -> None:
         return None
@@ -173,6 +185,14 @@ class Precision:
     def native_dtype(self, precision: str) -> Any:
         """The framework's dtype for "fp32", "bf16" or "fp16". The default is NumPy's."""
         return by_name(precision)
+
+    def convert_to_fp8(self, model: Any, row: DeviceSpec, pieces: int, use: Fp8Use) -> int:
+        """Make a model's inner linear layers multiply in fp8 where they would use bf16.
+
+        It is called before the model is laid out, if the row supports "fp8". A layer may then be
+        split into `pieces`. Returns the number of layers that fit.
+        """
+        return 0
 
     def cell(self, value: float) -> Cell:
         """Storage for one number of a loss scaler's state."""

@@ -80,6 +80,10 @@ class Probes(ABC):
         """One tensor that spans the ranks, each of which holds its own `rows` of it."""
         return None
 
+    def fp8_product(self, left: Any, right: Any) -> Any | None:
+        """`left @ right.T` in float32, by the device's kernel for fp8."""
+        return None
+
     def pinned(self, array: Array) -> Any | None:
         """A host tensor in page-locked memory."""
         return None

@@ -70,6 +70,15 @@ AREA.add("claims_float64", _multiplies, ("float64", 1 + 2.0**-40), "float64")
 AREA.add("claims_complex", _multiplies, ("complex64", 1 + 2j), "complex")
 
 
+@AREA.check("fp8")
+def claims_fp8(on: Subject) -> None:
+    left = np.arange(512.0).reshape(16, 32) % 7 - 3  # Each value is exact in fp8.
+    right = np.arange(512.0).reshape(16, 32) % 5
+    product = or_skip(on.probes.fp8_product(on.put(left), on.put(right)), "fp8 products")
+    on.expect_on("an fp8 product", product)
+    expect_close("an fp8 product", product, left @ right.T, 0)
+
+
 @AREA.check("int64")
 def claims_int64(on: Subject) -> None:
     large = np.array([2**40 + 1])

@@ -1,4 +1,4 @@
-"""Choosing the precision: `autocast` and `compute_dtype`."""
+"""Choosing the precision: `autocast`, `compute_dtype`, and the layers that compute in fp8."""
 
 from __future__ import annotations
 
@@ -11,17 +11,19 @@ from polyaccel.base.arguments import read_variable, suggest
 from polyaccel.base.tracing import constant, fetch, store, untraced
 from polyaccel.devices.selection import Backend, get_backend
 from polyaccel.errors import InvalidTypeError, InvalidValueError, UnsupportedError
-from polyaccel.plugin.precision import Precision
+from polyaccel.plugin.precision import Fp8Use, Precision
 
 VARIABLE = "POLYACCEL_PRECISION"
-_NAMES = ("fp32", "bf16", "fp16", "auto")
+_NAMES = ("fp32", "bf16", "fp16", "fp8", "auto")
 # As torch, Lightning and accelerate spell them.
 _ALIASES = {
     **dict.fromkeys(("float32", "float", "32", "32-true", "no"), "fp32"),
     **dict.fromkeys(("bfloat16", "bf16-mixed"), "bf16"),
     **dict.fromkeys(("float16", "half", "16-mixed", "fp16-mixed"), "fp16"),
+    "float8": "fp8",
 }
 _BEST_FIRST = ("bf16", "fp16")
+_log = logging.getLogger("polyaccel")
 
 # The values of the variable that the script has acted on, or has been warned about.
 _heeded: set[str | None] = {None}
@@ -41,6 +43,16 @@ class _Clock:
 
 
 CLOCK = _Clock()
+
+
+class _Fp8:
+    """Whether this process has given fp8 to any layer, and whether any has computed in it."""
+
+    is_converted = False
+    is_used = False
+
+
+_FP8 = _Fp8()
 
 
 class _Request(NamedTuple):
@@ -64,6 +76,11 @@ def _read(argument: str | None, variable: str | None) -> _Request:
     return asked
 
 
+def _name_of(variable: str | None) -> str:
+    name = str(variable).lower()
+    return _ALIASES.get(name, name)
+
+
 def _has_autocast(backend: Backend) -> bool:
     return backend.impl.precision.has_autocast() and backend.supports("autocast")
 
@@ -74,6 +91,8 @@ def _choose(backend: Backend, asked: _Request) -> str:
     lower = [name for name in _BEST_FIRST if backend.supports(name)]
     if asked.name == "auto":
         return lower[0] if lower and _has_autocast(backend) else "fp32"
+    if asked.name == "fp8" and backend.supports("fp8"):
+        return "bf16"  # What all but the converted layers compute in.
     if asked.name not in lower:
         raise UnsupportedError(
             f"{asked.text} was asked for, but {backend} cannot compute in {asked.name}. "
@@ -95,7 +114,10 @@ def leaves_choice(precision: str | None) -> bool:
 
 
 def resolve(backend: Backend, precision: str | None) -> str:
-    """The precision that an argument and the environment mean here: fp32, bf16 or fp16."""
+    """The precision that an argument and the environment mean here: fp32, bf16 or fp16.
+
+    fp8 is bf16 to all but the layers that `apply_fp8` converts.
+    """
     _check_type(precision)
     return _choose(backend, _read(precision, read_variable(VARIABLE)))
 
@@ -115,33 +137,94 @@ def _region(backend: Backend, argument: str | None, variable: str | None) -> tup
             f"{asked.text} was asked for, but {backend} has no autocast. Use fp32, or cast the "
             "model and the batch with to_device(tree, dtype=...)."
         )
-    return store(part), part.autocast_device(backend.row, backend.index), _choose(backend, asked)
+    name = _choose(backend, asked)
+    if asked.name == "fp8" and not _FP8.is_converted:
+        raise _no_fp8(asked.text)
+    return store(part), part.autocast_device(backend.row, backend.index), name
 
 
 def _heed(argument: str | None, variable: str | None, chosen: str) -> None:
     """Record that the script follows the variable, so that it gets no warning."""
     if variable not in _heeded:
         follows = leaves_choice(argument)
-        if follows or _ALIASES.get(str(variable).lower(), str(variable).lower()) == chosen:
+        if follows or _name_of(variable) == chosen:
             _heeded.add(variable)
 
 
 @constant
-def warn_if_precision_unused() -> None:
-    """Warn, once, if the variable asks for 16 bits and nothing has followed it.
+def warn_if_precision_unused(has_loss: bool = False) -> None:
+    """Warn, once, if the variable asks for fewer bits and nothing has followed it.
 
-    Call it after a forward pass.
+    Call it after a forward pass. If that `has_loss` to train on, unused fp8 is an error.
     """
     variable = read_variable(VARIABLE)
+    if has_loss:
+        _require_fp8()
     if variable not in _heeded:
         _heeded.add(variable)
-        if _ALIASES.get(str(variable).lower(), str(variable).lower()) != "fp32":
-            logging.getLogger("polyaccel").warning(
+        if _name_of(variable) != "fp32":
+            _log.warning(
                 "%s=%s has no effect on this script's forward pass. Put that inside "
                 "`with polyaccel.autocast():`, or give the layers dtype=polyaccel.compute_dtype().",
                 VARIABLE,
                 variable,
             )
+
+
+def apply_fp8(model: object, pieces: int = 1) -> None:
+    """If the variable asks for fp8, convert the layers of a model that is about to be laid out.
+
+    Args:
+        model: Any framework's. It is changed in place.
+        pieces: The degree of tensor parallelism.
+    """
+    variable = read_variable(VARIABLE)
+    if _name_of(variable) != "fp8":
+        return
+    backend = get_backend()
+    resolve(backend, None)  # Refuses a device without fp8.
+    use = Fp8Use(_note_fp8, _require_fp8)
+    count = backend.impl.precision.convert_to_fp8(model, backend.row, pieces, use)
+    if not count:
+        reason = (
+            f"no layer of this {type(model).__name__} can compute in fp8. That takes a plain "
+            "linear layer, neither the first nor the last, whose sizes are multiples of "
+            f"{16 * pieces}"
+        )
+        if not _FP8.is_converted:
+            raise UnsupportedError(
+                f"{VARIABLE}={variable} was asked for, but {reason}. Set {VARIABLE}=bf16; or, of "
+                "several models, lay out one with such layers first."
+            )
+        _log.warning("The model stays in bf16: %s.", reason)
+    elif backend.row.is_host and not _FP8.is_converted:
+        _log.warning("The CPU emulates fp8, for tests: it rounds as fp8 does, and gains no speed.")
+    _FP8.is_converted = True
+
+
+@constant
+def _note_fp8() -> None:
+    if not _FP8.is_used:
+        _FP8.is_used = True
+        _heeded.add(read_variable(VARIABLE))
+
+
+def _require_fp8() -> None:
+    variable = read_variable(VARIABLE)
+    if _name_of(variable) == "fp8" and not _FP8.is_used:
+        raise _no_fp8(f"{VARIABLE}={variable}")
+
+
+def _no_fp8(request: str) -> UnsupportedError:
+    if _FP8.is_converted:
+        return UnsupportedError(
+            f"{request} was asked for, but no layer has computed in fp8. Put the forward pass "
+            f"inside `with polyaccel.autocast():`, or unset {VARIABLE}."
+        )
+    return UnsupportedError(
+        f"{request} was asked for, but no model has been converted to fp8. Call "
+        f"polyaccel.parallelize(model) first, with {VARIABLE}=fp8 set; or choose bf16."
+    )
 
 
 @constant
@@ -161,9 +244,12 @@ def autocast(precision: str | None = None) -> AbstractContextManager[object]:
     Args:
         precision: "fp32", "bf16", "fp16", or "auto" for the best that the device has. With None
             or "auto", `POLYACCEL_PRECISION` decides if it is set. None is otherwise "fp32".
+            With the variable at "fp8", the region is in bf16, and the layers that `parallelize`
+            converted multiply in fp8.
 
     Raises:
-        UnsupportedError: The device lacks the precision, or the framework has no autocast.
+        UnsupportedError: The device lacks the precision, or the framework has no autocast; or
+            fp8 was asked for, and no model has been converted.
     """
     _check_type(precision)
     key, device, name = _selected_region(precision)
@@ -196,6 +282,7 @@ def compute_dtype(precision: str | None = None) -> Any:
 
     Args:
         precision: As for `autocast`. Without autocast, "auto" is bf16 if the device has it.
+            "fp8" is bf16 too.
 
     Raises:
         UnsupportedError: The device lacks the precision.
