@@ -19,7 +19,7 @@ from polyaccel.job.state import JOB, Group
 from polyaccel.plugin.layouts import CoreCalls, Layout, Options, Setup
 from polyaccel.registry.dispatch import framework_of, owner_of
 from polyaccel.tensors.placement import to_device, to_numpy
-from polyaccel.training.precision.regions import compute_precision, resolve
+from polyaccel.training.precision.regions import apply_fp8, compute_precision, resolve
 from polyaccel.tree import map_once
 
 T = TypeVar("T")
@@ -75,7 +75,9 @@ def parallelize(
     for name in ("recompute", "compile", "per_rank_statistics"):
         if not isinstance(switch := getattr(options, name), bool):
             raise InvalidTypeError(f"{name} must be True or False, not {switch!r}.")
-    laid_out: T = backend.impl.layouts.parallelize(model, agree_on_setup(backend), options)
+    setup = agree_on_setup(backend)
+    apply_fp8(model, setup.layout.tensor)
+    laid_out: T = backend.impl.layouts.parallelize(model, setup, options)
     split_noise_by_rank()
     return laid_out
 

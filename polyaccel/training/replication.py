@@ -20,6 +20,7 @@ from polyaccel.registry.dispatch import framework_of, owner_of
 from polyaccel.tensors.placement import to_device
 from polyaccel.training.layouts import agree_on_setup
 from polyaccel.training.models import device_ids_for, unwrap
+from polyaccel.training.precision.regions import apply_fp8
 from polyaccel.tree import map_leaves
 
 T = TypeVar("T")
@@ -30,7 +31,8 @@ _log = logging.getLogger("polyaccel")
 def data_parallel(model: T, *, per_rank_statistics: bool = False, **options: Any) -> T:
     """Make a model train as one across the ranks, from rank 0's weights. All ranks call.
 
-    On one rank the model is returned as it is.
+    On one rank the model is returned as it is. On any number, `POLYACCEL_PRECISION=fp8` converts
+    its layers, as `parallelize` does.
 
     Args:
         model: For torch, a module on this rank's device. It is replicated in place, as by
@@ -46,6 +48,7 @@ def data_parallel(model: T, *, per_rank_statistics: bool = False, **options: Any
     """
     group = active_group()
     _check_serves_layout(model)
+    apply_fp8(model)
     if group is None:
         return model
     backend = get_backend()
