@@ -192,8 +192,7 @@ def cases(settings: Settings) -> Iterator[Case | Result]:
         models |= {"1B": (billion, "float32"), "1B in bf16": (billion, "bfloat16")}
     for name, (shapes, dtype) in models.items():
         yield _torch_case(f"clip {name}, under the threshold", shapes, False, 2.5, dtype)
-        speedup = 1.2 if on_host else 1.3
-        yield _torch_case(f"clip {name}, over the threshold", shapes, True, speedup, dtype)
+        yield _torch_case(f"clip {name}, over the threshold", shapes, True, 1.3, dtype)
     yield _torch_case("clip 1,000 small tensors", small_shapes(count), True, 1.2 if on_host else 4)
     yield _torch_case("clip, 10x the tensors", small_shapes(10 * count), True, 0)
     yield _torch_case("clip, 10x their size", small_shapes(count, 320), True, 0)

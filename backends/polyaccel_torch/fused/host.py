@@ -22,6 +22,9 @@ Reduce = Callable[[Tensor, Reduction], Tensor]
 # under 8e-6, with AVX's eight lanes or the four of other CPUs.
 _SIMD_ROW = 2048 if torch.backends.cpu.get_cpu_capability().startswith("AVX") else 1024
 _SCALAR_ROW = 64
+# From this size on, float32 is measured in parts, with rows so short that doing it twice over
+# still holds that bound.
+_LARGE, _PARTS, _SHORT_ROW = 2**18, 4, 256
 # Up to this size, a tensor among few costs less to copy than to measure with a call of its own.
 _SMALL = 4096
 _FEW = 64
@@ -70,19 +73,36 @@ def _row_norms(x: Tensor, p: float) -> list[Tensor]:
     return [*rows, vector_norm(x[whole:], p, keepdim=True, dtype=wide)]
 
 
+def _row_norms_by_parts(x: Tensor) -> list[Tensor]:
+    """The 2-norms of the short rows of a contiguous tensor, and the elements that are left over.
+
+    A core reads memory faster from several places at once, so the rows are taken from each part in
+    turn. A part has an odd number of them, so that the parts reach a new page at different times.
+    """
+    rows = (x.numel() // (_PARTS * _SHORT_ROW) - 1) | 1
+    part = rows * _SHORT_ROW
+    in_turn = x.as_strided((rows, _PARTS, _SHORT_ROW), (_SHORT_ROW, part, 1))
+    return [vector_norm(in_turn, 2, 2), x.view(-1)[_PARTS * part :]]
+
+
 def _terms(values: Sequence[Tensor], p: float) -> list[Tensor]:
     """A few short tensors that together have the norm of `values`."""
     terms: list[Tensor] = []
     small: list[Tensor] = []
+    of_large: list[Tensor] = []
     held = 0
     largest = _SMALL if len(values) < _FEW else _HOST_BUCKET // 2
     for x in values:
         size = x.numel()
-        if size > largest:
+        if size >= _LARGE and p == 2 and x.dtype is torch.float32 and x.is_contiguous():
+            of_large += _row_norms_by_parts(x)
+        elif size > largest:
             terms += _row_norms(x, p)
         elif size:
             small.append(x)
             held += size
+    if of_large:
+        terms += _row_norms_by_parts(private.flatten_dense(of_large))
     if len(small) < _FEW and held <= _HOST_BUCKET:
         return terms + small
     return terms + [norms for x in buckets(small, _HOST_BUCKET) for norms in _row_norms(x, p)]

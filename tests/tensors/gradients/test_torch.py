@@ -217,6 +217,19 @@ def test_values_that_a_running_sum_would_drop_are_counted(p):
         assert float(pa.grad_norm([grad], p)) == pytest.approx(true_norm([grad], p), rel=1e-5)
 
 
+@pytest.mark.parametrize("size", [2**18, 2**18 + 1024, 2**18 + 2047, 3**13])
+def test_each_element_of_a_large_gradient_counts_once(size):
+    torch.manual_seed(0)
+    grad = torch.randn(size + 3)[3:]
+    grad[[0, size // 4, size // 2, -1025, -1]] = torch.tensor([1.0, 2, 3, 4, 5]) * 300
+    lopsided = torch.full((size // 256, 256), 5.9e-8**0.5)
+    lopsided[:, :8] = 1
+    for grads in ([grad], [lopsided], [grad, lopsided, lopsided.t(), torch.ones(5).double()]):
+        assert float(pa.grad_norm(grads)) == pytest.approx(true_norm(grads, 2), rel=1e-5)
+    grad[size // 3] = math.nan
+    assert pa.grad_norm([grad]).isnan()
+
+
 @pytest.mark.filterwarnings("ignore:ComplexHalf")
 def test_complex32_is_measured_wide():
     grad = torch.full((8192,), 0.7 + 0.3j).to(torch.complex32)
