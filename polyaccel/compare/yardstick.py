@@ -112,7 +112,8 @@ def _units(reference: Array, precision: Precision) -> Array:
 
 
 def _measure(each: Array) -> _Measure:
-    return _Measure(each, float(each.max()), math.sqrt(float(each @ each) / each.size))
+    # Not `each @ each`: BLAS's threads then spin, and take the cores from the framework's next op.
+    return _Measure(each, float(each.max()), math.sqrt(float(np.square(each).mean())))
 
 
 class Judgement:

@@ -138,7 +138,7 @@ class Mean:
             weights = weights.reshape(weights.shape + (1,) * (values.ndim - weights.ndim))
             weights = np.broadcast_to(weights, values.shape)
             used = weights > 0
-            self._total += float(values[used] @ weights[used])
+            self._total += float((values[used] * weights[used]).sum())
             self._weight += float(weights.sum())
         elif weights:
             self._total += float(values.sum()) * float(weights)
