@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
-from polyaccel.plugin import errors
+from polyaccel.plugin import errors, explain_out_of_memory
 from polyaccel_torch import private
 
 Place = Callable[[torch.Tensor], torch.Tensor]
@@ -47,7 +47,9 @@ def move_model(model: torch.nn.Module, device: torch.device, place: Place) -> No
             if id(old) not in kept:
                 kept[id(old)] = _with_identity(old, store[key], name)
             store[key] = kept[id(old)]
-    except BaseException:
+    except BaseException as error:
+        weights = (each.data for each in originals.values() if each.data.layout is torch.strided)
+        explain_out_of_memory(error, sum(weight.nbytes for weight in weights))
         for store, key, _, old in slots:
             store[key] = old
             originals[id(old)].restore(old)

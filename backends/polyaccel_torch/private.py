@@ -32,6 +32,7 @@ is_profiling = torch._C._autograd._profiler_enabled
 current_backward_id = torch._C._current_graph_task_id
 after_backward = torch.autograd.Variable._execution_engine.queue_callback
 in_functorch_transform = torch._C._are_functorch_transforms_active
+without_subclasses = torch._C.DisableTorchFunctionSubclass
 is_view = torch.Tensor._is_view
 eagerly = torch._disable_dynamo  # type: ignore[attr-defined]  # torch.compiler.disable, but it imports dynamo only when called.
 collate = _collate.collate
@@ -52,6 +53,13 @@ RECOMPUTED_CHILD = "_checkpoint_wrapped_module"
 
 def apply_to_tensors(module: torch.nn.Module, function: Any) -> None:
     module._apply(function)
+
+
+def allow_foreach(cls: type) -> None:
+    """Register a subclass of DTensor, as DTensor does itself, for optimizers' multi-tensor ops."""
+    known = sys.modules["torch.optim.optimizer"]._foreach_supported_types
+    if cls not in known:
+        known.append(cls)
 
 
 def set_worker_info(info: Any) -> None:

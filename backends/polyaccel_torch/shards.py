@@ -27,18 +27,41 @@ def settle(grad: Any) -> Any:
     return grad.redistribute(placements=placements)
 
 
-def from_local(grad: Any, local: torch.Tensor) -> Any:
-    """A DTensor laid out like `grad`, of which this rank holds `local`."""
-    return type(grad).from_local(
-        local, grad.device_mesh, grad.placements, shape=grad.shape, stride=grad.stride()
+def from_local(like: Any, local: torch.Tensor, placements: Any = None) -> Any:
+    """A DTensor laid out as `like`, of which this rank holds `local`, on the host if it is there."""
+    from torch.distributed.tensor import DTensor
+
+    mesh = like.device_mesh
+    # torch would move an offloaded part to the mesh's device, unless it has no memory.
+    is_offloaded = local.is_cpu and mesh.device_type != local.device.type
+    made = DTensor.from_local(
+        local.to("meta") if is_offloaded else local,
+        mesh,
+        placements or like.placements,
+        shape=like.shape,
+        stride=like.stride(),
     )
+    if is_offloaded:
+        made = torch.empty_like(made, device=local.device)
+        made.to_local().copy_(local)
+    return made
 
 
-def from_whole(grad: Any, whole: torch.Tensor) -> Any:
-    """A DTensor laid out like `grad`, cut from a tensor that every rank holds."""
-    from torch.distributed.tensor import distribute_tensor
+def from_whole(like: Any, whole: torch.Tensor) -> Any:
+    """A DTensor laid out as `like`, cut from a tensor that every rank holds."""
+    return from_local(like, own_part(whole, like).to(like.device, copy=True).contiguous())
 
-    return distribute_tensor(whole, grad.device_mesh, grad.placements, src_data_rank=None)
+
+def gather(tensor: Any) -> torch.Tensor:
+    """All of a DTensor's values, on its mesh's device. All ranks call."""
+    from torch.distributed.tensor import Replicate
+
+    values = tensor.detach().to(tensor.device_mesh.device_type)
+    # An axis at a time, as torch would do, but without its warning about that.
+    for done in range(1, values.device_mesh.ndim):
+        values = values.redistribute(placements=(*[Replicate()] * done, *values.placements[done:]))
+    whole: torch.Tensor = values.full_tensor()
+    return whole
 
 
 def own_part(whole: torch.Tensor, like: Any) -> torch.Tensor:

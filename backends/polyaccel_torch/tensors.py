@@ -18,8 +18,9 @@ from polyaccel_torch import private, upload
 from polyaccel_torch.host_scope import host_scope
 from polyaccel_torch.modules import call_own_to, move_model, move_optimizer
 from polyaccel_torch.narrowing import narrow, narrow_data, narrowed_dtype
+from polyaccel_torch.stored import HostParameter, HostTensor
 
-PLAIN = (torch.Tensor, torch.nn.Parameter)
+PLAIN = (torch.Tensor, torch.nn.Parameter, HostParameter, HostTensor)
 _DLPACK_KINDS = ("cuda", "cpu")
 _DLPACK_ALIGNMENT = 64
 _WHOLE_BYTES = (torch.bool, torch.int8, torch.uint8)

@@ -14,8 +14,10 @@ from polyaccel.plugin import DeviceSpec, Framework
 from polyaccel.plugin.layouts import AXES, Layout
 
 VARIABLE = "POLYACCEL_PARALLEL"
-_EXAMPLES = "Write replicate, shard, shard=4, tensor=2 or shard=4,tensor=2."
+_EXAMPLES = "Write replicate, shard, shard=4, tensor=2, shard=4,tensor=2 or offload."
 _KNOWN_AS = {"ddp": "replicate", "dp": "replicate", "fsdp": "shard", "tp": "tensor"}
+_KNOWN_AS |= {"cpu_offload": "offload", "cpu-offload": "offload"}
+_WORDS = (*AXES, "offload")
 
 
 class Request(NamedTuple):
@@ -25,11 +27,13 @@ class Request(NamedTuple):
         degrees: The axes that were given a number.
         rest: The axis that takes the devices that are left, if one does.
         source: The setting, for messages; None if nothing was asked for.
+        offload: Weights are to live on the host.
     """
 
     degrees: dict[str, int]
     rest: str | None
     source: str | None
+    offload: bool = False
 
     def fit(self, ranks: int, devices_per_rank: int = 1) -> Layout:
         """The layout on these devices, or an error that names the setting."""
@@ -66,16 +70,20 @@ def parse(text: str, source: str) -> Request:
     bare: list[str] = []
     for term in text.lower().split(","):
         axis, equals, number = (part.strip() for part in term.partition("="))
-        if axis not in AXES:
+        if axis not in _WORDS:
             hint = f"That is called {_KNOWN_AS[axis]!r}." if axis in _KNOWN_AS else None
             raise InvalidValueError(
-                f"{source} is not a layout: {axis!r} is no axis. {hint or suggest(axis, AXES)} "
+                f"{source} is not a layout: {axis!r} is no axis. {hint or suggest(axis, _WORDS)} "
                 f"{_EXAMPLES}"
             )
         if axis in degrees or axis in bare:
             raise InvalidValueError(f"{source} names {axis} twice. {_EXAMPLES}")
         if not equals:
             bare.append(axis)
+        elif axis == "offload":
+            raise InvalidValueError(
+                f"{source} is not a layout: offload takes no value. {_EXAMPLES}"
+            )
         elif re.fullmatch("[0-9]{1,9}", number) and int(number):
             degrees[axis] = int(number)
         else:
@@ -83,13 +91,19 @@ def parse(text: str, source: str) -> Request:
                 f"{source} is not a layout: {axis} counts devices, from 1, and cannot be "
                 f"{number!r}. {_EXAMPLES}"
             )
+    if offload := "offload" in bare:
+        bare.remove("offload")
+        if "tensor" in bare or degrees.get("tensor", 1) > 1:
+            raise UnsupportedError(
+                f"{source} cannot offload layers that are split. Write shard,offload."
+            )
     if len(bare) > 1:
         raise InvalidValueError(
             f"{source} leaves both {bare[0]} and {bare[1]} without a number, and only one can "
             f"take the devices that are left. {_EXAMPLES}"
         )
     rest = bare[0] if bare else None if "replicate" in degrees else "replicate"
-    return Request(degrees, rest, source)
+    return Request(degrees, rest, source, offload)
 
 
 def parse_argument(parallel: object) -> Request:

@@ -6,6 +6,7 @@ The interface of each optional part, such as `gradients`, is in the submodule of
 from polyaccel import errors
 from polyaccel.base.dtypes import by_name as dtype_by_name
 from polyaccel.base.dtypes import is_complex, is_floating, is_numeric
+from polyaccel.base.memory import explain_out_of_memory
 from polyaccel.base.variables import read_switch
 from polyaccel.plugin.device import API_VERSION, CAPABILITIES, Devices, DeviceSpec, MemoryStats
 from polyaccel.plugin.framework import Framework
@@ -26,6 +27,7 @@ __all__ = [
     "Tensors",
     "dtype_by_name",
     "errors",
+    "explain_out_of_memory",
     "is_complex",
     "is_floating",
     "is_numeric",

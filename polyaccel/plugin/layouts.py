@@ -88,6 +88,7 @@ class Setup:
 
     Attributes:
         layout: The degrees, which fit the devices.
+        offload: Weights are to live on the host, and be on the device only around their use.
         row: The selected device's row.
         device: This rank's native device.
         rank: This rank.
@@ -97,12 +98,20 @@ class Setup:
     """
 
     layout: Layout
+    offload: bool = False
     row: DeviceSpec
     device: Any
     rank: int
     ranks: int
     precision: str
     core: CoreCalls
+
+    def refuse_offload(self, what: str) -> None:
+        """Raise if offloading was asked for, unless the device is the host itself."""
+        if self.offload and not self.row.is_host:
+            raise UnsupportedError(
+                f"polyaccel cannot offload {what}. Take offload out of POLYACCEL_PARALLEL."
+            )
 
 
 class Options(NamedTuple):
@@ -140,6 +149,7 @@ class Layouts:
                 f"parallelize cannot apply {' or '.join(given)} to a {setup.row.framework} model. "
                 "Leave it out."
             )
+        setup.refuse_offload(f"a {setup.row.framework} model")
         placed = setup.core.to_device(model)
         return placed if setup.ranks == 1 else self.replicate(placed, setup, options, {})
 

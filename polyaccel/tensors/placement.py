@@ -8,6 +8,7 @@ from types import GeneratorType
 from typing import Any
 
 from polyaccel import tree as trees
+from polyaccel.base.memory import explain_out_of_memory
 from polyaccel.base.tracing import untraced
 from polyaccel.devices import selection
 from polyaccel.errors import InvalidTypeError, InvalidValueError, name_place
@@ -84,6 +85,7 @@ def to_device(
             # A parameter met before its model was copied. Now it is in place, and stays tied.
             result = map_once(mover, tree, mover.keep)
     except Exception as error:
+        explain_out_of_memory(error)
         _name_failed_leaf(error, tree)
         raise
     return result

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+from polyaccel.base.memory import explain_out_of_memory
 from polyaccel.devices.seeding import split_noise_by_rank, start_noise
 from polyaccel.devices.selection import Backend, get_backend
 from polyaccel.distributed.collectives import all_gather_object, all_reduce, broadcast
@@ -77,7 +78,11 @@ def parallelize(
             raise InvalidTypeError(f"{name} must be True or False, not {switch!r}.")
     setup = agree_on_setup(backend)
     apply_fp8(model, setup.layout.tensor)
-    laid_out: T = backend.impl.layouts.parallelize(model, setup, options)
+    try:
+        laid_out: T = backend.impl.layouts.parallelize(model, setup, options)
+    except Exception as error:
+        explain_out_of_memory(error)
+        raise
     split_noise_by_rank()
     return laid_out
 
@@ -141,7 +146,8 @@ def agree_on_setup(backend: Backend) -> Setup:
     """Where a model is to be laid out. All ranks call."""
     active_group()
     world, layout = get_world(), _layout(backend)
-    layouts = all_gather_object(str(layout))
+    offload = CHOICE.request().offload
+    layouts = all_gather_object(f"{layout}{',offload' * offload}")
     for rank, theirs in enumerate(layouts):
         if theirs != layouts[0]:
             raise DistributedError(
@@ -150,6 +156,7 @@ def agree_on_setup(backend: Backend) -> Setup:
             )
     return Setup(
         layout=layout,
+        offload=offload,
         row=backend.row,
         device=backend.device,
         rank=world.rank,

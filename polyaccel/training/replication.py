@@ -88,6 +88,11 @@ def _check_serves_layout(model: object) -> None:
             f"{request.source} splits the model over the devices, but data_parallel gives each "
             f"a whole copy. Call parallelize(model) in its place, or set {VARIABLE}=replicate."
         )
+    if request.offload and not backend.row.is_host:
+        raise UnsupportedError(
+            f"{request.source} keeps the model on the host, but data_parallel takes one that is "
+            "on the device. Call parallelize(model) in its place, without to_device."
+        )
     if devices > 1:
         way_out = "Call parallelize(model), which uses them all"
     elif ranks == 1 and not backend.row.is_host and (devices := backend.row.count()) > 1:

@@ -20,7 +20,7 @@ from polyaccel_torch.collectives import COLLECTIVES
 from polyaccel_torch.layouts import wrappers
 from polyaccel_torch.layouts.by_hand import check_ranks_share_rows
 from polyaccel_torch.layouts.private import is_flattened_by_fsdp1
-from polyaccel_torch.shards import is_dtensor
+from polyaccel_torch.shards import gather, is_dtensor
 from polyaccel_torch.stateful import ModuleState
 
 
@@ -42,6 +42,7 @@ class TorchLayouts(Layouts):
 
     def parallelize(self, model: Any, setup: Setup, options: Options) -> Any:
         if for_keras := keras_parallelizer(model):
+            setup.refuse_offload("a Keras model")
             return for_keras(model, setup, options)
         from polyaccel_torch.layouts.arranging import arrange
 
@@ -84,16 +85,7 @@ class TorchLayouts(Layouts):
         return ModuleState(model).state()
 
     def whole(self, tensor: Any) -> Any:
-        values = tensor.detach()
-        if is_dtensor(values):
-            from torch.distributed.tensor import Replicate
-
-            # An axis at a time, as torch would do, but without its warning about that.
-            for done in range(1, values.device_mesh.ndim):
-                placements = (*[Replicate()] * done, *values.placements[done:])
-                values = values.redistribute(placements=placements)
-            values = values.full_tensor()
-        return values.to("cpu", copy=True)
+        return (gather(tensor) if is_dtensor(tensor) else tensor.detach()).to("cpu", copy=True)
 
 
 LAYOUTS = TorchLayouts()

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
@@ -14,6 +15,7 @@ from polyaccel.plugin import errors
 from polyaccel.plugin.layouts import Options, Setup
 from polyaccel_torch import private
 from polyaccel_torch.attachments import NotCopied, attach, find_sync
+from polyaccel_torch.collectives import COLLECTIVES
 from polyaccel_torch.layouts import blocks as blocking
 from polyaccel_torch.layouts import ddp, plans, recording, replicated, sharding
 from polyaccel_torch.layouts.batch_norm import Peers, prepare_batch_norms
@@ -21,8 +23,10 @@ from polyaccel_torch.layouts.entries import Entry, find_entries
 from polyaccel_torch.layouts.guarded import is_plain
 from polyaccel_torch.layouts.syncing import SameBatchSync, Sync
 from polyaccel_torch.layouts.unfilled import UnfilledParameters
-from polyaccel_torch.layouts.values import broadcast_in_place, reaches_device
+from polyaccel_torch.layouts.values import broadcast_in_place, offloads, reaches_device
 from polyaccel_torch.layouts.wrappers import from_outside_in
+from polyaccel_torch.offload.room import capacity_of, largest_group
+from polyaccel_torch.offload.schedule import Schedule
 from polyaccel_torch.shards import is_dtensor
 
 _ARRANGED = "polyaccel_arranged"
@@ -39,7 +43,7 @@ class _Design(NamedTuple):
 def arrange(model: Any, setup: Setup, options: Options) -> None:
     """Lay `model` out in place. If it is refused, on any rank, no rank's model has changed."""
     design = _agree_on_design(model, setup, options, _check_for_parallelize)
-    entries, layout = design.entries, setup.layout
+    entries, layout, is_offloaded = design.entries, setup.layout, offloads(setup)
     mesh = setup.core.get_mesh() if layout.splits_model else None
     waiting = [(entry, recording.find(entry.original)) for entry in entries if entry.is_unfilled]
     # The engines work on meta parameters, so no device ever holds more than one whole tensor.
@@ -48,7 +52,7 @@ def arrange(model: Any, setup: Setup, options: Options) -> None:
             entry.empty_out()
         plans.split_layers(design.plan, entries, mesh)
         replicated.replicate_rest(model, entries, design.blocks, design.plan.summed, mesh)
-    elif not waiting and not any(entry.original.is_meta for entry in entries):
+    elif not (is_offloaded or waiting) and not any(entry.original.is_meta for entry in entries):
         setup.core.to_device(model)
         entries = find_entries(model)
     for entry in entries:
@@ -56,7 +60,9 @@ def arrange(model: Any, setup: Setup, options: Options) -> None:
             entry.materialise(setup)
     prepare_layers = _batch_norm_preparer(model, setup, options)
     prepare_layers()
-    blocking.wrap_blocks(model, design.blocks, options, setup.row.compiler)
+    is_scheduled = is_offloaded and mesh is None
+    if not is_scheduled:
+        blocking.wrap_blocks(model, design.blocks, options, setup.row.compiler)
     sync: Sync | None = None
     if mesh is not None and design.units:
         data_axes = tuple(axis for axis in replicated.axes_in_use(mesh) if axis != "tensor")
@@ -64,12 +70,15 @@ def arrange(model: Any, setup: Setup, options: Options) -> None:
     elif layout.tensor > 1:
         sync = SameBatchSync(model, setup)
     elif setup.ranks > 1:
-        sync = _replica_sync(model, setup, {"broadcast_buffers": False})
+        for_ddp = {"broadcast_buffers": False} | (_on_the_host() if is_offloaded else {})
+        sync = _replica_sync(model, setup, for_ddp)
     for entry in entries:
         if entry.is_parameter:
             entry.materialise(setup)
     if waiting:
         UnfilledParameters(model, waiting, setup, recording.replay)
+    if is_scheduled:
+        _schedule(model, design.blocks, options, setup)
     if sync:
         sync.start(prepare_layers)
     if layout.tensor > 1:
@@ -90,8 +99,25 @@ def replicate(model: Any, setup: Setup, options: Options, for_ddp: Mapping[str, 
     attach(model, _ARRANGED, NotCopied())
 
 
+def _schedule(model: nn.Module, blocks: list[nn.Module], options: Options, setup: Setup) -> None:
+    """A block's weights come outside its compiled code, and again when it is recomputed."""
+    compiler = setup.row.compiler
+    blocking.wrap_blocks(model, blocks, options._replace(recompute=False), compiler)
+    compiled = (blocking.outermost_of(blocks) or [model]) if options.compile else []
+    Schedule(model, blocks, compiled, setup)
+    blocking.wrap_blocks(model, blocks, options._replace(compile=False), compiler)
+
+
+def _on_the_host() -> dict[str, Any]:
+    """DDP's options for offloaded gradients, of which it then keeps no second copy."""
+    group = dist.new_group(backend="gloo")
+    COLLECTIVES.share_timeout([group])
+    return {"process_group": group, "gradient_as_bucket_view": True}
+
+
 def _replica_sync(model: nn.Module, setup: Setup, for_ddp: Mapping[str, Any]) -> Sync:
-    return ddp.ReplicaSync(model, setup, for_ddp) if reaches_device(setup) else Sync(model, setup)
+    has_engine = reaches_device(setup) or offloads(setup)
+    return ddp.ReplicaSync(model, setup, for_ddp) if has_engine else Sync(model, setup)
 
 
 def _batch_norm_preparer(model: nn.Module, setup: Setup, options: Options) -> Callable[[], None]:
@@ -118,9 +144,10 @@ def _share_generators(setup: Setup) -> None:
 
 
 def _agree_on_design(model: Any, setup: Setup, options: Options, check: _Check) -> _Design:
+    capacity = min(setup.core.all_gather_object(capacity_of(setup))) if offloads(setup) else 0
     try:
         check(model, setup)
-        design = _design(model, setup, options)
+        design = _design(model, setup, options, capacity)
     except errors.PolyaccelError as error:
         setup.core.all_gather_object((str(error), [], []))
         raise
@@ -147,7 +174,7 @@ def _agree_on_design(model: Any, setup: Setup, options: Options, check: _Check) 
     return design
 
 
-def _design(model: Any, setup: Setup, options: Options) -> _Design:
+def _design(model: Any, setup: Setup, options: Options, capacity: float) -> _Design:
     entries, layout = find_entries(model), setup.layout
     for entry in entries:
         _check_entry(entry, setup)
@@ -160,7 +187,10 @@ def _design(model: Any, setup: Setup, options: Options) -> _Design:
     has_units = layout.splits_model and layout.devices > layout.tensor
     rounds = has_units and sharding.gathered_dtype(setup) is not None
     sharding.mark_whole(entries, plan.styles, rounds)
-    units = sharding.find_units(model, blocks, entries) if has_units else []
+    gathered = blocks
+    if has_units and offloads(setup):
+        gathered = sharding.split_large(model, set(blocks), largest_group(capacity))
+    units = sharding.find_units(model, gathered, entries) if has_units else []
     return _Design(entries, blocks, plan, units)
 
 
@@ -214,10 +244,11 @@ def _check_entry(entry: Entry, setup: Setup) -> None:
             f"{entry.name} is sharded already. Use either parallelize, or torch's own calls on "
             "get_mesh()."
         )
-    if entry.is_parameter and setup.layout.splits_model and not is_plain(tensor):
+    is_moved = setup.layout.splits_model or offloads(setup)
+    if entry.is_parameter and is_moved and not is_plain(tensor):
         raise errors.UnsupportedError(
             f"{entry.name} is a {type(tensor).__name__} with layout {tensor.layout}, and only "
-            "ordinary dense parameters can be split. Set POLYACCEL_PARALLEL=replicate."
+            "ordinary dense parameters can be split or offloaded. Set POLYACCEL_PARALLEL=replicate."
         )
     if tensor.is_meta and setup.rank == 0 and not entry.is_saved and not recording.find(tensor):
         raise errors.InvalidValueError(

@@ -101,12 +101,16 @@ class _BlockForward(ForwardWrapper):
         return self._call(*args, **kwargs)
 
 
+def outermost_of(blocks: list[nn.Module]) -> list[nn.Module]:
+    nested = {module for block in blocks for module in block.modules() if module is not block}
+    return [block for block in blocks if block not in nested]
+
+
 def wrap_blocks(
     model: nn.Module, blocks: list[nn.Module], options: Options, compiler: str | None
 ) -> None:
     """Recompute and compile the outermost blocks. A model without any is compiled whole."""
-    nested = {module for block in blocks for module in block.modules() if module is not block}
-    outermost = [block for block in blocks if block not in nested]
+    outermost = outermost_of(blocks)
     served = _use_own_recompute(model, outermost) if options.recompute else set()
     for block in outermost or [model]:
         recompute = options.recompute and block not in served

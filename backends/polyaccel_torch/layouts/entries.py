@@ -15,6 +15,7 @@ from polyaccel_torch.layouts.values import (
     broadcast_in_place,
     from_rank_0,
     local_of,
+    offloads,
 )
 from polyaccel_torch.replaced import replace
 from polyaccel_torch.shards import from_local, is_dtensor, own_part
@@ -61,18 +62,19 @@ class Entry:
 
     @torch.no_grad()
     def materialise(self, setup: Setup) -> None:
-        """Put this rank's part on the device, with rank 0's values or, if it has none, NaN."""
+        """Put this rank's part where it lives, with rank 0's values or, if it has none, NaN."""
+        home = torch.device("cpu") if self.is_parameter and offloads(setup) else setup.device
         old, current, self.original = self.original, self.get(), None
-        if not current.is_meta and current.device == setup.device and not self.is_unfilled:
+        if not current.is_meta and current.device == home and not self.is_unfilled:
             broadcast_in_place(current, setup)
             return
         if old.layout is not torch.strided:  # No engine carries it, so each rank keeps its own.
-            local = old.to(setup.device)
+            local = old.to(home)
         elif self.is_unfilled:
-            local = blank(local_of(current).shape, old, setup.device)
+            local = blank(local_of(current).shape, old, home)
         else:
             local = own_part(from_rank_0(old, old, setup), current)
-            local = local.to(setup.device, copy=True, memory_format=torch.contiguous_format)
+            local = local.to(home, copy=True, memory_format=torch.contiguous_format)
         new = from_local(current, local) if is_dtensor(current) else local
         self.set(replace(old, nn.Parameter(new, old.requires_grad)) if self.is_parameter else new)
 

@@ -13,6 +13,7 @@ from polyaccel.plugin import errors
 from polyaccel.plugin.layouts import Setup
 from polyaccel_torch import private
 from polyaccel_torch.layouts.entries import Entry
+from polyaccel_torch.layouts.shard_reads import gather_when_read
 from polyaccel_torch.layouts.syncing import Sync, accumulator_of
 
 
@@ -52,6 +53,7 @@ class ShardSync(Sync):
         self._keys = {entry: id(entry.get()) for entry in self._entries}
         self._shards = set(self._keys.values())
         super().start(prepare_layers)
+        gather_when_read(self._model.parameters(), self._setup.core.share_to_apply)
         self._fills_unused = hasattr(self._model, "set_reduce_scatter_unused_params")  # Since 2.13.
         if self._fills_unused:
             self._model.set_reduce_scatter_unused_params(True)
@@ -84,13 +86,7 @@ class ShardSync(Sync):
         return id(parameter) not in self._shards and super()._lost_its_hook(parameter)
 
     def on_shard_gradient(self, key: int, grad: Any) -> None:
-        """A loss term is made of a shard. No other rank has it, so it must get no rank's share."""
-        if self._setup.core.is_share_applied():
-            raise errors.UnsupportedError(
-                f"The loss has a term made of {self._name_of(self.parameters[key])}, which is "
-                "sharded, and the whole loss was weighed by this rank's share of the batch. Use "
-                "the optimizer's weight_decay, or set POLYACCEL_PARALLEL=replicate."
-            )
+        """A shard was read outside FSDP's hooks. Its gradient is the ranks' mean already."""
         self._begin()
         self._direct.append((self.parameters[key], grad))
         self._used_directly.add(key)

@@ -15,6 +15,8 @@ import torch
 from torch import nn
 from torch.autograd.graph import increment_version
 
+from polyaccel_torch.stored import HostParameter
+
 THREAD = threading.local()  # Its `tape` notes the ops, inside `empty_parameters`.
 _DATA: Any = torch.Tensor.data
 _IS_META: Any = torch.Tensor.is_meta
@@ -63,5 +65,5 @@ class EmptyParameter(nn.Parameter):
 
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether it is an ordinary dense tensor or parameter."""
-    ordinary = (torch.Tensor, nn.Parameter, EmptyParameter)
+    ordinary = (torch.Tensor, nn.Parameter, EmptyParameter, HostParameter)
     return type(tensor) in ordinary and tensor.layout is torch.strided

@@ -29,8 +29,8 @@ class _Slot(NamedTuple):
 class _AsPlainTensors:
     """The two forward hooks of one module."""
 
-    def __init__(self, slots: list[_Slot]) -> None:
-        self._slots = slots
+    def __init__(self, slots: list[_Slot], kind: str) -> None:
+        self._slots, self._kind = slots, kind
         self._taken: list[tuple[_Slot, Any]] = []
 
     def before(self, *call: object) -> None:
@@ -38,7 +38,7 @@ class _AsPlainTensors:
             parameter = slot.store[slot.name]
             if isinstance(parameter, DTensor):  # Or an enclosing module has done it.
                 self._taken.append((slot, parameter))
-                local = slot.store[slot.name] = parameter.to_local()
+                local = slot.store[slot.name] = parameter.to_local().to(self._kind)
                 if slot.sum_over is not None and local.requires_grad:
                     local.register_hook(partial(_sum, slot.sum_over))
 
@@ -94,6 +94,6 @@ def replicate_rest(
 
     for module in model.modules():
         if slots := list(reachable(module)):
-            hooks = _AsPlainTensors(slots)
+            hooks = _AsPlainTensors(slots, mesh.device_type)
             module.register_forward_pre_hook(hooks.before)
             module.register_forward_hook(hooks.after, always_call=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import warnings
 from collections.abc import Container
@@ -10,7 +11,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+)
 
 from polyaccel.plugin import errors
 from polyaccel.plugin.layouts import Setup
@@ -19,6 +25,8 @@ from polyaccel_torch.layouts.blocks import has_forward
 from polyaccel_torch.layouts.entries import Entry
 from polyaccel_torch.layouts.fsdp import ShardSync
 from polyaccel_torch.layouts.parts import allow_calls_of_parts
+from polyaccel_torch.layouts.values import offloads
+from polyaccel_torch.offload.room import report_device
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -46,6 +54,26 @@ def mark_whole(entries: list[Entry], split: Container[nn.Module], rounds: bool) 
     for entry in parameters:
         is_alone = not any(m in with_matrix or m in split for m, _ in entry.slots)
         entry.stays_whole = not entry.original.dim() or (rounds and is_alone)
+
+
+def split_large(module: nn.Module, blocks: Container[nn.Module], limit: float) -> list[nn.Module]:
+    """The blocks inside `module`, and the layers of whatever has more than `limit` bytes.
+
+    Members of a list or a dict, such as experts, stay together: a rank may run only some of them.
+    """
+
+    def outside_blocks(module: nn.Module) -> int:
+        own = sum(parameter.nbytes for parameter in module.parameters(recurse=False))
+        return own + sum(outside_blocks(c) for c in module.children() if c not in blocks)
+
+    is_split = has_forward(module) and outside_blocks(module) > limit
+    found = []
+    for child in module.children():
+        if child in blocks or (is_split and has_forward(child)):
+            found.append(child)
+        is_optional = not has_forward(module) and child not in blocks
+        found += split_large(child, blocks, math.inf if is_optional else limit)
+    return list(dict.fromkeys(found))
 
 
 def find_units(model: nn.Module, blocks: list[nn.Module], entries: list[Entry]) -> list[Unit]:
@@ -103,10 +131,16 @@ def shard(
     whole = {entry.get() for entry in entries if entry.stays_whole}
     # Inputs keep their dtype: 16 bits cannot tell timestep 998 from 999.
     policy = MixedPrecisionPolicy(dtype, dtype and torch.float32, cast_forward_inputs=False)
+    # Pinned, the whole shard and its gradients could never be paged. The driver has its own buffers.
+    offload = CPUOffloadPolicy(pin_memory=False) if offloads(setup) else OffloadPolicy()
+    for module in model.modules() if offloads(setup) else ():
+        report_device(module, setup.device)
     for unit in units:
         sync.watch_unit(unit.module, unit.entries)
         unit.module.register_forward_hook(_own_memory)
-        fully_shard(unit.module, mesh=mesh, mp_policy=policy, ignored_params=whole)
+        fully_shard(
+            unit.module, mesh=mesh, mp_policy=policy, offload_policy=offload, ignored_params=whole
+        )
         if dtype:
             _run_under_autocast(unit.module, setup.device.type, dtype)
     allow_calls_of_parts(model, [unit.module for unit in units[:-1]])

@@ -45,6 +45,11 @@ def local_of(tensor: Any) -> torch.Tensor:
     return local
 
 
+def offloads(setup: Setup) -> bool:
+    """Whether parameters live on the host, apart from the device that computes."""
+    return setup.offload and not setup.row.is_host
+
+
 def reaches_device(setup: Setup) -> bool:
     """Whether torch.distributed can send tensors that lie on the device."""
     return setup.row.is_host or setup.row.collectives not in (None, "gloo")
@@ -52,12 +57,14 @@ def reaches_device(setup: Setup) -> bool:
 
 def from_rank_0(values: torch.Tensor | None, like: torch.Tensor, setup: Setup) -> torch.Tensor:
     """Rank 0's `values`, which have the shape and the dtype of `like`, on every rank."""
+    if setup.ranks == 1 and values is not None:
+        return values.detach()
     device = setup.device if reaches_device(setup) else "cpu"
     if setup.rank == 0 and values is not None:
         whole = values.detach().to(device).contiguous()
     else:
         whole = torch.empty(like.shape, dtype=like.dtype, device=device)
-    if setup.ranks > 1 and whole.numel():
+    if whole.numel():
         dist.broadcast(whole.view(-1).view(torch.int8), 0)  # Every engine carries int8.
     return whole
 

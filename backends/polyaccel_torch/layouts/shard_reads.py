@@ -1,0 +1,126 @@
+"""The rule of `stored.py`, for a sharded model's weights. All ranks must run such an op.
+
+Ops on shards alone stay sharded, so a penalty on the weights gathers only its sums.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Partial, Replicate
+
+from polyaccel.plugin import errors
+from polyaccel_torch import private, shards
+from polyaccel_torch.stored import (
+    Stored,
+    gives_stored,
+    name_of,
+    tensors_in,
+    with_brought,
+    writes_to_stored,
+)
+
+# What an optimizer asks of each parameter, several times in a step.
+_ATTRIBUTES = ("grad", "requires_grad", "dtype", "device", "shape", "layout", "is_sparse")
+_QUICK = {getattr(Tensor, name).__get__ for name in _ATTRIBUTES}
+_QUICK |= {Tensor.grad.__set__, torch.is_complex, Tensor.is_complex}  # type: ignore[attr-defined]
+_share_to_apply: list[Callable[[], float]] = []
+
+
+class _Gather(torch.autograd.Function):
+    """Each rank uses the whole tensor for its own loss, so the gradient is their weighted mean."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Any) -> Tensor:
+        ctx.like = tensor.to("meta")
+        ctx.device = tensor.device
+        return shards.gather(tensor).clone()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        like, share = ctx.like, _share_to_apply[0]()
+        mesh = like.device_mesh
+        mean = grad.contiguous() * (share / mesh.size()) if share else grad.new_zeros(grad.shape)
+        for axis in range(mesh.ndim):
+            dist.all_reduce(mean, group=mesh.get_group(axis))
+        local = shards.own_part(mean, like).to(ctx.device, copy=True).contiguous()
+        placements = [Replicate() if isinstance(p, Partial) else p for p in like.placements]
+        return shards.from_local(like, local, placements)
+
+
+def _gathered(tensor: Any) -> Tensor:
+    apply: Callable[..., Tensor] = _Gather.apply
+    return apply(tensor)
+
+
+class ShardedWeight(Stored, DTensor):
+    """A sharded parameter, or a value that was computed from such parameters alone."""
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        with private.without_subclasses():
+            if function in _QUICK or len(types) > 1:
+                return function(*args, **kwargs)
+            operands = [*tensors_in(args), *tensors_in(kwargs.values())]
+            plain = [each for each in operands if not isinstance(each, Stored)]
+            if any(isinstance(each, DTensor) for each in plain):  # An optimizer's, or a script's.
+                return function(*args, **kwargs)
+            if writes_to_stored(function, args, kwargs):
+                return _write(function, args, kwargs, plain)
+            # A plain scalar is a factor, which DTensor takes, unless it is all that there is.
+            has_data = any(each.dim() for each in plain) or not any(e.dim() for e in operands)
+            if (plain and has_data) or name_of(function) in ("item", "__float__", "tolist"):
+                return _on_whole(function, args, kwargs)
+            try:
+                result = function(*args, **kwargs)
+            except (NotImplementedError, RuntimeError):  # DTensor has no rule for this op.
+                return _on_whole(function, args, kwargs)
+            if gives_stored(function, operands):
+                for tensor in tensors_in([result]):
+                    if type(tensor) is DTensor:
+                        tensor.__class__ = ShardedWeight
+            # A term of the loss: each rank may weigh it by its share of the batch.
+            is_term = isinstance(result, Stored) and result.grad_fn and not result.dim()  # type: ignore[attr-defined]
+            return _gathered(result) if is_term else result
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        twin = self.detach().clone().requires_grad_(self.requires_grad)
+        return nn.Parameter(twin, self.requires_grad) if isinstance(self, nn.Parameter) else twin
+
+
+def _on_whole(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    args, kwargs = with_brought((args, kwargs), _gathered)
+    return function(*args, **kwargs)
+
+
+def _write(function: Any, args: Any, kwargs: dict[str, Any], plain: list[Tensor]) -> Any:
+    """Each rank writes its own part of a whole tensor, which all ranks must hold alike."""
+    if not any(each.dim() for each in plain) or isinstance(args[0], list | tuple):
+        return function(*args, **kwargs)
+    if len(args) != 2 or plain[0] is not args[1] or args[1].shape != args[0].shape:
+        raise errors.UnsupportedError(
+            f"{name_of(function)} cannot write an ordinary tensor into a part of a sharded weight. "
+            "Change the weight before parallelize, or give its copy_ a whole tensor."
+        )
+    part = shards.own_part(args[1], args[0]).to(args[0].device)
+    return function(args[0], shards.from_local(args[0], part), **kwargs)
+
+
+def gather_when_read(parameters: Iterable[Any], share_to_apply: Callable[[], float]) -> None:
+    """Let code outside FSDP's hooks use these parameters as ordinary ones."""
+    _share_to_apply[:] = [share_to_apply]
+    private.allow_foreach(ShardedWeight)
+    for parameter in parameters:
+        if type(parameter) is DTensor:
+            parameter.__class__ = ShardedWeight

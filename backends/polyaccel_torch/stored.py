@@ -1,0 +1,125 @@
+"""Weights that are stored away from where they are used: on the host, or in shards.
+
+An engine brings a block's weights while the block runs. Other code reads them too: a method such as
+`encode_text`, or a term of the loss. One rule serves it all: **a stored weight, or a value computed
+from stored weights alone, is brought whole to the device when an op uses it beside a tensor there.**
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor, nn
+
+from polyaccel_torch import private
+
+# By a host parameter's id, what must `drop()` its copy on the device once the parameter is touched.
+COPIED: WeakValueDictionary[int, Any] = WeakValueDictionary()
+
+_FACTS = (bool, int, torch.dtype, torch.device, torch.Size, torch.layout)
+# What these give is state to keep, such as a `state_dict` or an optimizer's moments.
+_GIVE_STATE = ("detach", "clone", "data", "grad", "__deepcopy__")
+
+
+def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
+    """The tensors among an op's arguments or results."""
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from tensors_in(value)
+
+
+def with_brought(value: Any, bring: Callable[[Any], Tensor]) -> Any:
+    """An op's arguments, with what `bring` gives for each stored one."""
+    if isinstance(value, Stored):
+        return bring(value)
+    if type(value) is dict:
+        return {key: with_brought(item, bring) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(with_brought(item, bring) for item in value)
+    return value
+
+
+def name_of(function: Any) -> str:
+    name: str = getattr(function, "__name__", "")
+    return function.__self__.__name__ if name == "__get__" else name
+
+
+def writes_to_stored(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    name = name_of(function)
+    is_in_place = name.endswith("_") and not name.endswith("__")
+    is_setter = name.startswith(("__set", "__i")) and name not in ("__index__", "__invert__")
+    written = [*args[: is_in_place or is_setter], kwargs.get("out")]
+    return any(isinstance(tensor, Stored) for tensor in tensors_in(written))
+
+
+def gives_stored(function: Any, operands: list[Tensor]) -> bool:
+    """Whether an op's result is computed from stored weights alone, and is not state to keep."""
+    name = name_of(function)
+    if name in _GIVE_STATE or name.endswith("_like") or name.startswith("new"):
+        return False
+    return all(isinstance(each, Stored) or not each.is_floating_point() for each in operands)
+
+
+class Stored:
+    """Marks a stored weight, and a value computed from such weights."""
+
+
+class _OnHost(Stored):
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        with private.without_subclasses():
+            operands = [*tensors_in(args), *tensors_in(kwargs.values())]
+            for tensor in operands:
+                if not (tensor.is_cpu or tensor.is_meta or isinstance(tensor, Stored)):
+                    if not writes_to_stored(function, args, kwargs):
+                        args, kwargs = with_brought((args, kwargs), _mover_to(tensor.device))
+                    break
+            result = function(*args, **kwargs)
+            if isinstance(result, _FACTS):
+                return result
+            for tensor in operands:
+                if (copied := COPIED.get(id(tensor))) is not None:
+                    copied.drop()
+            if gives_stored(function, operands):
+                for tensor in tensors_in([result]):
+                    is_new = all(tensor is not operand for operand in operands)
+                    if is_new and type(tensor) is Tensor and tensor.is_cpu:
+                        tensor.__class__ = HostTensor
+            return result
+
+
+def _mover_to(device: torch.device) -> Callable[[Tensor], Tensor]:
+    return lambda tensor: tensor.to(device)
+
+
+class HostTensor(_OnHost, Tensor):  # type: ignore[misc]
+    """A value that was computed on the host, from offloaded weights."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.detach().clone().requires_grad_(self.requires_grad)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.detach(), spec)
+
+
+class HostParameter(_OnHost, nn.Parameter):  # type: ignore[misc]
+    """An offloaded parameter. Its values, its gradient and its optimizer's state are on the host."""
+
+    @property
+    def data(self) -> Any:
+        return self.detach()  # Unlike torch's `data`, a write through it shows in the version.
+
+    @data.setter
+    def data(self, values: Any) -> None:
+        Tensor.data.__set__(self, values)  # type: ignore[attr-defined]
