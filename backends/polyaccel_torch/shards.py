@@ -28,7 +28,7 @@ def settle(grad: Any) -> Any:
 
 
 def from_local(like: Any, local: torch.Tensor, placements: Any = None) -> Any:
-    """A DTensor laid out as `like`, of which this rank holds `local`, on the host if it is there."""
+    """A DTensor laid out as `like`, of which this rank holds `local`, even on the host."""
     from torch.distributed.tensor import DTensor
 
     mesh = like.device_mesh
@@ -87,6 +87,15 @@ def are_split_alike(grads: Sequence[Any]) -> bool:
     return len({(mesh, *(p.is_replicate() for p in each)) for mesh, each in layouts}) == 1
 
 
+def _reduce_on_host(vector: torch.Tensor, op: Reduction, mesh: Any, axis: int) -> torch.Tensor:
+    """For offloaded gradients' sums in float64. The device may lack that, so it carries bits."""
+    bits = vector.reshape(-1).view(torch.int32).to(mesh.device_type)
+    parts = [torch.empty_like(bits) for _ in range(mesh.size(axis))]
+    torch.distributed.all_gather(parts, bits, mesh.get_group(axis))
+    every = torch.stack(parts).cpu().view(torch.float64)
+    return (every.amax(0) if op == "max" else every.sum(0)).view(vector.shape)
+
+
 def reduce_across(vector: torch.Tensor, grads: Sequence[Any], op: Reduction) -> torch.Tensor:
     """Reduce `vector[i]` over each mesh axis that splits `grads[i]`: one collective per axis."""
     axes: dict[tuple[Any, int], list[int]] = {}
@@ -100,7 +109,10 @@ def reduce_across(vector: torch.Tensor, grads: Sequence[Any], op: Reduction) -> 
     for (mesh, axis), indices in axes.items():
         # An engine's maximum may drop a NaN on some ranks, but never an infinity.
         sent = torch.where(vector.isnan(), math.inf, vector) if op == "max" else vector
-        reduced = private.mesh_all_reduce(sent.to(mesh.device_type), op, mesh, axis)
+        if sent.dtype is torch.float64 and sent.device.type != mesh.device_type:
+            reduced = _reduce_on_host(sent, op, mesh, axis)
+        else:
+            reduced = private.mesh_all_reduce(sent.to(mesh.device_type), op, mesh, axis)
         reduced = reduced.to(vector.device)
         if len(indices) == len(grads):
             vector = reduced.clone()

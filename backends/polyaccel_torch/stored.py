@@ -1,8 +1,8 @@
 """Weights that are stored away from where they are used: on the host, or in shards.
 
 An engine brings a block's weights while the block runs. Other code reads them too: a method such as
-`encode_text`, or a term of the loss. One rule serves it all: **a stored weight, or a value computed
-from stored weights alone, is brought whole to the device when an op uses it beside a tensor there.**
+`encode_text`, or a term of the loss. One rule serves it all. A stored weight, or a value computed
+from stored weights alone, comes whole to the device when an op uses it beside a tensor there.
 """
 
 from __future__ import annotations
@@ -114,7 +114,7 @@ class HostTensor(_OnHost, Tensor):  # type: ignore[misc]
 
 
 class HostParameter(_OnHost, nn.Parameter):  # type: ignore[misc]
-    """An offloaded parameter. Its values, its gradient and its optimizer's state are on the host."""
+    """An offloaded parameter. It is on the host, as its gradient and its optimizer's state are."""
 
     @property
     def data(self) -> Any:

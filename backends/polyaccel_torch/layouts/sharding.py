@@ -131,7 +131,7 @@ def shard(
     whole = {entry.get() for entry in entries if entry.stays_whole}
     # Inputs keep their dtype: 16 bits cannot tell timestep 998 from 999.
     policy = MixedPrecisionPolicy(dtype, dtype and torch.float32, cast_forward_inputs=False)
-    # Pinned, the whole shard and its gradients could never be paged. The driver has its own buffers.
+    # FSDP would pin the whole shard and its gradients. Unpinned, the driver stages each copy.
     offload = CPUOffloadPolicy(pin_memory=False) if offloads(setup) else OffloadPolicy()
     for module in model.modules() if offloads(setup) else ():
         report_device(module, setup.device)

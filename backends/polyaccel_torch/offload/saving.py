@@ -34,7 +34,7 @@ def _origin_of(tensor: Tensor) -> Origin | None:
 
 
 class NoteCasts(private.TorchDispatchMode):
-    """Gives a weight's cast an origin. Autocast casts below the level that a tensor's class sees."""
+    """Gives a weight's cast an origin. Only a dispatch mode sees those that autocast makes."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
