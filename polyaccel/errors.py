@@ -1,11 +1,18 @@
 """polyaccel's own errors. Each is a `PolyaccelError` and also the fitting built-in type."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 
 def printable(text: object, keep: str = "\n\t") -> str:
     """The text with its control characters escaped, so that a name cannot drive a terminal."""
     return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in str(text))
+
+
+def abridged(names: Sequence[str], most: int, separator: str = ", ") -> str:
+    """The first `most` names for a message, as in "a, b and 3 more"."""
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return separator.join(names[:most]) + more
 
 
 def name_place(error: Exception, place: str) -> None:
@@ -86,7 +93,7 @@ class CheckpointDamagedError(CheckpointError, ValueError):
 class CheckpointFormatError(CheckpointDamagedError):
     """A file is of a kind that polyaccel does not read, or the library for it is not installed.
 
-    The file is not known to be damaged. The base class is kept for code that catches that.
+    Despite the base class, the file is not known to be damaged.
     """
 
 

@@ -8,7 +8,7 @@ from importlib.machinery import PathFinder
 import pytest
 
 import polyaccel
-from polyaccel.devices import request as requests
+from polyaccel.base.log import warn_once
 from polyaccel.devices import seed_replay, selection
 from polyaccel.job import current_batch, layout
 from polyaccel.job.state import JOB
@@ -79,7 +79,7 @@ def fresh_selection(monkeypatch):
     monkeypatch.setattr(seed_replay, "_seed", None)
     for name, value in vars(layout.Choice()).items():
         monkeypatch.setattr(layout.CHOICE, name, value)
-    monkeypatch.setattr(requests, "_warned", set())
+    warn_once.cache_clear()
 
 
 @pytest.fixture(params=FRAMEWORKS)

@@ -52,6 +52,11 @@ def is_complex(dtype: np.dtype[Any]) -> bool:
     return dtype.kind == "c"
 
 
+def is_inexact(dtype: np.dtype[Any]) -> bool:
+    """Whether it is floating or complex."""
+    return is_floating(dtype) or is_complex(dtype)
+
+
 @cache
 def is_numeric(dtype: np.dtype[Any]) -> bool:
     """Whether it holds numbers or booleans, and not strings, dates, records or objects."""

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import logging
 from numbers import Integral
 from typing import NamedTuple
 
 from polyaccel.base.arguments import read_variable
+from polyaccel.base.log import warn_once
 from polyaccel.errors import InvalidTypeError, InvalidValueError, UnknownDeviceError
 from polyaccel.plugin import Framework
 from polyaccel.registry import table
@@ -16,9 +16,6 @@ ARGUMENT = "the argument"
 CALL = "the call"  # Such as `to_device(x, "cuda")`, which selects nothing.
 NUMBER = "a device number"
 DEVICE_VARIABLE = "POLYACCEL_DEVICE"
-
-_log = logging.getLogger("polyaccel")
-_warned: set[tuple[str, str]] = set()
 
 
 class DeviceRequest(NamedTuple):
@@ -142,9 +139,7 @@ def _override(
             return asked
         if asked.index in (None, forced.index):
             return forced
-    if (str(asked), str(forced)) not in _warned:
-        _warned.add((str(asked), str(forced)))
-        _log.warning("%s=%s overrides the script's device %r.", DEVICE_VARIABLE, forced, str(asked))
+    warn_once(f"{DEVICE_VARIABLE}={forced} overrides the script's device {str(asked)!r}.")
     return forced
 
 

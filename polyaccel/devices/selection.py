@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from polyaccel.base import dtypes
+from polyaccel.base.log import warn_once
 from polyaccel.base.probing import probe
 from polyaccel.base.variables import check_variables
 from polyaccel.devices import seed_replay
@@ -292,7 +293,7 @@ def _best_device(
             crowding = str(error)
             continue
         if crowding and own_launch().local_rank == 0:
-            sharing.warn_once(
+            warn_once(
                 f"{crowding}, which {framework.name} cannot share, so the ranks run on "
                 f"{row.kind}. To use the accelerator, start one rank for each device."
             )

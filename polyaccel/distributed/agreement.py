@@ -7,13 +7,14 @@ holds a digest of the call, and small data too, so most calls take one round.
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
-from polyaccel.errors import DistributedError
+from polyaccel.errors import DistributedError, abridged
 from polyaccel.job.calls import Call
 from polyaccel.job.state import Group
 from polyaccel.plugin import Array
@@ -54,6 +55,18 @@ def exchange(
         calls = [Call(*one) for one, _ in others]
         raise DistributedError(_explain(calls, [Signature(*one) for _, one in others]))
     return received
+
+
+@contextmanager
+def failing_together(group: Group | None, call: str) -> Iterator[None]:
+    """Send an error in the block to the other ranks, which are waiting in `call`."""
+    try:
+        yield
+    except Exception as error:
+        if group is not None:
+            with suppress(DistributedError), group.watchdog.step(call):
+                exchange(group, Signature(call, error=f"{type(error).__name__}: {error}"))
+        raise
 
 
 def _round(
@@ -138,9 +151,8 @@ def _explain(calls: Sequence[Call], signatures: Sequence[Signature]) -> str:
         for path in {**ours, **theirs}
         if ours.get(path) != theirs.get(path)
     ]
-    if len(differences) > _SHOWN_DIFFERENCES:
-        differences[_SHOWN_DIFFERENCES:] = [f"and {len(differences) - _SHOWN_DIFFERENCES} more"]
+    shown = abridged(differences, _SHOWN_DIFFERENCES, "; ")
     return (
-        f"The ranks disagree in {name}: {'; '.join(differences)}. "
+        f"The ranks disagree in {name}: {shown}. "
         "Every rank must pass the same keys, shapes and dtypes."
     )

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import operator
 import pickle
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
 from itertools import islice
-from typing import Any, Literal, NoReturn, TypeVar
+from typing import Any, Literal, NoReturn, TypeVar, cast
 
 import numpy as np
 
 from polyaccel import tree as trees
 from polyaccel.base.arguments import suggest
+from polyaccel.base.dtypes import is_inexact
 from polyaccel.base.tracing import untraced
 from polyaccel.distributed import reduction
-from polyaccel.distributed.agreement import INLINE_BYTES, Signature, exchange
+from polyaccel.distributed.agreement import INLINE_BYTES, Signature, exchange, failing_together
 from polyaccel.distributed.fillers import find_fillers
 from polyaccel.distributed.gather_gradient import floating_only, with_gradients
 from polyaccel.distributed.join import active_group
@@ -24,12 +24,12 @@ from polyaccel.distributed.packing import (
     Leaf,
     by_dtype,
     cut,
-    is_traced,
     join_padded,
     path_names,
     read_leaves,
+    tracing_framework,
 )
-from polyaccel.errors import DistributedError, InvalidValueError, UnsupportedError
+from polyaccel.errors import InvalidValueError, UnsupportedError
 from polyaccel.job.group import get_rank, is_main_process
 from polyaccel.job.state import Group
 from polyaccel.plugin import Framework
@@ -60,15 +60,15 @@ def all_reduce(tree: _T, op: Literal["sum", "mean", "max", "min"] = "sum") -> _T
         _refuse(group, call, f"Unknown op {op!r}. {suggest(str(op), reduction.OPS)}")
     flat = flatten_keys(tree, "keep")
     if tracer := _tracer(group, flat.leaves):
-        return _rebuilt(tree, flat, _reduce_traced(call, group, tracer, flat, op))
+        return cast(_T, flat.rebuild(_reduce_traced(call, group, tracer, flat, op)))
     results = list(flat.leaves)
-    with _together(group, call):
+    with failing_together(group, call):
         leaves = read_leaves("all_reduce", flat, group)
         reduction.check_reducible(leaves, op, group.world.size if group else 1)
         if group is None:
-            return _rebuilt(tree, flat, _reduce_alone(results, leaves, op))
+            return cast(_T, flat.rebuild(_reduce_alone(results, leaves, op)))
         for leaf in leaves:
-            leaf.on_device &= reduction.adds(op) and reduction.is_inexact(leaf.dtype)
+            leaf.on_device &= reduction.adds(op) and is_inexact(leaf.dtype)
         buckets = by_dtype((leaf for leaf in leaves if not leaf.on_device), _BUCKET_BYTES)
         arrays = [[leaf.flat() for leaf in bucket] for bucket in buckets]
     size = group.world.size
@@ -88,7 +88,7 @@ def all_reduce(tree: _T, op: Literal["sum", "mean", "max", "min"] = "sum") -> _T
                 _place(results, bucket, device.sum(values, size if op == "mean" else 1))
     for bucket, total in zip(buckets, totals, strict=True):
         _place(results, bucket, list(reduction.finish(bucket, total, op, size)))
-    return _rebuilt(tree, flat, results)
+    return cast(_T, flat.rebuild(results))
 
 
 @untraced
@@ -134,7 +134,7 @@ def gather_values(tree: Any, pad_value: float | None = None) -> Any:
     if tracer := _tracer(group, flat.leaves):
         raise _untraceable("all_gather", tracer)
     results = list(flat.leaves)
-    with _together(group, call):
+    with failing_together(group, call):
         leaves = read_leaves("all_gather", flat, group)
         if group is None:
             for leaf in leaves:
@@ -178,11 +178,11 @@ def broadcast(tree: _T, src: int = 0) -> _T:
     if tracer := _tracer(group, flat.leaves):
         raise _untraceable("broadcast", tracer)
     results = list(flat.leaves)
-    with _together(group, call):
+    with failing_together(group, call):
         leaves = read_leaves("broadcast", flat, group)
         if group is None:
             _place(results, leaves, [_copy(leaf) for leaf in leaves])
-            return _rebuilt(tree, flat, results)
+            return cast(_T, flat.rebuild(results))
         hosted = [leaf for leaf in leaves if not leaf.on_device]
         parts = [leaf.flat().view(np.uint8) for leaf in hosted if group.world.rank == src]
     with group.watchdog.step(call):
@@ -193,7 +193,7 @@ def broadcast(tree: _T, src: int = 0) -> _T:
     arrays = cut(data, [(leaf.dtype, leaf.shape) for leaf in hosted])
     for leaf, array in zip(hosted, arrays, strict=True):
         results[leaf.position] = leaf.restore(np.require(array, requirements=["A", "W"]))
-    return _rebuilt(tree, flat, results)
+    return cast(_T, flat.rebuild(results))
 
 
 @untraced
@@ -235,7 +235,7 @@ def _send_pickles(
     call: str, obj: object, src: int | None, to_main: bool = False
 ) -> Sequence[memoryview]:
     group = _eager_group(call)
-    with _together(group, call):
+    with failing_together(group, call):
         sends = group is None or src in (None, group.world.rank)
         # Also on one rank, so that what would fail on two fails on a laptop.
         data = pickle.dumps(obj, pickle.HIGHEST_PROTOCOL) if sends else b""
@@ -246,21 +246,9 @@ def _send_pickles(
     return [row.data for row in rows]
 
 
-@contextmanager
-def _together(group: Group | None, call: str) -> Iterator[None]:
-    """Send an error in the block to the other ranks, which would wait."""
-    try:
-        yield
-    except Exception as error:
-        if group is not None:
-            with suppress(DistributedError), group.watchdog.step(call):
-                exchange(group, Signature(call, error=f"{type(error).__name__}: {error}"))
-        raise
-
-
 def _refuse(group: Group | None, call: str, reason: str) -> NoReturn:
     """Raise for a bad argument, in step with the others, whose arguments may be good."""
-    with _together(None if group and group.engine.is_tracing() else group, call):
+    with failing_together(None if group and group.engine.is_tracing() else group, call):
         raise InvalidValueError(reason)
 
 
@@ -273,11 +261,6 @@ def _place(results: list[Any], leaves: Sequence[Leaf], values: Sequence[Any]) ->
         results[leaf.position] = value
 
 
-def _rebuilt(like: _T, flat: trees.Flat, leaves: list[Any]) -> _T:
-    result: _T = flat.rebuild(leaves)
-    return result
-
-
 def _copy(leaf: Leaf) -> Any:
     copy = leaf.framework.collectives.copy(leaf.value) if leaf.framework else None
     return leaf.restore(leaf.flat().copy().reshape(leaf.shape)) if copy is None else copy
@@ -286,7 +269,7 @@ def _copy(leaf: Leaf) -> Any:
 def _reduce_alone(results: list[Any], leaves: Sequence[Leaf], op: str) -> list[Any]:
     for leaf in leaves:
         keeps_dtype = op == "sum" and leaf.dtype != np.bool_
-        if keeps_dtype or not reduction.adds(op) or reduction.is_inexact(leaf.dtype):
+        if keeps_dtype or not reduction.adds(op) or is_inexact(leaf.dtype):
             results[leaf.position] = _copy(leaf)
         else:
             total = reduction.reduce_rows(leaf.flat()[None], op)
@@ -302,7 +285,7 @@ def _check_source(call: str, src: int, group: Group | None) -> int:
 
 
 def _tracer(group: Group | None, values: Sequence[Any]) -> Framework | None:
-    return group.framework if group and group.engine.is_tracing() else is_traced(values)
+    return group.framework if group and group.engine.is_tracing() else tracing_framework(values)
 
 
 def _eager_group(call: str) -> Group | None:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
-from polyaccel.distributed.agreement import Signature, exchange
+from polyaccel.distributed.agreement import Signature, exchange, failing_together
 from polyaccel.distributed.join import active_group
-from polyaccel.errors import DistributedError
 from polyaccel.job.group import get_world
 
 
@@ -34,21 +33,15 @@ def main_process_first(*, local: bool = False) -> Iterator[None]:
         yield
         return
 
-    def meet(error: str | None = None) -> None:
-        with group.watchdog.step("main_process_first"):
-            exchange(group, Signature("main_process_first", error=error))
-
-    if (group.world.local_rank if local else group.world.rank) != 0:
-        meet()
+    call = "main_process_first"
+    is_first = (group.world.local_rank if local else group.world.rank) == 0
+    if is_first:
+        with failing_together(group, call):
+            yield
+    with group.watchdog.step(call):
+        exchange(group, Signature(call))
+    if not is_first:
         yield
-        return
-    try:
-        yield
-    except Exception as error:
-        with suppress(DistributedError):
-            meet(f"{type(error).__name__}: {error}")
-        raise
-    meet()
 
 
 class RankFilter(logging.Filter):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from polyaccel.base.dtypes import is_complex, is_floating
+from polyaccel.base.dtypes import is_inexact
 from polyaccel.job import current_batch
 from polyaccel.job.calls import named
 from polyaccel.plugin import Framework
@@ -25,7 +25,7 @@ def floating_only(leaves: Mapping[_Key, Any]) -> dict[_Key, Any]:
     for key, leaf in leaves.items():
         framework = framework_of(leaf)
         dtype = None if framework is None else framework.tensors.dtype_of(leaf)
-        if dtype is not None and (is_floating(dtype) or is_complex(dtype)):
+        if dtype is not None and is_inexact(dtype):
             found[key] = leaf
     return found
 

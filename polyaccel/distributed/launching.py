@@ -23,7 +23,8 @@ from polyaccel.distributed import device_pool
 from polyaccel.errors import DistributedError, InvalidTypeError, InvalidValueError, UnsupportedError
 from polyaccel.job.group import get_world
 from polyaccel.launchers import function, pool
-from polyaccel.launchers.supervisor import MAX_RANKS, Ending
+from polyaccel.launchers.processes import Ending
+from polyaccel.launchers.supervisor import MAX_RANKS
 
 _T = TypeVar("_T")
 _CLEAN_UP_SECONDS = 5.0  # How long interrupted ranks get before they are killed.
@@ -112,7 +113,7 @@ def _results(folder: Path, ranks: int) -> list[Any]:
     paths = [folder / f"{rank}.result" for rank in range(ranks)]
     if not ending.code and all(map(Path.exists, paths)):
         return [pickle.loads(path.read_bytes()) for path in paths]
-    raised = [function.Raised(*pickle.loads(p.read_bytes())) for p in folder.glob("*.raised")]
+    raised = [function.RankFailure(*pickle.loads(p.read_bytes())) for p in folder.glob("*.raised")]
     # A rank that was killed leaves no exception, and the others' are only its effects.
     if not raised or (ending.code != 1 and ending.rank not in [one.rank for one in raised]):
         reason = ending.reason or "a rank exited before the function returned"

@@ -64,7 +64,7 @@ class Leaf:
         return result
 
 
-def is_traced(values: Iterable[Any]) -> Framework | None:
+def tracing_framework(values: Iterable[Any]) -> Framework | None:
     """The framework of a traced tensor among `values`, if there is one."""
     for value in values:
         framework = framework_of(value)
@@ -146,7 +146,7 @@ def join_padded(leaf: Leaf, pieces: Sequence[Array], pad_value: object) -> Array
     wanted = np.asarray(pad_value)
     with np.errstate(all="ignore"):
         fill = wanted.astype(leaf.dtype)
-    if dtypes.is_floating(leaf.dtype) or dtypes.is_complex(leaf.dtype):
+    if dtypes.is_inexact(leaf.dtype):
         fits = np.isfinite(fill) == np.isfinite(wanted)
     else:
         fits = fill.item() == wanted.item()

@@ -23,10 +23,6 @@ def adds(op: str) -> bool:
     return op in ("sum", "mean")
 
 
-def is_inexact(dtype: DType) -> bool:
-    return dtypes.is_floating(dtype) or dtypes.is_complex(dtype)
-
-
 def check_reducible(leaves: Sequence[Leaf], op: str, size: int) -> None:
     # A 64-bit tensor wraps around, as it does in its framework. A Python integer must not.
     for leaf in leaves if op == "sum" and size > 1 else ():
@@ -42,7 +38,7 @@ def check_reducible(leaves: Sequence[Leaf], op: str, size: int) -> None:
 
 def _working_dtype(dtype: DType, op: str) -> DType:
     """Wide enough that nothing overflows, or loses digits, on the way."""
-    if is_inexact(dtype):
+    if dtypes.is_inexact(dtype):
         return dtype if dtype.itemsize >= 4 else np.dtype(np.float32)
     if op == "mean":
         return np.dtype(np.float64)
@@ -74,7 +70,7 @@ def reduce_across(group: Group, arrays: Sequence[Array], op: str) -> Array:
 def finish(bucket: Sequence[Leaf], total: Array, op: str, size: int) -> Iterator[Any]:
     """Each leaf's result, out of the new array `total` that holds them end to end."""
     dtype = bucket[0].dtype
-    inexact = is_inexact(dtype)
+    inexact = dtypes.is_inexact(dtype)
     with np.errstate(all="ignore"):
         if op == "mean":
             total /= size

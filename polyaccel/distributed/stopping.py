@@ -8,10 +8,10 @@ import threading
 from types import FrameType
 from typing import Any
 
+from polyaccel.base.log import warn_once
 from polyaccel.distributed.collectives import all_reduce
 from polyaccel.errors import UnsupportedError
 from polyaccel.job.group import is_guest
-from polyaccel.job.sharing import warn_once
 
 _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
-from polyaccel.launchers.supervisor import RESTART_VARIABLE, die_with_parent
+from polyaccel.launchers.processes import RESTART_VARIABLE, die_with_parent
 
 
 def become(command: Sequence[str], environment: Mapping[str, str]) -> NoReturn:

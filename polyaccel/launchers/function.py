@@ -23,14 +23,19 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from polyaccel.errors import DistributedError, InvalidTypeError
-from polyaccel.launchers.supervisor import die_with_parent, supervise
+from polyaccel.launchers.processes import die_with_parent
+from polyaccel.launchers.supervisor import supervise
 
 LOADING_VARIABLE = "POLYACCEL_LOADING"
 PLAN, CALL, ENDING = "plan.json", "call.pickle", "ending.json"
 
 
-class Raised(NamedTuple):
-    """A rank's exception. Sorted, the first is the likeliest to have caused the others."""
+class RankFailure(NamedTuple):
+    """A rank's exception. Sorted, the first is the likeliest to have caused the others.
+
+    Attributes:
+        only_follows: It is a `DistributedError`, as ranks get when another one fails.
+    """
 
     only_follows: bool
     when: float

@@ -2,32 +2,25 @@
 
 from __future__ import annotations
 
-import ctypes
 import itertools
 import os
 import re
 import secrets
-import selectors
 import signal
-import subprocess
-import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
-from typing import NamedTuple
 
+from polyaccel.base.host import usable_cores
 from polyaccel.errors import UnsupportedError
-from polyaccel.launchers.output import Output, Pipe
+from polyaccel.launchers.output import Output
 from polyaccel.launchers.pmi import PmiServer
+from polyaccel.launchers.processes import RESTART_VARIABLE, SETTLE_SECONDS, Child, Children, Ending
 from polyaccel.launchers.record import LOOPBACK, allow_open_files, free_port
 
 MAX_RANKS = 256
-SETTLE_SECONDS = 1.0  # After a failure, the other ranks may still be printing their own errors.
 TERMINATE_SECONDS = 5.0
-RESTART_VARIABLE = "POLYACCEL_RESTART_COUNT"
-_SET_PARENT_DEATH_SIGNAL = 1  # Linux's PR_SET_PDEATHSIG.
-
 _THREAD_VARIABLES = (
     *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"),
     *("TF_NUM_INTRAOP_THREADS", "PJRT_NPROC"),
@@ -37,14 +30,6 @@ _INHERITED = re.compile(
     r"TORCHELASTIC_.*|OMPI_COMM_WORLD_.*|PMIX?_.*|MPI_LOCAL.*|RANK_(ID|SIZE|TABLE_FILE)"
     r"|TF_CONFIG|MS_ROLE|JAX_(PROCESS_ID|NUM_PROCESSES)|POLYACCEL_JOINED"
 )
-
-
-class Ending(NamedTuple):
-    """How a job ended: its exit code, and for a failure the reason and the first rank to fail."""
-
-    code: int = 0
-    reason: str = ""
-    rank: int | None = None
 
 
 def supervise(command: Sequence[str], size: int, base: Mapping[str, str], restarts: int) -> Ending:
@@ -90,8 +75,7 @@ class _Signals:
 
 def rank_environments(size: int, base: Mapping[str, str]) -> list[dict[str, str]]:
     """Each rank's environment: torchrun's variables, and a fair share of the cores."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    threads = base.get("OMP_NUM_THREADS") or str(max((cores or 1) // size, 1))
+    threads = base.get("OMP_NUM_THREADS") or str(max(usable_cores() // size, 1))
     common = {
         "PYTHONUNBUFFERED": "1",
         **dict.fromkeys(_THREAD_VARIABLES, threads),
@@ -108,84 +92,58 @@ def rank_environments(size: int, base: Mapping[str, str]) -> list[dict[str, str]
     return [common | dict.fromkeys(own, str(rank)) for rank in range(size)]
 
 
-def die_with_parent() -> Callable[[], object] | None:
-    """What a child runs so that even a SIGKILL of this process leaves no rank."""
-    if sys.platform != "linux":
-        return None
-    return partial(ctypes.CDLL(None).prctl, _SET_PARENT_DEATH_SIGNAL, int(signal.SIGKILL))
-
-
 class _Attempt:
     """One run of the ranks, from their start until the last has ended."""
 
     def __init__(self, signals: _Signals) -> None:
-        self._ranks: list[subprocess.Popen[bytes]] = []
+        self._children = Children()
+        self._ranks: list[Child] = []
         self._running: set[int] = set()
-        self._pipes: list[Pipe] = []
-        self._selector = selectors.DefaultSelector()
-        self._out, self._err = Output(1), Output(2)
         self._signals = signals.pending
-        self._files = ExitStack()
+        self._connections = ExitStack()
         self._interrupted = False
         self._ending = Ending()
-        self._escalation: list[tuple[float, int]] = []
+        self._escalation: list[tuple[float, int]] = []  # After a failure: which signal, and when.
 
     def run(self, command: Sequence[str], environments: Sequence[dict[str, str]]) -> Ending:
         """Run a rank for each environment."""
         try:
             self._start(command, environments)
             while self._running:
-                self._pump(0.05)
+                self._children.pump(0.05)
+                self._check_output()
                 self._pass_signals_on()
                 self._reap()
         finally:
             for rank in self._running:
-                self._signal_group(rank, signal.SIGKILL)
-                self._ranks[rank].wait()
-            # A daemon that a rank left behind may hold a pipe open for ever.
-            deadline = time.monotonic() + SETTLE_SECONDS
-            while self._pump(0) and time.monotonic() < deadline:
-                pass
-            for pipe in self._pipes:
-                pipe.flush(force=True)
-            self._selector.close()
-            self._files.close()
+                self._ranks[rank].signal_group(signal.SIGKILL)
+                self._ranks[rank].process.wait()
+            self._children.drain(*self._ranks)
+            self._children.close()
+            self._connections.close()
+        self._check_output()
         return self._ending
 
     def _start(self, command: Sequence[str], environments: Sequence[dict[str, str]]) -> None:
         pmi = PmiServer(environments[0]["POLYACCEL_RUN_ID"], len(environments))
         for connection in (*pmi.ours, *pmi.theirs):
-            self._files.enter_context(connection)
+            self._connections.enter_context(connection)
         for rank, environment in enumerate(environments):
-            child = subprocess.Popen(
+            child = self._children.start(
+                rank,
                 command,
-                env=environment | pmi.variables(rank),
-                stdin=None if rank == 0 else subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
+                environment | pmi.variables(rank),
+                reads_stdin=rank == 0,
                 pass_fds=[pmi.theirs[rank].fileno()],
-                start_new_session=True,  # So that its own children can be found, and ended.
-                preexec_fn=die_with_parent(),
             )
             self._ranks.append(child)
             self._running.add(rank)
             pmi.theirs[rank].close()
-            self._selector.register(pmi.ours[rank], selectors.EVENT_READ, partial(pmi.serve, rank))
-            for source, output in ((child.stdout, self._out), (child.stderr, self._err)):
-                assert source is not None
-                self._pipes.append(pipe := Pipe(rank, self._files.enter_context(source), output))
-                self._selector.register(source, selectors.EVENT_READ, pipe.pump)
+            self._children.serve(pmi.ours[rank], partial(pmi.serve, rank))
 
-    def _pump(self, timeout: float) -> bool:
-        ready = self._selector.select(timeout)
-        for key, _ in ready:
-            if not key.data():
-                self._selector.unregister(key.fileobj)
-        for pipe in self._pipes:
-            pipe.flush(force=False)
-        if self._out.is_broken:
-            self._fail(128 + signal.SIGPIPE, "the output was closed")
-        return bool(ready)
+    def _check_output(self) -> None:
+        if self._children.out.is_broken:
+            self._fail(Ending(128 + signal.SIGPIPE, "the output was closed"))
 
     def _pass_signals_on(self) -> None:
         while self._signals:
@@ -193,67 +151,55 @@ class _Attempt:
             if number == signal.SIGTSTP:
                 self._suspend()
                 continue
-            for rank in self._running:
-                if number == signal.SIGINT:  # As a terminal does, to the whole group.
-                    self._signal_group(rank, signal.SIGKILL if self._interrupted else number)
-                else:  # Not to its data-loading workers, which it needs for a clean stop.
-                    os.kill(self._ranks[rank].pid, number)
-            if number == signal.SIGINT and not self._interrupted:
+            if number != signal.SIGINT:
+                for rank in self._running:  # Not to its workers, which it needs for a clean stop.
+                    os.kill(self._ranks[rank].process.pid, number)
+            elif self._interrupted:
+                self._signal_groups(signal.SIGKILL)
+            else:
                 self._interrupted = True
-                self._fail(128 + number, "interrupted (Ctrl-C again kills the ranks)", wait=30)
+                self._signal_groups(number)  # As a terminal does.
+                reason = "interrupted (Ctrl-C again kills the ranks)"
+                self._fail(Ending(128 + number, reason), wait=30)
         while self._escalation and time.monotonic() > self._escalation[0][0]:
-            _, number = self._escalation.pop(0)
-            for rank in self._running:
-                self._signal_group(rank, number)
+            self._signal_groups(self._escalation.pop(0)[1])
 
     def _suspend(self) -> None:
         """Ctrl-Z. The ranks have sessions of their own, in which SIGTSTP would do nothing."""
-        for rank in self._running:
-            self._signal_group(rank, signal.SIGSTOP)
+        self._signal_groups(signal.SIGSTOP)
         handler, start = signal.signal(signal.SIGTSTP, signal.SIG_DFL), time.monotonic()
         signal.raise_signal(signal.SIGTSTP)  # Returns after `fg` or `bg`.
         signal.signal(signal.SIGTSTP, handler)
         lost = time.monotonic() - start
         self._escalation = [(when + lost, number) for when, number in self._escalation]
-        for rank in self._running:
-            self._signal_group(rank, signal.SIGCONT)
+        self._signal_groups(signal.SIGCONT)
 
     def _reap(self) -> None:
-        ended = {}
+        failures = []
         for rank in sorted(self._running):
-            if (code := self._ranks[rank].poll()) is not None:
+            if (code := self._ranks[rank].process.poll()) is not None:
                 self._running.remove(rank)
-                self._signal_group(rank, signal.SIGKILL)  # Whatever it left behind.
-                ended[rank] = code
-        # A rank that gave 1 has likely only followed, even if it ended a little sooner.
-        for rank, code in ended.items():
-            if code > 1 and self._ending.code == 1 and self._escalation:
-                self._ending = Ending(code, f"rank {rank} exited with code {code}", rank)
-        for rank, code in sorted(ended.items(), key=lambda item: item[1] == 1):
-            if code:
-                self._pump(0)
-                how = f"exited with code {code}" if code > 0 else f"was killed by {_name(-code)}"
-                self._fail(code if code > 0 else 128 - code, f"rank {rank} {how}", rank)
+                self._ranks[rank].signal_group(signal.SIGKILL)  # Whatever it left behind.
+                if code:
+                    failures.append(Ending.of_failure(f"rank {rank}", code, rank))
+                # A rank that gave 1 has likely only followed, even if it ended a little sooner.
+                if code > 1 and self._ending.code == 1 and self._escalation:
+                    self._ending = failures[-1]
+        if failures:
+            self._children.pump(0)  # Its last words come before ours.
+            self._fail(min(failures, key=lambda failure: failure.code == 1))
 
-    def _fail(
-        self, code: int, reason: str, rank: int | None = None, wait: float = SETTLE_SECONDS
-    ) -> None:
+    def _fail(self, ending: Ending, wait: float = SETTLE_SECONDS) -> None:
+        """Report the first failure, and end the other ranks after `wait` seconds."""
         if not self._ending.code:
-            self._ending = Ending(code, reason, rank)
-            self._err.say(f"{reason}.")
+            self._ending = ending
+            self._children.err.say(f"{ending.reason}.")
             start = time.monotonic() + wait
             self._escalation = [
                 (start, signal.SIGTERM),
                 (start + TERMINATE_SECONDS, signal.SIGKILL),
             ]
 
-    def _signal_group(self, rank: int, number: int) -> None:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._ranks[rank].pid, number)
-
-
-def _name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"
+    def _signal_groups(self, number: int) -> None:
+        for rank in self._running:
+            self._ranks[rank].signal_group(number)

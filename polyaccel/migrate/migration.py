@@ -5,7 +5,6 @@ from __future__ import annotations
 import codecs
 import gc
 import io
-import os
 import re
 import tokenize
 from collections.abc import Iterator, Sequence
@@ -16,6 +15,7 @@ from pathlib import Path
 
 from libcst import ParserSyntaxError
 
+from polyaccel.base.host import usable_cores
 from polyaccel.migrate import files, imports, leftovers
 from polyaccel.migrate.diffs import unified_diff
 from polyaccel.migrate.findings import Finding, Note, Status
@@ -61,8 +61,7 @@ class Migration:
             with suppress(OSError):
                 self.project.read(path, text := path.read_text("utf-8", errors="replace"))
                 size += len(text)
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        workers = min(cores or 1, len(paths), 16)
+        workers = min(usable_cores(), len(paths), 16)
         if size < _SIZE_FOR_WORKERS or workers == 1:
             yield from map(self.migrate_file, paths)
             return

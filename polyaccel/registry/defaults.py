@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable
 from typing import Any, NoReturn, Protocol
 
+from polyaccel.base.log import warn_once
 from polyaccel.errors import UnsupportedError
 from polyaccel.plugin.collectives import Collectives, Rendezvous
 from polyaccel.plugin.device import Devices, DeviceSpec
-from polyaccel.plugin.files import Layers
+from polyaccel.plugin.files import Files, Layers
 from polyaccel.plugin.layouts import Layouts
 from polyaccel.plugin.parallel import Parallel
 from polyaccel.plugin.precision import Precision
@@ -18,7 +18,7 @@ from polyaccel.plugin.state import Read, State
 from polyaccel.plugin.tensors import Array, Tensors
 
 
-class _Required(Protocol):
+class _RequiredParts(Protocol):
     """A `Framework`'s name and its two required parts."""
 
     @property
@@ -29,7 +29,7 @@ class _Required(Protocol):
     def tensors(self) -> Tensors: ...
 
 
-def _placed_like(framework: _Required, array: Array, like: Any) -> Any:
+def _placed_like(framework: _RequiredParts, array: Array, like: Any) -> Any:
     kind, index = framework.tensors.device_of(like)
     rows = (*framework.devices.rows, *framework.devices.discover())
     return framework.tensors.from_host(array, next(r for r in rows if r.kind == kind).native(index))
@@ -38,18 +38,14 @@ def _placed_like(framework: _Required, array: Array, like: Any) -> Any:
 class _NoGenerators(Seeding):
     """The core still seeds and saves Python's and NumPy's generators."""
 
-    def __init__(self, framework: _Required) -> None:
+    def __init__(self, framework: _RequiredParts) -> None:
         self._name = framework.name
-        self._warned = False
 
     def seed(self, seed: int) -> None:
-        if not self._warned:
-            self._warned = True
-            logging.getLogger("polyaccel").warning(
-                "The %s backend has no seeding part, so set_seed seeds Python and NumPy only. If "
-                "%s has generators of its own, seed them yourself.",
-                *(self._name, self._name),
-            )
+        warn_once(
+            f"The {self._name} backend has no seeding part, so set_seed seeds Python and NumPy "
+            f"only. If {self._name} has generators of its own, seed them yourself."
+        )
 
     def get_state(self) -> None:
         return None
@@ -58,8 +54,8 @@ class _NoGenerators(Seeding):
         pass
 
 
-class _HostRows(Parallel):
-    def __init__(self, framework: _Required) -> None:
+class _HostParallel(Parallel):
+    def __init__(self, framework: _RequiredParts) -> None:
         self._framework = framework
 
     def take(self, tensor: Any, indices: Array) -> Any:
@@ -72,7 +68,7 @@ class _HostRows(Parallel):
 
 
 class _HostState(State):
-    def __init__(self, framework: _Required) -> None:
+    def __init__(self, framework: _RequiredParts) -> None:
         super().__init__(framework.tensors)
         self._framework = framework
 
@@ -83,7 +79,7 @@ class _HostState(State):
 class _OneRank(Collectives):
     """On one rank the core needs no engine."""
 
-    def __init__(self, framework: _Required) -> None:
+    def __init__(self, framework: _RequiredParts) -> None:
         self._name = framework.name
 
     def check_launcher(self, launcher: str) -> NoReturn:
@@ -102,11 +98,12 @@ class _OneRank(Collectives):
         return buffer[None]
 
 
-DEFAULTS: dict[str, Callable[[_Required], object]] = {
+DEFAULTS: dict[str, Callable[[_RequiredParts], object]] = {
     "collectives": _OneRank,
+    "files": lambda _: Files(),
     "layers": lambda _: Layers(),
     "layouts": lambda _: Layouts(),
-    "parallel": _HostRows,
+    "parallel": _HostParallel,
     "precision": lambda _: Precision(),
     "seeding": _NoGenerators,
     "state": _HostState,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import logging
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -11,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from polyaccel.base.log import warn_once
 from polyaccel.devices.selection import Backend, locate
 from polyaccel.errors import InvalidTypeError, InvalidValueError
 from polyaccel.plugin import Framework, Placement, is_floating
@@ -51,9 +51,13 @@ class Mover:
         role = records.role_of(type(leaf))
         if role is Role.VALUE:
             return leaf
-        found = self._astray(records.attributes(leaf), role is Role.RECORD)
+        found = self._to_move(records.attributes(leaf), role is Role.RECORD)
         if found and role is Role.TOOL:
-            _warn_left_behind(type(leaf).__name__, next(iter(found)))
+            warn_once(
+                f"A {type(leaf).__name__} is no record, so the tensors in its attribute "
+                f"{next(iter(found))!r} stay where they are. If it is a batch, make it a "
+                "dataclass, or give it a `to` method."
+            )
             return leaf
         return records.replaced(leaf, self._moved(leaf, found)) if found else leaf
 
@@ -65,10 +69,11 @@ class Mover:
                 for name, value in extra.items()
                 if not name.startswith("_") and name != "data" and name not in keys
             }
-            if found := self._astray(others, False):
+            if found := self._to_move(others, False):
                 records.assign(container, self._moved(container, found))
 
-    def _astray(self, attributes: dict[str, Any], numpy_too: bool) -> dict[str, Any]:
+    def _to_move(self, attributes: dict[str, Any], numpy_too: bool) -> dict[str, Any]:
+        """The attributes that hold something for which `needs_moving` is true."""
         return {
             name: value
             for name, value in attributes.items()
@@ -89,16 +94,6 @@ class Mover:
         finally:
             _nesting.depth = depth
         return moved
-
-
-@cache
-def _warn_left_behind(kind: str, attribute: str) -> None:
-    logging.getLogger("polyaccel").warning(
-        "A %s is no record, so the tensors in its attribute %r stay where they are. If it is a "
-        "batch, make it a dataclass, or give it a `to` method.",
-        kind,
-        attribute,
-    )
 
 
 class ToDevice(Mover):

@@ -11,7 +11,7 @@ from polyaccel.devices import selection
 from polyaccel.plugin import Framework, Node, Placement
 from polyaccel.registry import dispatch
 from polyaccel.tensors.movers import host_of
-from polyaccel.tree import flatten, map_once, records
+from polyaccel.tree import leaves_by_id, map_once, records
 from polyaccel.tree.traverse import split_to_move
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -56,7 +56,8 @@ def _transfer(tree: Any, backend: selection.Backend, seen: Seen) -> Any:
 
 
 def _tensors_in(tree: Any, framework: Framework) -> list[Any]:
-    return [leaf for leaf in flatten(tree).leaves if dispatch.framework_of(leaf) is framework]
+    leaves = leaves_by_id(tree).values()
+    return [leaf for leaf in leaves if dispatch.framework_of(leaf) is framework]
 
 
 def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -75,7 +76,7 @@ def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     containers = [(old, new, split_to_move(new)) for old, new in seen.values()]
     contents = [(old, new, _snapshot(node)) for old, new, node in containers if node is not None]
     copies = [(old, new) for old, new, node in containers if node is None and new is not old]
-    candidates = [getattr(function, "__self__", None), *flatten(arguments).leaves]
+    candidates = [getattr(function, "__self__", None), *leaves_by_id(arguments).values()]
     layers = [one for one in candidates if _is_layer(one, framework)]
     with framework.tensors.host_scope(host.device, copies, layers):
         result = function(*moved[: len(args)], **dict(zip(kwargs, moved[len(args) :], strict=True)))

@@ -17,7 +17,7 @@ MAX_DEPTH = 100
 
 Path = tuple[Any, ...]
 IsLeaf = Callable[[Any], bool]
-Shortcuts = Mapping[type, Callable[[Any], bool]]
+KeepTests = Mapping[type, Callable[[Any], bool]]
 
 _splitters: dict[type, Splitter | None] = dict.fromkeys((type(None), bool, int, float, str))
 
@@ -146,7 +146,7 @@ def flatten(tree: Any, is_leaf: IsLeaf | None = None) -> Flat:
 
 
 def leaves_by_id(tree: Any) -> dict[int, Any]:
-    """A tree's distinct leaves, in no fixed order. Quicker than `flatten` for many of one type."""
+    """The distinct leaves that a move meets, in order. It is quicker than `flatten`."""
     leaves: dict[int, Any] = {}
     _collect([tree], leaves, set(), 0)
     return leaves
@@ -170,16 +170,16 @@ def _collect(
             leaves[id(child)] = child
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any, is_leaf: IsLeaf | None = None) -> Any:
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """A new tree with `function` applied to each leaf."""
-    flat = flatten(tree, is_leaf)
+    flat = flatten(tree)
     return flat.rebuild([function(leaf) for leaf in flat.leaves])
 
 
 def map_once(
     function: Callable[[Any], Any],
     tree: Any,
-    keep: Shortcuts | None = None,
+    keep: KeepTests | None = None,
     seen: dict[int, tuple[Any, Any]] | None = None,
 ) -> Any:
     """A new tree with `function` applied to each leaf; an object met twice gives one result.
@@ -194,7 +194,7 @@ def map_once(
 def _visit(
     value: Any,
     function: Callable[[Any], Any],
-    keep: Shortcuts,
+    keep: KeepTests,
     seen: dict[int, tuple[Any, Any]],
     depth: int,
 ) -> Any:

@@ -283,3 +283,12 @@ def test_the_host_is_opened_once(two_cpus, monkeypatch):
     with monkeypatch.context() as patch:
         patch.delattr("polyaccel.devices.selection._open")
         assert index_of(two_cpus, polyaccel.to_device(VALUES, "cpu:1")) == 1
+
+
+def test_run_on_host_does_not_read_a_config():
+    from omegaconf import OmegaConf
+
+    polyaccel.set_backend("torch", "cpu")
+    config = OmegaConf.create({"gain": 2.0, "unset": "???", "key": "${oc.env:NO_SUCH_VARIABLE}"})
+    scale = polyaccel.run_on_host(lambda x, config: x * config.gain)
+    assert scale(make("torch", VALUES), config).tolist() == (2 * VALUES).tolist()

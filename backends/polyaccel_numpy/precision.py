@@ -1,5 +1,0 @@
-"""NumPy has no autocast."""
-
-from polyaccel.plugin.precision import Precision
-
-PRECISION = Precision()
