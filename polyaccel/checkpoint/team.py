@@ -56,6 +56,23 @@ class Team:
         _raise(_first_failure(outcomes), outcome, error)
         return cast("list[T]", outcomes)
 
+    def run(self, work: Callable[[], T]) -> T:
+        """Run `work` on every rank, and return this rank's result. If any rank raises, all do."""
+        return self.run_and_compare(work, lambda _: None)[0]
+
+    def run_and_compare(
+        self, work: Callable[[], T], summarize: Callable[[T], U]
+    ) -> tuple[T, list[U]]:
+        """As `run`, and in the same round, every rank's summary of its result."""
+        results: list[T] = []
+
+        def keep_and_summarize() -> U:
+            results.append(work())
+            return summarize(results[0])
+
+        summaries = self.gather(keep_and_summarize)
+        return results[0], summaries
+
     def decide(self, work: Callable[[], T], answer: Callable[[list[T]], U]) -> U:
         """Run `work` on every rank, and `answer` on rank 0 with all results. All get the answer."""
         if self.size == 1:

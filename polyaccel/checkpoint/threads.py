@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import concurrent.futures
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
@@ -11,6 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from polyaccel.base.host import usable_cores
 from polyaccel.plugin.tensors import Array
 
 T = TypeVar("T")
@@ -25,8 +25,7 @@ _is_shared = ContextVar("polyaccel_work_is_shared", default=False)
 
 def for_each(work: Callable[[T], object], items: Sequence[T]) -> None:
     """Do the work for every item, and raise the error of the first that fails."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    helpers = 0 if _is_shared.get() else min(_MAX_THREADS, cores or 1, len(items)) - 1
+    helpers = 0 if _is_shared.get() else min(_MAX_THREADS, usable_cores(), len(items)) - 1
     if helpers < 1:
         for item in items:
             work(item)

@@ -9,15 +9,15 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from polyaccel.checkpoint.export.exporting import Output, export_source
+from polyaccel.checkpoint.export.exporting import ExportTarget, export_source
 from polyaccel.checkpoint.export.parts import everything, select_part
 from polyaccel.checkpoint.export.writers import WRITERS
-from polyaccel.checkpoint.find.opening import open_source
+from polyaccel.checkpoint.find.attempts import open_source
 from polyaccel.checkpoint.foreign import foreign_steps, has_final_model
 from polyaccel.checkpoint.format.folders import committed_steps
 from polyaccel.checkpoint.format.source import ByRank, LazyTensor, entries, join, named_leaves
 from polyaccel.checkpoint.storage.locations import open_storage
-from polyaccel.errors import CheckpointError, InvalidValueError, printable
+from polyaccel.errors import CheckpointError, InvalidValueError, abridged, printable
 
 _SHOWN = 20  # Entries per container.
 _NAME_WIDTH = 70
@@ -206,13 +206,13 @@ _NO_CHECKSUMS = " (sizes only: this file has no checksums, so a changed value wo
 
 
 def _export(args: argparse.Namespace) -> int:
-    output = Output.parse(args.output, args.dtype, args.max_shard_size)
+    output = ExportTarget.parse(args.output, args.dtype, args.max_shard_size)
     if (taken := output.would_replace()) and not args.force:
         raise InvalidValueError(f"{taken} exists. Pass --force to replace it.")
     with open_source(args.path, args.step) as source:
         tensors, nbytes, left_out = export_source(source, args.part, output)
     print(_printable(f"Wrote {output.path}: {_count(tensors, 'tensor')}, {_size(nbytes)}."))
     if left_out:
-        names = ", ".join(left_out[:5] + ["..."] * (len(left_out) > 5))
+        names = abridged(left_out, 5)
         print(_printable(f"Left out {_count(len(left_out), 'value')} that it cannot hold: {names}"))
     return 0

@@ -18,7 +18,7 @@ from rich.text import Text
 from polyaccel.compare.part import comparing
 from polyaccel.devices.selection import Backend
 from polyaccel.testing import CHECKS, Result, Suite
-from polyaccel.testing.subject import Kernel
+from polyaccel.testing.subject import KernelVerdict
 
 _STYLES = {"pass": "green", "fail": "bold red", "skip": "yellow"}
 _VERDICTS = ("right", "wrong", "missing")
@@ -79,7 +79,7 @@ def _host_ops(backend: Backend, results: Sequence[Result]) -> list[str] | None:
 
 def _kernel_table(results: Sequence[Result]) -> Iterator[str]:
     """The count of right, wrong and missing ops in each dtype, then each fault."""
-    verdicts: dict[tuple[str, str], Kernel] = {}
+    verdicts: dict[tuple[str, str], KernelVerdict] = {}
     for kernel in (kernel for result in results for kernel in result.kernels):
         earlier = verdicts.get((kernel.dtype, kernel.op))
         if earlier is None or earlier.status == "right":
@@ -89,7 +89,7 @@ def _kernel_table(results: Sequence[Result]) -> Iterator[str]:
         yield f"\n{'kernels':<10}" + "".join(f"{status:>9}" for status in _VERDICTS)
     for dtype in dict.fromkeys(dtype for dtype, _ in verdicts):
         yield f"{dtype:<10}" + "".join(f"{counts[dtype, status]:>9}" for status in _VERDICTS)
-    faults: dict[tuple[str, str], list[Kernel]] = {}
+    faults: dict[tuple[str, str], list[KernelVerdict]] = {}
     for kernel in verdicts.values():
         if kernel.status != "right":
             faults.setdefault((kernel.op, kernel.status + ", known" * kernel.known), []).append(

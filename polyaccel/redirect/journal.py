@@ -8,7 +8,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from polyaccel.errors import PolyaccelError, printable
+from polyaccel.errors import PolyaccelError, abridged, printable
 
 DEVICE = "device"
 """The heading under which the device is noted, once something has been placed on it."""
@@ -54,9 +54,9 @@ class Journal:
         if os.getpid() != self._process:  # A fork has its parent's exit handlers.
             return
         path = Path(self.path)
-        lines = path.read_text().splitlines() if path.exists() else None
-        if lines is None:  # Temporary files were cleared during a long run.
+        if not path.exists():  # Temporary files were cleared during a long run.
             return
+        lines = path.read_text().splitlines()
         notes: dict[str, list[str]] = {}
         for heading, text in dict.fromkeys(tuple(json.loads(line)) for line in lines):
             notes.setdefault(heading, []).append(text)
@@ -93,6 +93,5 @@ def _summary(notes: dict[str, list[str]]) -> str:
             "need an option of its own for that, such as --cuda."
         ]
     for heading, texts in notes.items():
-        more = f", and {len(texts) - _MOST_SHOWN} more" if len(texts) > _MOST_SHOWN else ""
-        lines.append(f"  {heading}: {', '.join(texts[:_MOST_SHOWN])}{more}")
+        lines.append(f"  {heading}: {abridged(texts, _MOST_SHOWN)}")
     return "\n".join(lines)

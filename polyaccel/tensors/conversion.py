@@ -22,9 +22,17 @@ from polyaccel.registry import table
 _LENDABLE = {*dtypes.NUMPY_NAMES, "bfloat16"} - {"uint64"}
 
 
+def parse_dtype(dtype: object) -> DType | None:
+    """The dtype for a name or any framework's dtype object; None for any other object."""
+    if isinstance(dtype, str):
+        return dtypes.by_name(dtype)
+    parsed = (framework.tensors.parse_dtype(dtype) for framework in table.imported_frameworks())
+    return next((found for found in parsed if found is not None), None)
+
+
 def parse_float_dtype(dtype: Any, backend: Backend) -> DType:
     """A floating dtype that the device can hold, from a name or any framework's dtype object."""
-    parsed = dtypes.by_name(dtype) if isinstance(dtype, str) else _parse_native(dtype)
+    parsed = parse_dtype(dtype)
     if parsed is None or not dtypes.is_floating(parsed):
         raise InvalidValueError(
             f"dtype casts floating leaves, so it must be a floating type such as 'float32' or "
@@ -37,11 +45,6 @@ def parse_float_dtype(dtype: Any, backend: Backend) -> DType:
             f"{backend}, as it is configured, cannot hold {parsed.name}. Use 'float32'."
         )
     return parsed
-
-
-def _parse_native(dtype: object) -> DType | None:
-    parsed = (framework.tensors.parse_dtype(dtype) for framework in table.imported_frameworks())
-    return next((found for found in parsed if found is not None), None)
 
 
 def _default_float(target: Framework, to: Placement) -> DType:

@@ -10,19 +10,19 @@ from unittest import SkipTest
 from polyaccel.compare.part import comparing
 from polyaccel.compare.recorder import Recorder
 from polyaccel.testing.results import Area
-from polyaccel.testing.subject import DTYPES, Kernel, Subject, expect
+from polyaccel.testing.subject import DTYPES, KernelVerdict, Subject, expect
 
 AREA = Area("kernels")
 Samples = Iterable[tuple[str, Callable[[], object]]]
 _FLOATS = ("float32", "bfloat16", "float16")
 
 
-def _kernels(on: Subject, dtype: str, samples: Samples) -> Iterator[Kernel]:
+def _kernels(on: Subject, dtype: str, samples: Samples) -> Iterator[KernelVerdict]:
     """Run the samples, and give each op that they use its verdict."""
     backend = on.backend
     part, recorder = comparing(backend.impl), Recorder(backend.impl, None)
     report = recorder.report
-    faults: dict[str, Kernel] = {}
+    faults: dict[str, KernelVerdict] = {}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Of edge inputs, such as the variance of no values.
         for name, sample in samples:
@@ -32,19 +32,21 @@ def _kernels(on: Subject, dtype: str, samples: Samples) -> Iterator[Kernel]:
                 raised = [each for each in report.differences if each.kind in ("error", "missing")]
                 if not any(str(error)[:20] in each.detail for each in raised):
                     detail = f"It raised {type(error).__name__}: {error}"
-                    faults.setdefault(name, Kernel(name, dtype, "wrong", detail))
+                    faults.setdefault(name, KernelVerdict(name, dtype, "wrong", detail))
     for each in report.differences:
         detail = f"{each.direction}, on {', '.join(each.inputs[:4]) or 'no input'}: {each.detail}"
-        kernel = Kernel(each.op, dtype, "missing" if each.kind == "missing" else "wrong", detail)
+        kernel = KernelVerdict(
+            each.op, dtype, "missing" if each.kind == "missing" else "wrong", detail
+        )
         faults.setdefault(each.op, kernel)
     expect(report.compared or faults, f"no {dtype} op ran on the device")
     for op in sorted({*report.ops, *faults}):
         is_known = bool({op, f"{op}:{dtype}"} & backend.row.known_failures)
         fault = faults.get(op)
-        yield replace(fault, known=is_known) if fault else Kernel(op, dtype, "right")
+        yield replace(fault, known=is_known) if fault else KernelVerdict(op, dtype, "right")
 
 
-def _require_a_second_opinion(on: Subject) -> None:
+def _skip_without_a_reference(on: Subject) -> None:
     on.require_part("compare")
     if on.backend.row.is_host and not comparing(on.backend.impl).can_judge_host:
         raise SkipTest("the device is the host that kernels are compared with")
@@ -57,7 +59,7 @@ def _expect_right(on: Subject) -> None:
 
 
 def _in_dtype(on: Subject, dtype: str) -> None:
-    _require_a_second_opinion(on)
+    _skip_without_a_reference(on)
     samples = comparing(on.backend.impl).samples(dtype, on.backend.device)
     on.kernels.extend(_kernels(on, dtype, samples))
     _expect_right(on)
@@ -70,7 +72,7 @@ AREA.add("int64", _in_dtype, "int64", "int64")
 
 @AREA.check()
 def the_frameworks_own_samples(on: Subject) -> None:
-    _require_a_second_opinion(on)
+    _skip_without_a_reference(on)
     for dtype in (each for each in on.dtypes() if each in _FLOATS):
         try:
             samples = list(comparing(on.backend.impl).published_samples(dtype, on.backend.device))

@@ -15,10 +15,12 @@ from pathlib import Path
 from typing import TextIO
 
 import polyaccel as pa
-from polyaccel.testing.ranks import AREA, RANKS
+from polyaccel.testing import layouts, ranks
+from polyaccel.testing.ranks import RANKS
 from polyaccel.testing.results import Result
 from polyaccel.testing.subject import Subject
 
+RANK_CHECKS = (*ranks.AREA.checks, *layouts.AREA.checks)
 _WORST_FIRST = ("fail", "skip", "pass")
 
 
@@ -100,7 +102,7 @@ def main(shared: str) -> None:
             for name in plan["names"]:
                 _write(report, Result(name, "fail", reason, traceback.format_exc()))
             raise
-        for check in AREA.checks:
+        for check in RANK_CHECKS:
             if check.name in plan["names"]:
                 (folder / check.name).mkdir(exist_ok=True)
                 _write(report, check.run(Subject(backend, folder / check.name)))

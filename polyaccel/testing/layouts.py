@@ -11,9 +11,11 @@ import polyaccel as pa
 from polyaccel.job.layout import VARIABLE
 from polyaccel.plugin import Array
 from polyaccel.plugin.probes import LEARNING_RATE, Network
-from polyaccel.testing.ranks import AREA as AREA
+from polyaccel.testing.results import Area
 from polyaccel.testing.subject import Subject, expect, expect_close, or_skip, variable
 from polyaccel.tree import flatten
+
+AREA = Area("ranks")
 
 _ROWS = np.arange(1, 17, dtype=np.float32).reshape(4, 4) / 64
 _UP = np.arange(1, 33, dtype=np.float32).reshape(8, 4) / 32

@@ -11,6 +11,7 @@ import numpy as np
 
 import polyaccel as pa
 from polyaccel.errors import UnsupportedError
+from polyaccel.plugin import dtype_by_name
 from polyaccel.plugin.probes import LEARNING_RATE
 from polyaccel.testing.results import Area
 from polyaccel.testing.subject import (
@@ -23,15 +24,14 @@ from polyaccel.testing.subject import (
 )
 
 AREA = Area("precision")
-_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 SCALE = 1024.0
 
 
 def _expect_product_in(on: Subject, precision: str, where: str) -> None:
     product = on.put([[1, 2]]) @ on.put([[3], [4]])
     on.expect_on(f"a product {where}", product)
-    dtype = pa.to_numpy(product).dtype.name
-    expect(dtype == _DTYPES[precision], f"a product {where} is {dtype}, expected {precision}")
+    dtype = pa.to_numpy(product).dtype
+    expect(dtype == dtype_by_name(precision), f"a product {where} is {dtype}, expected {precision}")
     expect_close(f"a product {where}", product, [[11]])
 
 
@@ -54,7 +54,7 @@ def _autocast(on: Subject, precision: str) -> None:
         _expect_product_in(on, precision, f"with POLYACCEL_PRECISION={precision}")
 
 
-for _precision in _DTYPES:
+for _precision in ("fp32", "bf16", "fp16"):
     AREA.add(f"autocast_{_precision}_works_or_is_refused", _autocast, _precision)
 
 

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, TypeVar
 from unittest import SkipTest
 
 from polyaccel.plugin.framework import MissingPartError
-from polyaccel.testing.subject import Kernel, Subject
+from polyaccel.testing.subject import KernelVerdict, Subject
 
 T = TypeVar("T")
 Body = Callable[[Subject], None]
@@ -31,7 +31,7 @@ class Result:
     status: Literal["pass", "fail", "skip"]
     reason: str = ""
     traceback: str = ""
-    kernels: tuple[Kernel, ...] = ()
+    kernels: tuple[KernelVerdict, ...] = ()
 
 
 class Check(NamedTuple):

@@ -93,7 +93,7 @@ def variable(name: str, value: str) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Kernel:
+class KernelVerdict:
     """The verdict on one op in one dtype.
 
     Attributes:
@@ -117,7 +117,7 @@ class Subject:
 
     backend: pa.Backend
     folder: Path
-    kernels: list[Kernel] = field(default_factory=list)
+    kernels: list[KernelVerdict] = field(default_factory=list)
 
     @property
     def probes(self) -> Probes:

@@ -18,13 +18,12 @@ from polyaccel.testing import (
     checkpoints,
     clipping,
     kernels,
-    layouts,
     placement,
     precision,
     randomness,
     ranks,
 )
-from polyaccel.testing.launch import run_on_ranks
+from polyaccel.testing.launch import RANK_CHECKS, run_on_ranks
 from polyaccel.testing.results import Result
 from polyaccel.testing.subject import Subject, variable
 
@@ -38,7 +37,7 @@ _AREAS = (
     kernels.AREA,
 )
 _LOCAL = {check.name: check for area in _AREAS for check in area.checks}
-_ON_RANKS = tuple(check.name for check in layouts.AREA.checks)  # With those of `ranks`.
+_ON_RANKS = tuple(check.name for check in RANK_CHECKS)
 
 CHECKS = (*_LOCAL, *_ON_RANKS)
 """The name of every check, as `<area>.<promise>`."""

@@ -16,7 +16,7 @@ import polyaccel as pa
 from polyaccel.cli import main
 from polyaccel.errors import InvalidValueError
 from polyaccel.plugin import CAPABILITIES
-from polyaccel.testing import CHECKS, Suite, ranks, suite
+from polyaccel.testing import CHECKS, Suite, launch, suite
 from tests.processes import ROOT, python, run
 
 
@@ -105,7 +105,7 @@ def test_one_unshareable_accelerator_skips_the_two_rank_checks(monkeypatch):
 
 
 def test_every_capability_has_a_check():
-    checks = [*suite._LOCAL.values(), *ranks.AREA.checks]
+    checks = [*suite._LOCAL.values(), *launch.RANK_CHECKS]
     assert {need for check in checks for need in check.needs} | {"collectives"} == CAPABILITIES
     assert len(checks) == len(set(CHECKS))
 

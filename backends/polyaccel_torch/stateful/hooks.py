@@ -15,7 +15,7 @@ from torch import nn
 from polyaccel.plugin import errors
 from polyaccel.plugin.state import AnyValue, LoadContext, NewTensor, TrialLoad
 from polyaccel_torch import private
-from polyaccel_torch.stateful.names import Names, join, prefixes
+from polyaccel_torch.stateful.names import ModuleNames, join, prefixes
 from polyaccel_torch.stateful.parts import is_dense
 from polyaccel_torch.tensors import as_tensor
 
@@ -51,7 +51,7 @@ def _may_change_keys(module: nn.Module) -> bool:
     )
 
 
-def modules_with_own_load(names: Names) -> list[str]:
+def modules_with_own_load(names: ModuleNames) -> list[str]:
     """The paths of the outermost submodules that have load hooks or override a load method."""
     if _is_overridden(type(names.root), "load_state_dict"):
         return [""]
@@ -63,25 +63,25 @@ def modules_with_own_load(names: Names) -> list[str]:
     return [path for path in found if found.keys().isdisjoint(prefixes(path))]
 
 
-def modules_that_adapt(names: Names) -> set[str]:
+def modules_that_adapt(names: ModuleNames) -> set[str]:
     """The plain names of the submodules that may take other keys or shapes than they have."""
     found = {names.plain(path) for path, m in names.modules.items() if _may_change_keys(m)}
     return found | {""} if _is_overridden(type(names.root), "load_state_dict") else found
 
 
-def _own_versions(names: Names) -> Iterator[tuple[str, nn.Module, Any]]:
+def _own_versions(names: ModuleNames) -> Iterator[tuple[str, nn.Module, Any]]:
     for path, module in names.modules.items():
         if not type(module).__module__.startswith("torch."):
             yield path, module, private.version(module)
 
 
-def versions(names: Names) -> dict[str, int]:
+def versions(names: ModuleNames) -> dict[str, int]:
     """The versions above 1 that the user's classes declare for the layout of their state."""
     own = _own_versions(names)
     return {names.plain(path): v for path, _, v in own if type(v) is int and v != 1}
 
 
-def other_versions(names: Names, saved: Any) -> dict[str, int]:
+def other_versions(names: ModuleNames, saved: Any) -> dict[str, int]:
     """The saved version of each submodule that has another now, and code that could convert."""
     if not isinstance(saved, dict):
         return {}
@@ -95,7 +95,7 @@ def other_versions(names: Names, saved: Any) -> dict[str, int]:
 
 
 def call_load(
-    names: Names, path: str, state: Mapping[str, Any], metadata: Any
+    names: ModuleNames, path: str, state: Mapping[str, Any], metadata: Any
 ) -> tuple[list[str], list[str]]:
     """Run torch's load on one submodule, under its whole keys. Gives the missing and left over."""
     top = names.modules[path]
@@ -156,7 +156,7 @@ class SubmoduleLoad(TrialLoad):
 
     def __init__(
         self,
-        names: Names,
+        names: ModuleNames,
         path: str,
         raw: Mapping[str, Any],
         metadata: Any,

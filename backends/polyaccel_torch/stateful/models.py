@@ -16,7 +16,7 @@ from polyaccel.plugin.state import AnyValue, LoadContext, SavedState, Stateful
 from polyaccel_torch import private
 from polyaccel_torch.attachments import finish_initialising
 from polyaccel_torch.stateful import hooks, uninitialised
-from polyaccel_torch.stateful.names import Names, join, prefixes, unwrapped, without_wrappers
+from polyaccel_torch.stateful.names import ModuleNames, join, prefixes, unwrapped, without_wrappers
 from polyaccel_torch.stateful.parts import is_dense
 
 logger = logging.getLogger("polyaccel")
@@ -38,8 +38,8 @@ class ModuleState(Stateful):
         self._warnings: list[str] = []
 
     @cached_property
-    def _names(self) -> Names:
-        return Names(self._module)
+    def _names(self) -> ModuleNames:
+        return ModuleNames(self._module)
 
     @cached_property
     def _raw(self) -> dict[str, Any]:
@@ -94,12 +94,12 @@ class ModuleState(Stateful):
         template = self._with_memory(context)
         context.before_filling(self._give_memory)
         live = self._live()
-        loose = {
+        unchecked = {
             key: AnyValue(value)
             for key, value in self._state.items()
             if id(value) not in live and (key.endswith("_extra_state") or not is_dense(value))
         }
-        template = template | loose if loose else template
+        template = template | unchecked if unchecked else template
         # Files from before batch norms counted their batches load in torch, which keeps the count.
         counters = {key for key in template if f".{key}".endswith(".num_batches_tracked")}
         if counters and counters.isdisjoint(context.saved()):
@@ -125,7 +125,7 @@ class ModuleState(Stateful):
         self._given_memory += [(saved[key], real[key]) for key in saved]
         if rest := [key for key, value in empty.items() if id(value) not in real]:
             self._warnings.append(
-                f"{uninitialised.listed(rest)} stayed on the meta device, as nothing was saved "
+                f"{errors.abridged(rest, 4)} stayed on the meta device, as nothing was saved "
                 "for them. Load or initialise them before the model is used."
             )
         return {key: real.get(id(value), value) for key, value in self._state.items()}

@@ -46,7 +46,7 @@ def join(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
 
-class Names:
+class ModuleNames:
     """A module's submodules by path. A raw key is one of its own `state_dict`."""
 
     def __init__(self, root: nn.Module) -> None:

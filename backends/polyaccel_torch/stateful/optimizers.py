@@ -19,7 +19,7 @@ from polyaccel.plugin.state import (
 )
 from polyaccel_torch.replaced import follow_replacements
 from polyaccel_torch.stateful import hooks
-from polyaccel_torch.stateful.names import Names, prefixes, unwrapped
+from polyaccel_torch.stateful.names import ModuleNames, prefixes, unwrapped
 from polyaccel_torch.stateful.parts import is_dense
 
 # What torch's own optimizers keep for each parameter: always, and under some options.
@@ -80,7 +80,7 @@ def _resizable(context: LoadContext) -> set[int]:
     found: set[int] = set()
     for peer in context.peers():
         if isinstance(peer, torch.nn.Module):
-            names = Names(unwrapped(peer))
+            names = ModuleNames(unwrapped(peer))
             flexible = hooks.modules_that_adapt(names)
             named = names.root.named_parameters()
             found |= {id(p) for k, p in named if not flexible.isdisjoint(prefixes(names.plain(k)))}

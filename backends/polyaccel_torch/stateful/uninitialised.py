@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -15,17 +15,13 @@ from polyaccel_torch import private
 from polyaccel_torch.attachments import find_sync
 from polyaccel_torch.modules import become
 from polyaccel_torch.shards import is_dtensor
-from polyaccel_torch.stateful.names import Names, join, prefixes
+from polyaccel_torch.stateful.names import ModuleNames, join, prefixes
 from polyaccel_torch.stateful.parts import is_dense
 from polyaccel_torch.tensors import PLAIN
 
 _MEASURED = 32  # How many of a model's non-persistent buffers a save measures.
 _SAMPLE = 1 << 16
 _KEPT_BYTES = 1 << 18  # How much of their values it keeps, the smallest first.
-
-
-def listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
 
 def any_meta(values: Iterable[Any]) -> bool:
@@ -57,7 +53,7 @@ def give_values(tensor: torch.Tensor, values: torch.Tensor) -> None:
         )
 
 
-def _unsaved(names: Names) -> Iterator[tuple[str, str, torch.Tensor]]:
+def _unsaved(names: ModuleNames) -> Iterator[tuple[str, str, torch.Tensor]]:
     """Each non-persistent buffer, with its module's path and its name."""
     for path, module in names.modules.items():
         for name in sorted(private.unsaved_buffers(module)):
@@ -73,13 +69,13 @@ def _magnitude(buffer: torch.Tensor) -> float:
     return float(sample.nan_to_num(1.0, 1.0).sum())
 
 
-def buffer_sums(names: Names) -> dict[str, float]:
+def buffer_sums(names: ModuleNames) -> dict[str, float]:
     """The magnitude of some non-persistent buffers, by which a load tells them from garbage."""
     some = islice(_unsaved(names), _MEASURED)
     return {names.plain(join(p, name)): _magnitude(b) for p, name, b in some if not b.is_meta}
 
 
-def small_values(names: Names) -> dict[str, dict[str, Any]]:
+def small_values(names: ModuleNames) -> dict[str, dict[str, Any]]:
     """The small non-persistent buffers as plain values, for a model that has lost its own."""
     real = [(p, name, b) for p, name, b in _unsaved(names) if type(b) in PLAIN and not b.is_meta]
     kept, room = {}, _KEPT_BYTES
@@ -120,7 +116,7 @@ def _may_be_empty(model: nn.Module) -> bool:
     )
 
 
-def _lost_its_initialisation(names: Names) -> bool:
+def _lost_its_initialisation(names: ModuleNames) -> bool:
     """Whether a layer would have written its parameters in place, had it been built normally."""
     return any(
         hasattr(module, "reset_parameters") and next(module.parameters(False), None) is not None
@@ -129,7 +125,7 @@ def _lost_its_initialisation(names: Names) -> bool:
 
 
 def plan_buffers(
-    names: Names, sizes: Any, kept: Any, may_lack: Callable[[str], bool]
+    names: ModuleNames, sizes: Any, kept: Any, may_lack: Callable[[str], bool]
 ) -> tuple[list[tuple[torch.Tensor, torch.Tensor]], list[str]]:
     """The values for non-persistent buffers that have none, and warnings for the rest."""
     buffers = {names.plain(join(p, n)): (p, n, b) for p, n, b in _unsaved(names)}
@@ -164,17 +160,19 @@ def plan_buffers(
     garbage = [key for key in unknown if was_emptied and key in differing and not may_lack(key)]
     if lost := [key for key in unknown if doubtful[key][2].is_meta] or garbage:
         raise errors.CheckpointMismatchError(
-            f"the checkpoint lacks its non-persistent buffers, and {listed(lost)} are on the meta "
-            "device or have no values since to_empty. Build the model under "
+            f"the checkpoint lacks its non-persistent buffers, and {errors.abridged(lost, 4)} are "
+            "on the meta device or have no values since to_empty. Build the model under "
             "polyaccel.empty_parameters(), which keeps buffers real, or name them in allow_missing "
             "if their values are meant"
         )
     warnings = []
     if changed:
-        warnings.append(f"{listed(changed)} had no values after to_empty, and were restored.")
+        shown = errors.abridged(changed, 4)
+        warnings.append(f"{shown} had no values after to_empty, and were restored.")
     if unknown:
+        shown = errors.abridged(unknown, 4)
         warnings.append(
-            f"the checkpoint lacks its non-persistent buffers, such as {listed(unknown)}. If the "
+            f"the checkpoint lacks its non-persistent buffers, such as {shown}. If the "
             "model went through to_empty, they are garbage: compute them again, or build it "
             "under polyaccel.empty_parameters(), which keeps buffers real."
         )
@@ -199,7 +197,7 @@ def _shell(module: nn.Module) -> nn.Module:
     return shell
 
 
-def _recompute(names: Names, path: str) -> dict[str, torch.Tensor]:
+def _recompute(names: ModuleNames, path: str) -> dict[str, torch.Tensor]:
     """The module's non-persistent buffers, by the code that transformers runs for the purpose."""
     models = (names.modules[above] for above in (path, *prefixes(path)))
     initialise = next(filter(None, map(private.weight_initialiser, models)), None)

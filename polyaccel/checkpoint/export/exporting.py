@@ -7,32 +7,37 @@ import logging
 import math
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from polyaccel.base import dtypes
 from polyaccel.checkpoint.export.live import LiveState
 from polyaccel.checkpoint.export.parts import cast, select, select_part
 from polyaccel.checkpoint.export.writers import WRITERS, ExportSummary, write_file, write_folder
-from polyaccel.checkpoint.find.opening import open_source
+from polyaccel.checkpoint.find.attempts import open_source
 from polyaccel.checkpoint.foreign import ForeignSource
 from polyaccel.checkpoint.foreign.model_folder import USUAL_NAMES
-from polyaccel.checkpoint.foreign.source import MODEL, as_source_tree, files_parts
+from polyaccel.checkpoint.foreign.source import MODEL, as_source_tree
 from polyaccel.checkpoint.format.manifest import MANIFEST
 from polyaccel.checkpoint.format.source import LazyTensor, Source, entries, named_leaves
 from polyaccel.checkpoint.save.saving import await_background
 from polyaccel.checkpoint.storage.local import expand_user
 from polyaccel.checkpoint.storage.locations import Location
 from polyaccel.checkpoint.team import Team
-from polyaccel.errors import CheckpointError, InvalidTypeError, InvalidValueError, printable
+from polyaccel.errors import (
+    CheckpointError,
+    InvalidTypeError,
+    InvalidValueError,
+    abridged,
+    printable,
+)
 from polyaccel.job.calls import public_call
 from polyaccel.plugin.tensors import DType
+from polyaccel.registry import table
+from polyaccel.tensors.conversion import parse_dtype
 
 logger = logging.getLogger("polyaccel")
 
@@ -55,20 +60,17 @@ def _parse_size(size: int | str) -> int:
 
 
 def _parse_dtype(dtype: object) -> DType:
-    name = dtype if isinstance(dtype, str) else getattr(dtype, "name", dtype)
-    if not isinstance(name, str):
-        with suppress(TypeError):
-            name = np.dtype(dtype).name  # type: ignore[call-overload]
-    found = dtypes.by_name(str(name).rpartition(".")[2])
-    if not dtypes.is_floating(found) or found.itemsize < 2:
+    found = parse_dtype(dtype)
+    if found is None or not dtypes.is_floating(found) or found.itemsize < 2:
         raise InvalidValueError(
-            f"Weights are exported in float16, bfloat16, float32 or float64, and not in {found}."
+            "Weights are exported in float16, bfloat16, float32 or float64, and not in "
+            f"{dtype if found is None else found}."
         )
     return found
 
 
 @dataclass(frozen=True)
-class Output:
+class ExportTarget:
     """Where and how to export."""
 
     path: Path
@@ -77,7 +79,9 @@ class Output:
     shard_size: int
 
     @classmethod
-    def parse(cls, output: Location, dtype: object, max_shard_size: int | str | None) -> Output:
+    def parse(
+        cls, output: Location, dtype: object, max_shard_size: int | str | None
+    ) -> ExportTarget:
         if not isinstance(output, str | os.PathLike):
             raise InvalidTypeError(f"The output is a path, not a {type(output).__name__}.")
         text = os.fspath(output)
@@ -114,17 +118,12 @@ class Output:
         stem: str = MODEL,
     ) -> ExportSummary:
         tree = tree if self.dtype is None else cast(tree, self.dtype)
-        with self._explained():
+        try:
             if not self.is_folder:
                 return write_file(self.path, tree)
             # PEFT reads no index.
             limit = math.inf if stem.startswith("adapter") else self.shard_size
             return write_folder(self.path, tree, stem, limit, write_configs)
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
         except OSError as error:
             raise CheckpointError(
                 f"Cannot write {self.path}: {error.strerror or error}."
@@ -144,7 +143,7 @@ def _model_part(tree: Any) -> str:
     return ""
 
 
-def export_source(source: Source, part: str, output: Output) -> ExportSummary:
+def export_source(source: Source, part: str, output: ExportTarget) -> ExportSummary:
     """Verify a part of an opened checkpoint, and write it."""
     if isinstance(source, ForeignSource) and not part:
         source.refuse_to_drop_adapter()
@@ -177,20 +176,20 @@ def _copy_configs(configs: Mapping[str, Any], dtype: DType | None, folder: Path)
         (folder / name).write_text(json.dumps(with_dtype(config), indent=2), "utf-8")
 
 
-def _export_path(path: Location, part: str, output: Output) -> ExportSummary:
+def _export_path(path: Location, part: str, output: ExportTarget) -> ExportSummary:
     with open_source(path) as source:
         return export_source(source, part, output)
 
 
-def _export_live(state: Any, tree: Any, part: str, output: Output) -> ExportSummary:
+def _export_live(state: Any, tree: Any, part: str, output: ExportTarget) -> ExportSummary:
     if not output.is_folder:
         return output.write(select(tree, part))
     part = part or _model_part(tree)
     tree = select(tree, part)
     for key in part.split(".") if part else ():
         state = state.get(key) if isinstance(state, Mapping) else getattr(state, key, None)
-    for files in files_parts():
-        if (folder := files.model_folder(state, tree, output.dtype)) is not None:
+    for framework in table.imported_frameworks():
+        if (folder := framework.files.model_folder(state, tree, output.dtype)) is not None:
             tensors = as_source_tree(dict(folder.tensors), str(output.path))
             return output.write(tensors, folder.write_configs, folder.stem)
     return output.write(tree)
@@ -218,7 +217,7 @@ def export_checkpoint(
         dtype: The precision of the floating tensors, such as "bf16". By default each keeps its own.
         max_shard_size: The most that one file of a folder holds, in bytes or as in "5GB".
     """
-    target = Output.parse(output, dtype, max_shard_size)
+    target = ExportTarget.parse(output, dtype, max_shard_size)
     if not isinstance(part, str | None):
         raise InvalidTypeError(f"part is a dotted name, such as 'model', and not {part!r}.")
     await_background(collective=True)
@@ -226,9 +225,8 @@ def export_checkpoint(
     if isinstance(source, str | os.PathLike):
         exported = team.lead(partial(_export_path, source, part or "", target))
     else:
-        made: list[LiveState] = []
-        team.gather(lambda: made.append(LiveState(source, team)))
-        exported = made[0].run(partial(_export_live, source, made[0].tree, part or "", target))
+        live = team.run(partial(LiveState, source, team))
+        exported = live.run(partial(_export_live, source, live.tree, part or "", target))
     if exported.left_out and team.rank == 0:
-        names = printable(", ".join(exported.left_out[:12]))
+        names = printable(abridged(exported.left_out, 12))
         logger.warning("Left out of %s, which cannot hold them: %s", target.path, names)

@@ -94,7 +94,7 @@ class LiveState:
         return children
 
     def _tensor(self, kind: TensorKind, tensor: Any) -> LazyTensor:
-        kind.state.describe(tensor)
+        kind.state.describe(tensor)  # It raises for a tensor that cannot be stored.
         kind.state.check_has_values(tensor)
         identity = kind.state.identity(tensor)
         if identity not in self._tensors:

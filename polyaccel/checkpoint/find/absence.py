@@ -7,10 +7,11 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 
-from polyaccel.checkpoint.format.folders import is_step_folder, save_id_of, warn_once
+from polyaccel.base.log import warn_once
+from polyaccel.checkpoint.format.folders import is_step_folder, save_id_of
 from polyaccel.checkpoint.format.manifest import MANIFEST
 from polyaccel.checkpoint.storage.base import Storage
-from polyaccel.errors import CheckpointError
+from polyaccel.errors import CheckpointError, abridged
 
 _WEIGHTS = re.compile(
     r"(?i).*\.(pt|pth|pth\.tar|ckpt|safetensors|distcp|keras|h5|hdf5|msgpack|eqx|gguf|npz|nemo"
@@ -58,9 +59,8 @@ def confirm_absent(root: Storage) -> None:
                 f"{'/'.join(path)!r}. Load that by its own path, or start afresh in another folder."
             )
     if found:
-        shown = ", ".join(repr("/".join(path)) for path in found[:_SHOWN])
-        more = f" and {len(found) - _SHOWN} more" if len(found) > _SHOWN else ""
+        shown = abridged([repr("/".join(path)) for path in found], _SHOWN)
         warn_once(
-            f"{root} has no checkpoint to resume from, but it holds {shown}{more}. "
+            f"{root} has no checkpoint to resume from, but it holds {shown}. "
             "To go on from one of those, load it by its own path."
         )

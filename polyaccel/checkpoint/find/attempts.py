@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TypeAlias, TypeVar
 
 from polyaccel.checkpoint.find.absence import confirm_absent
 from polyaccel.checkpoint.find.opening import (
     Candidate,
+    check_step,
     earlier_foreign_steps,
     explained,
     locate,
@@ -21,6 +22,7 @@ from polyaccel.checkpoint.find.relay import open_on_every_rank
 from polyaccel.checkpoint.format.folders import step_folder
 from polyaccel.checkpoint.format.source import Source
 from polyaccel.checkpoint.storage.base import Storage
+from polyaccel.checkpoint.storage.locations import Location, open_storage
 from polyaccel.checkpoint.team import Team
 from polyaccel.errors import CheckpointDamagedError, CheckpointError
 
@@ -48,16 +50,35 @@ def open_and_verify(
     None, with `missing_ok`, if it is certain that nothing was ever committed.
     """
     with explained(root):
-        if candidates := _find(root, step, fallback, team):
-            return _native(root, step, fallback, candidates, verify, team, stack)
-        steps = [step, *(team.lead(partial(earlier_foreign_steps, root, step)) if fallback else ())]
-        openers = [(f"step {s} of {root}", partial(_foreign, root, s, team)) for s in steps]
-        if (verified := _first_undamaged(openers, verify, team, stack)) is not None:
-            return verified
-        if not missing_ok:
-            raise not_found(root)
-        team.lead(partial(confirm_absent, root))
-    return None
+        verified = _open_any(root, step, fallback, verify, team, stack)
+        if verified is None:
+            if not missing_ok:
+                raise not_found(root)
+            team.lead(partial(confirm_absent, root))
+    return verified
+
+
+@contextmanager
+def open_source(path: Location, step: int | None = None) -> Iterator[Source]:
+    """Open a checkpoint of any format, in this process alone. No tensor is read yet."""
+    root, alone = open_storage(path), Team.current(alone=True)
+    with ExitStack() as stack:
+        with explained(root):
+            source = _open_any(root, check_step(step), False, lambda found, _: found, alone, stack)
+        if source is None:
+            raise not_found(root, for_cli=True)
+        yield source
+
+
+def _open_any(
+    root: Storage, step: int | None, fallback: bool, verify: Verify[T], team: Team, stack: ExitStack
+) -> T | None:
+    """polyaccel's own checkpoint, or else another tool's; None if there is neither."""
+    if candidates := _find(root, step, fallback, team):
+        return _open_native(root, step, fallback, candidates, verify, team, stack)
+    steps = [step, *(team.lead(partial(earlier_foreign_steps, root, step)) if fallback else ())]
+    openers = [(f"step {s} of {root}", partial(_open_foreign, root, s, team)) for s in steps]
+    return _first_undamaged(openers, verify, team, stack)
 
 
 def _find(root: Storage, step: int | None, fallback: bool, team: Team) -> list[Candidate]:
@@ -75,7 +96,7 @@ def _find(root: Storage, step: int | None, fallback: bool, team: Team) -> list[C
     return candidates
 
 
-def _native(
+def _open_native(
     root: Storage,
     step: int | None,
     fallback: bool,
@@ -123,18 +144,15 @@ def _first_undamaged(
     return None
 
 
-def _foreign(root: Storage, step: int | None, team: Team, stack: ExitStack) -> Source | None:
-    opened: list[Source] = []
+def _open_foreign(root: Storage, step: int | None, team: Team, stack: ExitStack) -> Source | None:
+    def look() -> Source | None:
+        source = open_other(root, step)
+        return source and stack.enter_context(source)
 
-    def look() -> bool:
-        if source := open_other(root, step):
-            opened.append(stack.enter_context(source))
-        return bool(opened)
-
-    found = team.gather(look)
+    source, found = team.run_and_compare(look, bool)
     if any(found) and not all(found):
         raise CheckpointError(
             f"Rank {found.index(False)} cannot see {root}. A file from another library must be "
             "where every rank can read it."
         )
-    return opened[0] if opened else None
+    return source

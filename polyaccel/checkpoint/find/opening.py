@@ -1,4 +1,4 @@
-"""Finds the checkpoint that a path and a step mean, and opens it."""
+"""Finds the checkpoint that a path and a step mean, and says why if there is none."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import NamedTuple, SupportsIndex
 
 from polyaccel.base.arguments import check_integer
+from polyaccel.base.log import warn_once
 from polyaccel.checkpoint.find.absence import confirm_absent
 from polyaccel.checkpoint.format.folders import (
     UNDATED,
@@ -16,15 +17,11 @@ from polyaccel.checkpoint.format.folders import (
     list_folder,
     list_run,
     step_folder,
-    warn_once,
 )
 from polyaccel.checkpoint.format.manifest import MANIFEST
-from polyaccel.checkpoint.format.reader import NativeSource
 from polyaccel.checkpoint.format.source import Source
 from polyaccel.checkpoint.storage.base import FileChangedError, Storage
-from polyaccel.checkpoint.storage.locations import Location, open_storage
 from polyaccel.errors import (
-    CheckpointDamagedError,
     CheckpointError,
     CheckpointNotFoundError,
     InvalidValueError,
@@ -178,22 +175,3 @@ def explained_if_changed(root: Storage) -> Iterator[None]:
             f"{root} changed while it was being read, so what it was loaded into may hold only "
             "a part of it. Load it again, and have its writer rename a new file over the old one."
         ) from error
-
-
-def open_source(path: Location, step: int | None = None) -> Source:
-    """Open a checkpoint of any format, in this process alone. No tensor is read yet."""
-    root = open_storage(path)
-    with explained(root):
-        step = check_step(step)
-        candidates = locate(root, step)
-        while candidates:
-            try:
-                return NativeSource(step_folder(root, candidates[0].step))
-            except CheckpointDamagedError:  # Unless a writer has just rotated it away.
-                earlier, candidates = candidates, locate(root, step)
-                if candidates in ([], earlier):
-                    raise
-        source = open_other(root, step)
-    if source is None:
-        raise not_found(root, for_cli=True)
-    return source

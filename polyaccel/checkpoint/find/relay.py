@@ -17,67 +17,58 @@ _CHUNK = 16 << 20
 
 def open_on_every_rank(folder: Storage, team: Team, stack: ExitStack) -> NativeSource:
     """The checkpoint in rank 0's `folder`, open until `stack` closes. A collective."""
-    opened: list[NativeSource] = []
 
-    def look() -> list[str] | None:
+    def look() -> NativeSource | None:
         try:
-            opened.append(stack.enter_context(NativeSource(folder)))
+            return stack.enter_context(NativeSource(folder))
         except (CheckpointError, OSError):
             if team.rank == 0:
                 raise
             return None
-        return opened[0].file_names[:1]  # The name holds the save's id.
 
-    seen = team.gather(look)
-    if all(names == seen[0] for names in seen):
-        return opened[0]
+    # The name of a data file holds the save's id.
+    source, seen = team.run_and_compare(look, lambda found: found and found.file_names[:1])
+    if seen[team.rank] != seen[0]:
+        source = None
+    if source and all(names == seen[0] for names in seen):
+        return source
 
-    needs_copy = seen[team.rank] != seen[0]
-    scratch: list[Storage] = []
+    def make_scratch() -> Storage:
+        return LocalStorage(stack.enter_context(tempfile.TemporaryDirectory(prefix="polyaccel-")))
 
-    def make_scratch() -> None:
-        if needs_copy:
-            name = stack.enter_context(tempfile.TemporaryDirectory(prefix="polyaccel-"))
-            scratch.append(LocalStorage(name))
+    scratch = team.run(lambda: None if source else make_scratch())
+    for name in team.broadcast([MANIFEST, *source.file_names] if source else []):
+        _relay(folder.child(name), scratch and scratch.child(name), team)
 
-    team.gather(make_scratch)
-    for name in team.lead(lambda: [MANIFEST, *opened[0].file_names]):
-        _relay(folder.child(name), scratch[0].child(name) if needs_copy else None, team)
+    def open_copy() -> NativeSource:
+        assert scratch is not None
+        copy = stack.enter_context(NativeSource(scratch))
+        copy.location = folder.location
+        return copy
 
-    def reopen() -> None:
-        if needs_copy:
-            opened.append(stack.enter_context(NativeSource(scratch[0])))
-            opened[-1].location = folder.location
-
-    team.gather(reopen)
-    return opened[-1]
+    return team.run(lambda: source or open_copy())
 
 
 def _relay(file: Storage, copy: Storage | None, team: Team) -> None:
-    blobs: list[Blob] = []
+    """Send rank 0's `file` to each rank that has a place for a `copy`."""
     with ExitStack() as stack:
 
-        def start() -> int:
+        def open_original() -> Blob | None:
             try:
-                blobs.append(stack.enter_context(closing(file.open())))
+                return None if team.rank else stack.enter_context(closing(file.open()))
             except FileNotFoundError:
                 raise damaged(file, "it is missing") from None
-            return blobs[0].size
 
-        size = team.lead(start)
-        writes = []
-        team.gather(lambda: writes.append(stack.enter_context(copy.create())) if copy else None)
-        chunks = [b""]
+        blob, sizes = team.run_and_compare(open_original, lambda blob: blob.size if blob else 0)
+        write = team.run(lambda: copy and stack.enter_context(copy.create()))
 
-        def read(offset: int) -> None:
-            chunks[0] = bytes(blobs[0].view(offset, min(_CHUNK, size - offset)))
+        def send(offset: int) -> None:
+            length = min(_CHUNK, sizes[0] - offset)
+            chunk = team.broadcast(
+                team.run(lambda: bytes(blob.view(offset, length) if blob else b""))
+            )
+            team.run(lambda: write and write(chunk))
 
-        def write() -> None:
-            if writes:
-                writes[0](chunks[0])
-
-        for offset in range(0, size, _CHUNK):
-            team.lead(lambda: read(offset))  # noqa: B023 (called at once)
-            chunks[0] = team.broadcast(chunks[0])
-            team.gather(write)
-        team.gather(stack.close)
+        for offset in range(0, sizes[0], _CHUNK):
+            send(offset)
+        team.run(stack.close)

@@ -3,15 +3,10 @@
 from __future__ import annotations
 
 import math
-import mmap
 import struct
-import tempfile
-import threading
-import weakref
 import zipfile
 import zlib
 from collections.abc import Sequence
-from functools import cached_property
 from typing import IO
 
 import numpy as np
@@ -27,7 +22,7 @@ from polyaccel.checkpoint.foreign.extents import (
 )
 from polyaccel.checkpoint.format.source import Origin, Placeholder
 from polyaccel.checkpoint.storage.base import borrowing
-from polyaccel.checkpoint.storage.spool import BLOCK
+from polyaccel.checkpoint.storage.spool import BLOCK, ScratchFile
 
 _END = b"PK\x05\x06"
 _UTF8_NAME = 1 << 11
@@ -40,32 +35,23 @@ class _Unpacker:
 
     def __init__(self, archive: zipfile.ZipFile) -> None:
         self._archive = archive
-        self._writing = threading.Lock()
         self._offsets: dict[zipfile.ZipInfo, int] = {}
-        self._size = 0
+        size = 0
         for info in archive.infolist():
             if info.compress_type != zipfile.ZIP_STORED:
-                self._offsets[info] = self._size
-                self._size += info.file_size
-
-    @cached_property
-    def _scratch(self) -> tuple[IO[bytes], memoryview]:
-        file = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, file.close)
-        file.truncate(self._size)
-        return file, memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+                self._offsets[info] = size
+                size += info.file_size
+        self._scratch = ScratchFile(size) if size else None
 
     def unpack(self, info: zipfile.ZipInfo) -> memoryview:
+        if self._scratch is None:
+            return memoryview(b"")
         start = end = self._offsets[info]
-        view = memoryview(b"")
         with self._archive.open(info) as member:  # This checks the CRC.
             while piece := member.read(BLOCK):
-                with self._writing:
-                    file, view = self._scratch
-                    file.seek(end)
-                    end += file.write(piece)
-                    file.flush()
-        return view[start:end]
+                self._scratch.write(end, piece)
+                end += len(piece)
+        return self._scratch.contents[start:end]
 
 
 class Member(Extent):

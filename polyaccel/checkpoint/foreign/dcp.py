@@ -33,7 +33,7 @@ from polyaccel.checkpoint.foreign.extents import (
     whole_region,
 )
 from polyaccel.checkpoint.foreign.pickles import read_pickle
-from polyaccel.checkpoint.foreign.rebuilds import TorchDType, unknown_name
+from polyaccel.checkpoint.foreign.stand_ins import TorchDType, unknown_name
 from polyaccel.checkpoint.foreign.torch_file import read_torch_zip, torch_root
 from polyaccel.checkpoint.format.source import LazyTensor, Origin, Placeholder
 from polyaccel.checkpoint.format.values import MAX_DEPTH

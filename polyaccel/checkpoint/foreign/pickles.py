@@ -13,13 +13,8 @@ from typing import IO, Any, ClassVar, NamedTuple
 
 from polyaccel.base import dtypes
 from polyaccel.checkpoint.foreign.extents import LimitError
-from polyaccel.checkpoint.foreign.rebuilds import (
-    TorchDType,
-    TorchStorage,
-    Unknown,
-    stand_in_for,
-    unknown_name,
-)
+from polyaccel.checkpoint.foreign.rebuilds import stand_in_for
+from polyaccel.checkpoint.foreign.stand_ins import TorchDType, TorchStorage, Unknown, unknown_name
 from polyaccel.checkpoint.format.values import MAX_DEPTH
 
 VALUE_LIMIT = 10_000_000

@@ -1,4 +1,4 @@
-"""The stand-ins for the classes and functions that a torch file's pickle names.
+"""The classes and functions that a torch file's pickle may name, and what runs in their place.
 
 Each only builds data. A name that is not listed here becomes an inert `Unknown`.
 """
@@ -17,7 +17,17 @@ import numpy as np
 
 from polyaccel.base import dtypes
 from polyaccel.checkpoint.foreign.extents import valid_shape
-from polyaccel.checkpoint.format.source import KIND, Placeholder
+from polyaccel.checkpoint.foreign.stand_ins import (
+    StandIn,
+    TorchDType,
+    TorchStorage,
+    TorchTensor,
+    Unknown,
+    placeholder,
+    unknown,
+    unknown_name,
+)
+from polyaccel.checkpoint.format.source import KIND
 from polyaccel.plugin.tensors import DType
 
 _STORAGE_DTYPES = {
@@ -51,98 +61,6 @@ _DTYPE_NAMES = {
 }
 
 
-class StandIn:
-    """An object under construction. `finish` gives the value that it stands for."""
-
-    __slots__ = ()
-
-    def __setstate__(self, state: Any) -> None:
-        # Without this method, a pickle could set any attribute on the object or on its class.
-        raise pickle.UnpicklingError("it alters an object that takes no state")
-
-    def finish(self) -> object:
-        raise NotImplementedError
-
-
-class Unknown:
-    """An object of a class that is not listed. It takes any arguments, items and state.
-
-    Each name has a subclass of its own, since a pickle may call `__new__` on what it names.
-    """
-
-    name = "object"
-    state: Any = None
-
-    def __new__(cls, *_args: object, **_options: object) -> Unknown:
-        return super().__new__(cls)
-
-    def __call__(self, *_args: object) -> Unknown:
-        return _unknown(self.name)
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-    def __setitem__(self, key: object, value: object) -> None:
-        pass
-
-    def append(self, item: object) -> None:
-        pass
-
-    add = extend = append
-
-
-def _unknown(name: str) -> Unknown:
-    unknown = Unknown()
-    unknown.name = name
-    return unknown
-
-
-def unknown_name(value: Any) -> str | None:
-    """The name of an `Unknown` or of its class; None for any other value."""
-    cls = value if isinstance(value, type) else type(value)
-    return str(value.name) if issubclass(cls, Unknown) else None
-
-
-def placeholder(name: str) -> Placeholder:
-    return Placeholder(name, "which is not plain data: polyaccel runs no code from a file")
-
-
-@dataclass(frozen=True)
-class TorchStorage(StandIn):
-    """A byte range elsewhere in the file."""
-
-    key: str
-    dtype: DType
-    nbytes: int
-    quantized: str | None = None
-
-    def finish(self) -> object:
-        return placeholder("torch.Storage")
-
-
-@dataclass(frozen=True)
-class TorchTensor(StandIn):
-    """A strided view of a storage. The offset and the strides count elements."""
-
-    storage: TorchStorage
-    dtype: DType
-    offset: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    conjugated: bool = False
-    negated: bool = False
-
-    @property
-    def span(self) -> int:
-        """The number of elements from the view's first to its last."""
-        if 0 in self.shape:
-            return 0
-        return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
-
-    def finish(self) -> object:
-        return self
-
-
 @dataclass(frozen=True)
 class _Function(StandIn):
     name: str
@@ -150,12 +68,12 @@ class _Function(StandIn):
 
     def __call__(self, *args: object) -> object:
         if self.call is None:
-            return _unknown(self.name)
+            return unknown(self.name)
         if self.name not in _TAKE_UNKNOWNS:
             for argument in args:
                 if type(argument) not in _COMMON and (name := unknown_name(argument)):
                     is_tensor = self.name.startswith("torch._utils")
-                    return _unknown(f"tensor of {name}"[:200] if is_tensor else name)
+                    return unknown(f"tensor of {name}"[:200] if is_tensor else name)
         return self.call(*args)
 
     def finish(self) -> object:
@@ -163,17 +81,6 @@ class _Function(StandIn):
 
 
 _COMMON = {int, bool, tuple, str}
-
-
-@dataclass(frozen=True)
-class TorchDType(StandIn):
-    """A torch dtype, or the storage class that implies one."""
-
-    name: str
-    quantized: str | None = None
-
-    def finish(self) -> object:
-        return f"torch.{self.name}"
 
 
 class _Mapping(dict[object, object]):
@@ -226,7 +133,7 @@ class _NumpyArray(StandIn):
 
 def _array(data: bytes | str, dtype: _NumpyDType, shape: tuple[int, ...], order: Any) -> Any:
     if unknown_name(dtype) or dtype.dtype.kind not in "biufcSU":
-        return _unknown(f"numpy.ndarray of dtype {unknown_name(dtype) or dtype.dtype}"[:200])
+        return unknown(f"numpy.ndarray of dtype {unknown_name(dtype) or dtype.dtype}"[:200])
     raw = data.encode("latin-1") if isinstance(data, str) else data  # Python 2 wrote str.
     array = np.frombuffer(raw, dtype.dtype).reshape(shape, order=order)
     return array.astype(array.dtype.newbyteorder("="))
@@ -289,7 +196,7 @@ def _sparse(layout: str, data: tuple[Any, ...]) -> object:
 def _quantized(storage: TorchStorage, *args: Any) -> object:
     offset, shape, strides, (_scheme, scale, zero_point, *axis) = args[:4]
     if storage.quantized is None or "x" in storage.quantized:
-        return _unknown(f"tensor of torch.{storage.quantized}")
+        return unknown(f"tensor of torch.{storage.quantized}")
     return {
         KIND: "torch.quantized",
         "dtype": f"torch.{storage.quantized}",
@@ -310,7 +217,7 @@ def _device_tensor(data: object, dtype: TorchDType, *_placement: object) -> obje
 def _subclass(build: Any, cls: object, args: tuple[object, ...], _state: object) -> object:
     """A tensor subclass is read as a plain tensor, unless it keeps its values in its own way."""
     tensor = build(*args)
-    return _unknown(unknown_name(cls) or tensor.name) if isinstance(tensor, Unknown) else tensor
+    return unknown(unknown_name(cls) or tensor.name) if isinstance(tensor, Unknown) else tensor
 
 
 def _device(kind: str, index: int | None = None) -> str:

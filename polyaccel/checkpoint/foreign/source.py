@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from polyaccel.base import dtypes
+from polyaccel.base.log import warn_once
 from polyaccel.checkpoint.foreign.extents import (
     Check,
     Contents,
@@ -18,7 +18,6 @@ from polyaccel.checkpoint.foreign.extents import (
     checks_for,
     parsing,
 )
-from polyaccel.checkpoint.format.folders import warn_once
 from polyaccel.checkpoint.format.source import (
     NOT_STORED,
     ArrayTensor,
@@ -31,8 +30,8 @@ from polyaccel.checkpoint.format.source import (
 )
 from polyaccel.checkpoint.progress import Advance, ignore
 from polyaccel.checkpoint.threads import for_each
-from polyaccel.errors import CheckpointError, CheckpointMismatchError, UnsupportedError
-from polyaccel.plugin.files import Conversion, DeferredTensor, FileContext, Files
+from polyaccel.errors import CheckpointError, CheckpointMismatchError
+from polyaccel.plugin.files import Conversion, DeferredTensor, FileContext
 from polyaccel.plugin.state import Region, Stateful
 from polyaccel.plugin.tensors import Array
 from polyaccel.registry import table
@@ -41,13 +40,6 @@ MODEL = "model"
 """The name of the part that holds the weights."""
 ADAPTER = "adapter"
 """The name of the part that holds an adapter which lies beside its base model."""
-
-
-def files_parts() -> Iterator[Files]:
-    """The `files` part of each imported framework that has one."""
-    for framework in table.imported_frameworks():
-        with suppress(UnsupportedError):
-            yield framework.files
 
 
 class _BackendTensor(ForeignTensor):
@@ -169,7 +161,8 @@ class ForeignSource(Source):
         context = FileContext(self._contents.format, self.read_json, peers, self._read_assets)
 
         def fit(tree: Any) -> Conversion | None:
-            answers = (files.convert(owner, adapter, tree, context) for files in files_parts())
+            parts = (framework.files for framework in table.imported_frameworks())
+            answers = (files.convert(owner, adapter, tree, context) for files in parts)
             return next((answer for answer in answers if answer is not None), None)
 
         found = fit(saved)

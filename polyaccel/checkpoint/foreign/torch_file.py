@@ -24,7 +24,7 @@ from polyaccel.checkpoint.foreign.pickles import (
     UnreadableStorageError,
     read_pickle,
 )
-from polyaccel.checkpoint.foreign.rebuilds import StandIn, TorchTensor, placeholder, unknown_name
+from polyaccel.checkpoint.foreign.stand_ins import StandIn, TorchTensor, placeholder, unknown_name
 from polyaccel.checkpoint.format.source import ArrayTensor, Origin, Placeholder
 from polyaccel.checkpoint.format.values import MAX_DEPTH
 from polyaccel.plugin.state import Region

@@ -7,7 +7,6 @@ import copy
 import inspect
 import random
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any, Generic, TypeVar
@@ -17,7 +16,7 @@ import numpy as np
 from polyaccel import tree
 from polyaccel.checkpoint.format.values import MAX_DEPTH, PLAIN_TYPES
 from polyaccel.checkpoint.state.configs import Config, config_for
-from polyaccel.errors import InvalidTypeError, UnsupportedError
+from polyaccel.errors import InvalidTypeError
 from polyaccel.plugin import Framework, Node
 from polyaccel.plugin.state import AnyValue, NewTensor, State, Stateful, TensorRef
 from polyaccel.registry import table
@@ -96,10 +95,8 @@ _GENERATORS: dict[type, Callable[[Any], Stateful]] = {
 }
 
 
-def state_parts() -> Iterator[tuple[Framework, State]]:
-    for framework in table.imported_frameworks():
-        with suppress(UnsupportedError):
-            yield framework, framework.state
+def state_parts() -> list[tuple[Framework, State]]:
+    return [(framework, framework.state) for framework in table.imported_frameworks()]
 
 
 def kind_of(value: object) -> Kind | None:
@@ -118,7 +115,7 @@ def kind_of_type(cls: type) -> Kind | None:
         return StatefulKind(lambda adapter: adapter)
     if config := config_for(cls):
         return config
-    parts = list(state_parts())
+    parts = state_parts()
     for _, state in parts:
         if adapt := state.adapter(cls):
             return StatefulKind(adapt)

@@ -14,7 +14,7 @@ from xxhash import xxh3_64_intdigest as digest
 from polyaccel.checkpoint.format.datafile import Entry
 from polyaccel.checkpoint.format.source import join
 from polyaccel.checkpoint.format.values import Json
-from polyaccel.errors import CheckpointError, printable
+from polyaccel.errors import CheckpointError, abridged, printable
 
 logger = logging.getLogger("polyaccel")
 
@@ -123,8 +123,7 @@ def differences(
 
 
 def listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
-    return printable(", ".join(name or "the state" for name in names[:_LISTED])) + more
+    return printable(abridged([name or "the state" for name in names], _LISTED))
 
 
 def announce(differing: Collection[str]) -> None:

@@ -5,12 +5,40 @@ from __future__ import annotations
 import mmap
 import tempfile
 import threading
+import weakref
 from collections.abc import Callable, Iterable
 
 from polyaccel.checkpoint.storage.base import Blob
 
 BLOCK = 1 << 20  # The least that is fetched.
 _SEGMENT = 8  # Blocks: the most that one request fetches, and what one lock guards.
+
+
+class ScratchFile:
+    """A temporary file of a fixed size above 0, which several threads may write.
+
+    Attributes:
+        contents: Its bytes, mapped.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._file.truncate(size)
+        self._writing = threading.Lock()
+        self.contents = memoryview(mmap.mmap(self._file.fileno(), size, access=mmap.ACCESS_READ))
+
+    def write(self, start: int, data: bytes) -> None:
+        # Not through the mapping, where a full disk would be a SIGBUS.
+        with self._writing:
+            self._file.seek(start)
+            self._file.write(data)
+            self._file.flush()
+
+    def close(self) -> None:
+        """Views that are still held stay valid."""
+        self.contents = memoryview(b"")
+        self._file.close()
 
 
 class FetchedBlob(Blob):
@@ -29,17 +57,14 @@ class FetchedBlob(Blob):
         self._check = check
         self.size = size
         self._fetch = fetch
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        self._file.truncate(size)
-        self._bytes = memoryview(mmap.mmap(self._file.fileno(), size, access=mmap.ACCESS_READ))
-        self._writing = threading.Lock()
+        self._scratch = ScratchFile(size)
         self._segments: dict[int, threading.Lock] = {}
         self._held: set[int] = set()
         self._keep(0, head)
 
     def view(self, offset: int, length: int) -> memoryview:
         self.prefetch(offset, length)
-        return self._bytes[offset : offset + length]
+        return self._scratch.contents[offset : offset + length]
 
     def prefetch(self, offset: int, length: int) -> None:
         first, end = offset // BLOCK, -(-min(offset + length, self.size) // BLOCK)
@@ -54,16 +79,11 @@ class FetchedBlob(Blob):
         self._check()
 
     def _keep(self, start: int, data: bytes) -> None:
-        # Not through the mapping, where a full disk would be a SIGBUS.
-        with self._writing:
-            self._file.seek(start)
-            self._file.write(data)
-            self._file.flush()
+        self._scratch.write(start, data)
         self._held.update(range(start // BLOCK, -(-(start + len(data)) // BLOCK)))
 
     def close(self) -> None:
-        self._bytes = memoryview(b"")
-        self._file.close()
+        self._scratch.close()
 
 
 class WholeBlob(Blob):
