@@ -10,6 +10,7 @@ import hashlib
 import logging
 import os
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
@@ -34,9 +35,9 @@ class _Rank(NamedTuple):
     family: str
 
 
-def find_running() -> Framework | None:
+def find_running(among: Iterable[Framework] | None = None) -> Framework | None:
     """An imported framework in which the script has started a group itself."""
-    for framework in table.imported_frameworks():
+    for framework in table.imported_frameworks() if among is None else among:
         with suppress(UnsupportedError):  # It has no collectives.
             if framework.collectives.running():
                 return framework

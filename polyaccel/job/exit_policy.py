@@ -1,7 +1,7 @@
 """What happens when the process exits. Every exit handler of polyaccel's core is installed here.
 
 In order: a background save is waited for, and then a rank leaves its group. If either went wrong,
-the exit code becomes 1. Python's own exit always runs, so that open files are flushed; only a
+the exit code is not 0. Python's own exit always runs, so that open files are flushed; only a
 process that outlasts a timer is ended by force.
 """
 
@@ -19,13 +19,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NoReturn
 
+from polyaccel.job.exit_code import find_exit_code
+
 EXIT_SECONDS = 10  # How long Python's exit may take once the job has failed.
 
 
 @dataclass
 class _Handlers:
     wait_for_save: Callable[[], BaseException | None] | None = None
-    leave_group: Callable[[BaseException | None], bool] | None = None
+    needs_code: Callable[[], bool] | None = None
+    leave_group: Callable[[BaseException | None], int] | None = None
+    failed_exit: SystemExit | None = None  # If the script is known to have called `sys.exit(n)`.
     finalizer_pid: int | None = None
     left_pid: int | None = None
 
@@ -35,17 +39,20 @@ _handlers = _Handlers()
 
 def watch_saves(wait: Callable[[], BaseException | None]) -> None:
     """At exit, call `wait`, which waits for a background save and returns its error, if any."""
-    if _handlers.wait_for_save is None:
-        # Thread pools stop taking work before threads are joined, and a save needs them.
-        with suppress(AttributeError, RuntimeError):
-            threading._register_atexit(wait)  # type: ignore[attr-defined]
     _handlers.wait_for_save = wait
     run_first()
 
 
-def watch_group(leave: Callable[[BaseException | None], bool]) -> None:
-    """At exit, call `leave` with the script's error. It returns whether the exit code must be 1."""
-    _handlers.leave_group = leave
+def watch_group(
+    needs_code: Callable[[], bool], leave: Callable[[BaseException | None], int]
+) -> None:
+    """Have a rank leave its group at exit.
+
+    Args:
+        needs_code: Says whether the job must know the code of a script that raised no error.
+        leave: Takes the script's error, and returns the job's exit code.
+    """
+    _handlers.needs_code, _handlers.leave_group = needs_code, leave
     run_first()
 
 
@@ -53,6 +60,9 @@ def run_first() -> None:
     """Exit handlers run last in, first out, and an engine's own would wait for the other ranks."""
     import multiprocessing.util
 
+    # Thread pools stop taking work before threads are joined, and a save needs them.
+    with suppress(AttributeError, RuntimeError):
+        threading._register_atexit(_before_threads_end)  # type: ignore[attr-defined]
     atexit.unregister(_at_exit)
     atexit.register(_at_exit)
     if multiprocessing.parent_process() and _handlers.finalizer_pid != os.getpid():
@@ -62,7 +72,9 @@ def run_first() -> None:
 
 
 def uncaught_error() -> BaseException | None:
-    """The exception that has ended the script, if one has. Python keeps none for `sys.exit`."""
+    """The exception that has ended the script, if one has."""
+    if _handlers.failed_exit:
+        return _handlers.failed_exit
     error: BaseException | None = getattr(sys, "last_value", None)
     trace = error and error.__traceback__
     is_interactive = hasattr(sys, "ps1") or sys.flags.interactive
@@ -77,8 +89,8 @@ def limit_exit() -> None:
         signal.alarm(EXIT_SECONDS + 2)
 
 
-def exit_by_force() -> NoReturn:
-    """The last resort: exit with code 1, and flush only the logs and the standard streams."""
+def exit_by_force(code: int) -> NoReturn:
+    """The last resort: exit, and flush only the logs and the standard streams."""
 
     def flush() -> None:
         logging.shutdown()
@@ -90,31 +102,47 @@ def exit_by_force() -> NoReturn:
         flusher = threading.Thread(target=flush, daemon=True)  # A stuck thread may hold a lock.
         flusher.start()
         flusher.join(1)
-    os._exit(1)
+    os._exit(code)
 
 
-def _finish(error: BaseException | None) -> bool:
-    """Wait for a save and leave the group. Returns whether the exit code must be made 1."""
+def _before_threads_end() -> None:
+    """Wait for a save, and find out whether the script has called `sys.exit(n)`."""
+    import multiprocessing
+
+    if _handlers.wait_for_save:
+        _handlers.wait_for_save()
+    needs_code, _handlers.needs_code = _handlers.needs_code, None
+    if needs_code is None or uncaught_error() or multiprocessing.parent_process():
+        return
+    if needs_code() and (code := find_exit_code()):
+        _handlers.failed_exit = SystemExit(code)
+
+
+def _finish(error: BaseException | None) -> int:
+    """Wait for a save and leave the group. Returns the code to exit with; 0 keeps Python's."""
     failed_save = _handlers.wait_for_save and _handlers.wait_for_save()
     if failed_save:
         logging.getLogger("polyaccel").error("A background save failed.", exc_info=failed_save)
-    must_fail = bool(_handlers.leave_group and _handlers.leave_group(error or failed_save))
-    return error is None and (must_fail or bool(failed_save))
+    code = _handlers.leave_group(error or failed_save) if _handlers.leave_group else 0
+    if error is None:
+        return code or int(bool(failed_save))
+    return code if code > 1 and not isinstance(error, SystemExit) else 0
 
 
 def _at_exit() -> None:
-    if _handlers.left_pid == os.getpid() or not _finish(uncaught_error()):
+    if _handlers.left_pid == os.getpid() or not (code := _finish(uncaught_error())):
         return
     # An exit handler cannot change Python's exit code. C's handlers, which come later, can.
     try:
         libc = ctypes.CDLL(None)
-        libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
+        libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(code), None)
     except (OSError, TypeError, AttributeError):  # Windows has no such call.
-        exit_by_force()
+        exit_by_force(code)
 
 
 def _at_worker_exit() -> None:
     error = sys.exception()
     _handlers.left_pid = os.getpid()
-    if _finish(None if isinstance(error, SystemExit) and not error.code else error):
-        exit_by_force()  # As multiprocessing itself is about to, but with the code 0.
+    error = None if isinstance(error, SystemExit) and not error.code else error
+    if (code := _finish(error)) and error is None:
+        exit_by_force(code)  # As multiprocessing itself is about to, but with the code 0.

@@ -57,7 +57,7 @@ def shutdown() -> None:
     if group.hosts is not None:
         if group.watchdog.failure:
             return  # Called from a `finally`: the engine would wait for ranks that are gone.
-        group.watchdog.leave(any(one.collectives.leaves_together for one in group.joined))
+        group.watchdog.leave(group.leaves_together)
         JOB.peers = {}
     for framework in reversed(group.joined):
         framework.collectives.leave()

@@ -35,6 +35,7 @@ from polyaccel.registry import table
 
 # The watchdog names the rank at fault, so it should time out before the engine.
 ENGINE_SLACK = 2 * POLL_SECONDS
+_WATCH_EXIT_CODES = ("polyaccel", "torchrun")  # These launchers end a job when one rank fails.
 
 
 def join(
@@ -130,7 +131,7 @@ def _connect(launch: Launch, framework: Framework, row: DeviceSpec | None, timeo
     hosts[launch.rank] = JOB.place.address
     JOB.group = Group(world_of(own_launch(), launch.rank, launch.size), watchdog, framework, hosts)
     JOB.group.own_port = launch.own_port
-    exit_policy.watch_group(_leave_at_exit)
+    exit_policy.watch_group(_needs_exit_code, _leave_at_exit)
     mark_as_rank(has_joined=True)
     while JOB.early_batches:
         watchdog.announce(JOB.early_batches.pop(0))
@@ -255,12 +256,24 @@ def _joining() -> str:
     return f"joining ({current_call().name or 'set_backend'})"
 
 
-def _leave_at_exit(error: BaseException | None) -> bool:
-    """Leave the group, or abandon it. Returns whether the exit code must be 1."""
+def _needs_exit_code() -> bool:
+    """Whether the others work on, and nothing else would tell them if this rank's exit fails."""
+    group = JOB.own_group()
+    if group is None or group.hosts is None or group.world.size == 1:
+        return False
+    if group.world.launcher in _WATCH_EXIT_CODES and not group.leaves_together:
+        return False
+    # The script's own MPI is finalised where `find_exit_code` cannot keep its copy from it.
+    others = (one for one in table.imported_frameworks() if one not in group.joined)
+    return not (group.watchdog.all_finish_soon() or find_running(others))
+
+
+def _leave_at_exit(error: BaseException | None) -> int:
+    """Leave the group, or abandon it. Returns the job's exit code."""
     group = JOB.group
     if group is None or group.hosts is None:
-        return False
-    watchdog, has_failed = group.watchdog, False
+        return 0
+    watchdog, code = group.watchdog, 0
     if group.pid == os.getpid():  # A forked child must not leave in its parent's name.
         watchdog.is_exiting = True
         if error is not None and group.world.size > 1:
@@ -268,13 +281,13 @@ def _leave_at_exit(error: BaseException | None) -> bool:
         with suppress(DistributedError):  # The watchdog has shown the reason.
             shutdown()
         if watchdog.failure is None:
-            return False
+            return 0
         exit_policy.limit_exit()
         # A rank that may go by itself keeps the code that it gave to sys.exit.
         went_first = watchdog.failure.left_early == group.world.rank
-        has_failed = group.engine.leaves_together or not went_first
+        code = watchdog.failure.code if group.engine.leaves_together or not went_first else 0
     directory = own_launch().directory
     helpers = [table.get_framework(directory)] if directory else []
     for framework in {group.framework, *group.joined, *helpers}:
         framework.collectives.abandon()
-    return has_failed
+    return code

@@ -35,6 +35,10 @@ class Group:
     def engine(self) -> Collectives:
         return self.framework.collectives
 
+    @property
+    def leaves_together(self) -> bool:
+        return any(one.collectives.leaves_together for one in self.joined)
+
 
 @dataclass(repr=False, eq=False)
 class Job:

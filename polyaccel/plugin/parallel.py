@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -139,6 +140,13 @@ class Parallel:
     def open_loader(self, settings: LoaderSettings) -> LoaderSettings:
         """`settings`, with the framework's own loader, dataset or sampler in them taken apart."""
         return settings
+
+    def guard_split_loop(self, parts: int) -> AbstractContextManager[object]:
+        """A region for a `Loader`'s loop that cuts each batch in `parts`, one for each data rank.
+
+        In it, training a model that polyaccel was never given, and that needs whole batches, raises.
+        """
+        return nullcontext()
 
     def host_generator(self, value: Any = None) -> Seeding | None:
         """The default generator; or, given a `value`, that value if it is a generator.

@@ -28,15 +28,15 @@ REASONS = {
     "killed": ["Rank 1 died", "signal 9"],
     "stalls": ["waiting for all_reduce(op='sum'): rank 1 did not reach it"],
     "disagrees": ["tree['loss'] is float32[2] on rank 0, but float32[3] on rank 1"],
-    "gives_up": ["Rank 1 has exited, or called shutdown(), without calling all_reduce"],
+    "gives_up": ["Rank 1 exited with code 7"],
     "leaves": ["Rank 1 has exited, or called shutdown(), without calling all_reduce"],
     "leaves_unseen": ["Rank 1 has exited, or called shutdown(), without calling global_batch"],
-    "raises_exit": ["Rank 1 has exited, or called shutdown(), without calling all_reduce"],
+    "raises_exit": ["Rank 1 exited with code 7"],
     "hides": ["Rank 1 raised ZeroDivisionError: a bad batch"],
 }
 SLOW_TO_START = ("jax", "tensorflow")
 FAULTS = {
-    "torch": list(REASONS)[:5],
+    "torch": list(REASONS)[:6],
     "tensorflow": list(REASONS)[:5],
     "jax": [*list(REASONS)[:6], "leaves_unseen"],
     "numpy": [fault for fault in REASONS if fault != "leaves_unseen"],
@@ -104,6 +104,8 @@ def test_the_job_ends(endings, name, fault):
     ending = endings(name)[fault]
     assert any(reason in ending.output for reason in REASONS[fault]), ending.output
     assert all(ending.codes), f"Still running: {ending.alive} of {ending.pids}.\n{ending.output}"
+    if fault == "gives_up" and name != "numpy":  # mpiexec mixes in the ranks that it kills.
+        assert ending.codes == [7, 7]
     assert ending.seconds < TIMEOUT + 15
     assert ending.pids
     wait_until(lambda: not any(map(is_alive, ending.pids)), 5)
@@ -120,6 +122,13 @@ pa.barrier()
 assert hooks() == before
 log = open(f"{folder}/{pa.get_rank()}.log", "w")
 log.write("kept")
+class Noted:  # Each of its calls is made once, though the exit's code is found in a fork.
+    def __call__(self, path=f"{folder}/{pa.get_rank()}.calls", open=open):
+        with open(path, "a") as calls:
+            calls.write("x")
+    __del__ = __call__
+noted = Noted()
+atexit.register(noted)
 if pa.get_rank() == 1:
     if fault == "thread":
         threading.Thread(target=time.sleep, args=[600]).start()
@@ -140,7 +149,9 @@ slow = functools.partial(pytest.param, marks=pytest.mark.integration)
         ("numpy", "polyaccel", "raises"),
         ("numpy", "polyaccel", "exits"),
         ("numpy", "mpiexec", "raises"),
+        ("numpy", "mpiexec", "exits"),
         slow("numpy", "polyaccel", "thread"),
+        slow("jax", "polyaccel", "exits"),
         slow("torch", "polyaccel", "exits"),
         slow("torch", "torchrun", "raises"),
         slow("jax", "polyaccel", "raises"),
@@ -151,10 +162,12 @@ def test_a_failing_rank_ends_the_job_by_pythons_own_exit(tmp_path, name, launche
     (script := tmp_path / "job.py").write_text(ENDS_WITH_AN_OPEN_FILE)
     with Process([*launcher_command(launcher, 2), script, tmp_path, name, fault]) as job:
         code = job.wait(100)
-        assert code == 7 if fault == "exits" else code, job.output
+        # mpiexec mixes in the ranks that it kills.
+        assert code == 7 if (fault, launcher) == ("exits", "polyaccel") else code, job.output
         assert fault == "exits" or "Rank 1 raised ZeroDivisionError" in job.output
     if fault != "thread":  # Python itself would wait for that thread for ever.
         assert (tmp_path / "1.log").read_text() == "kept"
+        assert (tmp_path / "1.calls").read_text() == "xx"
 
 
 def test_a_frozen_rank_is_named_and_killed_by_the_launcher(tmp_path):

@@ -25,12 +25,14 @@ from polyaccel.job.monitor.peers import Message, Peer, name_ranks, say, say_wait
 
 GRACE_SECONDS = 3.0  # How long the script gets to raise, and clean up, by itself.
 _TICK_SECONDS = 0.1
+_FINISH_SECONDS = 0.5  # Ranks that end a script together are at most this far apart.
 
 
 class Failure(NamedTuple):
     reason: str
     timed_out: bool
     left_early: int | None = None  # The rank that caused it by leaving.
+    code: int = 1  # What every rank exits with.
 
     def error(self) -> DistributedError:
         return (DistributedTimeoutError if self.timed_out else DistributedError)(self.reason)
@@ -68,13 +70,14 @@ class Watchdog:
         self._inquiry: Inquiry | None = None
         self._departures: dict[int, int] = {}  # Rank -> the steps that it took.
         self._earliest: tuple[int, int] | None = None  # The fewest such steps, and whose.
-        self._last_words: tuple[int, str, float] | None = None  # A failed rank, why, and when.
+        self._last_words: tuple[Failure, float] | None = None  # Another rank's, and when.
         self._values: dict[int, Any] = {}
         self._combine: Callable[[list[Any]], Any] = list
         self._answer: list[Any] = []
         self._device_owners: dict[str, int] = {}
         self._has_said_shared = False
-        self._all_left = False
+        self._finished: set[int] = set()
+        self._all_finished = self._all_left = False
         self._closed = False
         self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._run, name="polyaccel-watchdog", daemon=True)
@@ -132,6 +135,12 @@ class Watchdog:
         with self._changed:
             self._tell_main("device", device, name)
 
+    def all_finish_soon(self) -> bool:
+        """Say that this rank's script has ended, and wait a moment for the others' to end."""
+        with self._changed:
+            self._tell_main("finished")
+            return self._changed.wait_for(lambda: self._all_finished, _FINISH_SECONDS)
+
     def leave(self, together: bool) -> None:
         """Say that this rank takes no further step, and perhaps wait until all have said so."""
         with self._changed:
@@ -149,6 +158,9 @@ class Watchdog:
         launcher would kill this one before it had flushed its files.
         """
         reason = f"Rank {self.rank} {verb} {type(error).__name__}: {error}"[:1000]
+        code = 1
+        if isinstance(error, SystemExit) and isinstance(error.code, int):
+            reason, code = f"Rank {self.rank} exited with code {error.code}.", error.code
         with self._changed:
             if self.failure:
                 return
@@ -159,8 +171,8 @@ class Watchdog:
                 # An engine's own error, as in DDP's backward, gives only an address.
                 reason = f"After {name_ranks(gone)} had left the job: {reason}"
                 say(f"rank {self.rank} stops. {reason}")
-            self.failure = Failure(reason, False)
-            send_to(self._peers.values(), "failing", reason)
+            self.failure = Failure(reason, False, code=code)
+            send_to(self._peers.values(), "failing", reason, code)
             self._changed.notify_all()
 
     def close(self) -> None:
@@ -201,7 +213,7 @@ class Watchdog:
     def _fail(self, failure: Failure) -> None:
         if self.failure:
             return
-        self.failure = Failure(self._last_words[1], False) if self._last_words else failure
+        self.failure = self._last_words[0] if self._last_words else failure
         send_to(self._peers.values(), "failed", *self.failure)
         if not self._last_words:
             say(f"rank {self.rank} {'gives up' if self.is_guest else 'stops'}. {failure.reason}")
@@ -211,8 +223,8 @@ class Watchdog:
         match message:
             case ["failed", *fields]:
                 self._fail(Failure(*fields))
-            case ["failing", reason] if self._last_words is None:
-                self._last_words = (sender, reason, self._clock.seconds)
+            case ["failing", reason, code] if self._last_words is None:
+                self._last_words = (Failure(reason, False, code=code), self._clock.seconds)
                 say(f"rank {self.rank} stops. {reason}")  # An engine may abort once it is gone.
             case ["batch", batch]:
                 self._match(sender, sender, batch and Batch(*batch))
@@ -230,6 +242,10 @@ class Watchdog:
                         f"{name_ranks([owner, sender])} have selected the same device, {name}. "
                         "Leave out the index, and each rank takes its own."
                     )
+            case ["finished"]:
+                self._finished.add(sender)
+                if len(self._finished) == self.size:
+                    self._tell_all("all finished")
             case ["leaving", steps]:
                 self._departures[sender] = steps
                 if sender == 0 or self._earliest is None or steps < self._earliest[0]:
@@ -249,6 +265,8 @@ class Watchdog:
             case ["left", rank, steps]:
                 self._departures[rank] = steps
                 self._earliest = min(self._earliest or (steps, rank), (steps, rank))
+            case ["all finished"]:
+                self._all_finished = True
             case ["all left"]:
                 self._all_left = True
             case ["where"]:
@@ -300,8 +318,8 @@ class Watchdog:
                 self._hear(0, ["missing", question.step, blame])
 
     def _check_failing_ranks(self, now: float) -> None:
-        if self._last_words and now > self._last_words[2] + GRACE_SECONDS:
-            self._fail(Failure(self._last_words[1], False))
+        if self._last_words and now > self._last_words[1] + GRACE_SECONDS:
+            self._fail(self._last_words[0])
         # Before its exit handlers Python waits for the script's threads, which may never end.
         if self._peers and (error := exit_policy.uncaught_error()):
             self.report(error)
@@ -338,9 +356,9 @@ class Watchdog:
                     self._check_wait(now)
                     self._check_failing_ranks(now)
         if not self.is_guest:
-            self._end_process()
+            self._end_process(self.failure.code)
 
-    def _end_process(self) -> None:
+    def _end_process(self, code: int) -> None:
         """Give the script time to raise and Python time to exit, and then use force."""
         time.sleep(GRACE_SECONDS)
         if (
@@ -349,7 +367,7 @@ class Watchdog:
             or not threading.main_thread().is_alive()
         ):
             time.sleep(exit_policy.EXIT_SECONDS - GRACE_SECONDS)
-        exit_policy.exit_by_force()
+        exit_policy.exit_by_force(code)
 
     def _read(self, rank: int) -> bool:
         messages = self._peers[rank].receive()

@@ -51,7 +51,7 @@ if guilty:
     if fault == "hides":
         sys.excepthook = lambda *_: None
         raise ZeroDivisionError("a bad batch")
-elif fault in ("raises", "hides"):
+elif fault in ("raises", "hides", "gives_up"):
     time.sleep(600)  # Not even in a collective.
 elif fault == "leaves_unseen":
     float(pa.global_batch(tree)["loss"].sum())  # Waits in a collective of JAX's own.
