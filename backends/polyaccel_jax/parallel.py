@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
@@ -12,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from polyaccel.plugin import Array, errors
 from polyaccel.plugin.parallel import GlobalArrays, LocalValues, Parallel
 from polyaccel_jax.meshes import computing_on, rows_of
+from polyaccel_keras import guard_keras_loop
 
 AXIS = "batch"
 
@@ -95,6 +97,9 @@ class JaxParallel(Parallel):
     def take(self, tensor: Any, indices: Array) -> Any:
         with computing_on(tensor):
             return _take(tensor, indices)  # Eager indexing dispatches several programs.
+
+    def guard_split_loop(self, parts: int) -> AbstractContextManager[object]:
+        return guard_keras_loop()
 
     def snapshot(self, tensor: Any) -> Any:
         with computing_on(tensor):

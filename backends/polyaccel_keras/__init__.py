@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -56,10 +57,22 @@ def keras_layers(model: object) -> Layers | None:
     return LAYERS
 
 
+def _has_keras_3() -> bool:
+    return not getattr(sys.modules.get("keras"), "__version__", "2.").startswith(("1.", "2."))
+
+
+def guard_keras_loop() -> AbstractContextManager[object]:
+    """Keras's share of `Parallel.guard_split_loop`."""
+    if not _has_keras_3():
+        return nullcontext()
+    from polyaccel_keras.fit.guard import guard_split_loop
+
+    return guard_split_loop()
+
+
 def set_keras_policy() -> None:
     """If the script has imported Keras 3, set its dtype policy by `POLYACCEL_PRECISION`."""
-    version = getattr(sys.modules.get("keras"), "__version__", "2.")
-    if os.environ.get("POLYACCEL_PRECISION") and not version.startswith(("1.", "2.")):
+    if os.environ.get("POLYACCEL_PRECISION") and _has_keras_3():
         from polyaccel_keras.fit.entry import follow_precision
 
         follow_precision()

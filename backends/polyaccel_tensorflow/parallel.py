@@ -6,6 +6,7 @@ A hand-written training step calls `all_reduce` itself. Keras's `fit` goes throu
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +15,7 @@ import tensorflow as tf
 from polyaccel.plugin import Array
 from polyaccel.plugin.parallel import Backward, LoaderSettings, Parallel
 from polyaccel.plugin.seeding import Seeding
+from polyaccel_keras import guard_keras_loop
 from polyaccel_tensorflow import private
 
 _LARGEST_SEED = 4  # Keras's has two integers, and a tf.random.Generator's three.
@@ -49,6 +51,9 @@ class TensorFlowParallel(Parallel):
         if isinstance(settings.data, tf.data.Dataset):
             return replace(settings, pipeline=_PipelineSeeds(settings.data))
         return settings
+
+    def guard_split_loop(self, parts: int) -> AbstractContextManager[object]:
+        return guard_keras_loop()
 
     def attach_gradient(
         self, inputs: Sequence[Any], results: Sequence[Any], backward: Backward

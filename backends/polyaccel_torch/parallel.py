@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import PurePath
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from polyaccel.plugin import Array, DeviceSpec
 from polyaccel.plugin.parallel import Backward, Indexer, LoaderSettings, Parallel, SideStream
 from polyaccel.plugin.seeding import Seeding
+from polyaccel_keras import guard_keras_loop
 from polyaccel_torch import loaders, upload
 
 # The dtypes that torch can view and that to_device leaves as they are.
@@ -157,6 +159,13 @@ class TorchParallel(Parallel):
             return [source.index_select(0, rows) for source in sources]
 
         return index
+
+    @contextmanager
+    def guard_split_loop(self, parts: int) -> Iterator[None]:
+        from polyaccel_torch.layouts.by_hand import checking_plain_steps
+
+        with guard_keras_loop(), checking_plain_steps(parts):
+            yield
 
     def open_loader(self, settings: LoaderSettings) -> LoaderSettings:
         return loaders.open_loader(settings)

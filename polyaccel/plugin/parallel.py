@@ -144,7 +144,7 @@ class Parallel:
     def guard_split_loop(self, parts: int) -> AbstractContextManager[object]:
         """A region for a `Loader`'s loop that cuts each batch in `parts`, one for each data rank.
 
-        In it, training a model that polyaccel was never given, and that needs whole batches, raises.
+        In it, training a model that polyaccel was never given raises, if that would be wrong.
         """
         return nullcontext()
 

@@ -18,11 +18,10 @@ from polyaccel.plugin.layouts import Options, Setup
 from polyaccel_keras import private
 from polyaccel_keras.fit import loops
 from polyaccel_keras.fit.averaged import AveragedReplica
-from polyaccel_keras.fit.replica import Replica
+from polyaccel_keras.fit.replica import REPLICA, Replica
 
 _log = logging.getLogger("polyaccel")
 _PRECISION = "POLYACCEL_PRECISION"
-_REPLICA = "_polyaccel_replica"
 _METHODS: dict[str, Callable[..., Any]] = {
     name: public_call(getattr(loops, name))
     for name in ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch")
@@ -39,6 +38,11 @@ def _asked_dtype() -> str | None:
 def follow_precision() -> None:
     """Set Keras's global policy by the variable, unless the script has chosen one."""
     dtype = _asked_dtype() if keras.backend.backend() == pa.get_backend().framework else None
+    if dtype and os.environ[_PRECISION].strip().lower() in ("fp8", "float8"):
+        raise errors.UnsupportedError(
+            f"{_PRECISION}=fp8 is for torch modules, and Keras has its own layers. Set "
+            f"{_PRECISION}=bf16."
+        )
     if dtype not in (None, "float32") and keras.config.dtype_policy().name == "float32":
         keras.config.set_dtype_policy(f"mixed_{dtype}")
 
@@ -54,7 +58,7 @@ def _check_precision(model: Any) -> None:
         )
 
 
-def _has_own_distribution(model: Any) -> bool:
+def has_own_distribution(model: Any) -> bool:
     strategy = getattr(model, "distribute_strategy", None)
     return getattr(strategy, "num_replicas_in_sync", 1) > 1 or bool(
         keras.distribution.distribution()
@@ -68,7 +72,7 @@ def _check_usable(model: Any) -> None:
             f"Keras runs on {ours}, and polyaccel on {selected}. Call polyaccel.set_backend("
             "keras.backend.backend()), with KERAS_BACKEND set to tensorflow, jax or torch."
         )
-    if _has_own_distribution(model):
+    if has_own_distribution(model):
         raise errors.UnsupportedError(
             f"{model.name} is under a tf.distribute strategy or a keras.distribution, which "
             "splits the batches itself. Remove that, and start a rank for each device with "
@@ -86,7 +90,7 @@ def parallelize(model: Any, setup: Setup, options: Options) -> Any:
             f"parallelize takes no {' or '.join(given)} for a Keras model. Use Keras's own: "
             "compile(jit_compile=True), and keras.RematScope around the layers to recompute."
         )
-    if _REPLICA in vars(model):
+    if REPLICA in vars(model):
         return model
     replica = Replica(model)
     if keras.backend.backend() == "jax":
@@ -102,7 +106,7 @@ def parallelize(model: Any, setup: Setup, options: Options) -> Any:
     elif setup.ranks > 1:
         replica = AveragedReplica(model, options.per_rank_statistics)
     replica.prepare(None)
-    vars(model)[_REPLICA] = replica
+    vars(model)[REPLICA] = replica
     for name in _METHODS:
         vars(model)[name] = partial(_call, model, name)
     return model
@@ -110,13 +114,13 @@ def parallelize(model: Any, setup: Setup, options: Options) -> Any:
 
 def _call(model: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     """Call a method of a parallelized model. One that its class overrides still runs first."""
-    own_class = vars(model)[_REPLICA].model_class
+    own_class = vars(model)[REPLICA].model_class
     if getattr(own_class, name) is getattr(keras.Model, name):
-        return _METHODS[name](vars(model)[_REPLICA], *args, **kwargs)
+        return _METHODS[name](vars(model)[REPLICA], *args, **kwargs)
 
     def behind_super(self: Any, *args: Any, **kwargs: Any) -> Any:
         with _as_class(self, own_class):  # A callback may save the model, with its class's name.
-            return _METHODS[name](vars(self)[_REPLICA], *args, **kwargs)
+            return _METHODS[name](vars(self)[REPLICA], *args, **kwargs)
 
     # `super().fit()` looks in the classes alone, so ours goes between the model's and Keras's.
     between = type("Model", (keras.Model,), {name: behind_super})

@@ -40,17 +40,18 @@ def listed(callbacks: Any) -> list[Any]:
 
 def _dispatcher(replica: Replica, callbacks: list[Any], verbose: Any, **params: Any) -> Any:
     kinds, model = keras.callbacks, replica.model
-    savers = [c for c in callbacks if isinstance(c, kinds.ModelCheckpoint | kinds.BackupAndRestore)]
-    if savers and not replica.predicts_alone:
+    if not replica.predicts_alone and any(isinstance(c, kinds.BackupAndRestore) for c in callbacks):
         raise errors.UnsupportedError(
-            f"{type(savers[0]).__name__} saves from one rank, which holds only a part of this "
-            "sharded model. Use polyaccel_keras.Checkpoint in its place."
+            "BackupAndRestore saves from one rank, which holds only a part of this sharded model. "
+            "Use polyaccel_keras.Checkpoint in its place."
         )
     if not pa.is_main_process():
         callbacks = [
             _restoring_only(c, model) if isinstance(c, kinds.BackupAndRestore) else c
             for c in callbacks
+            # A sharded model's `save` needs every rank, and writes on rank 0.
             if not isinstance(c, _WRITERS)
+            or (isinstance(c, kinds.ModelCheckpoint) and not replica.predicts_alone)
         ]
         verbose = 0
     return kinds.CallbackList(

@@ -12,8 +12,11 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 import polyaccel as pa
+from polyaccel.plugin.collectives import public_call
+from polyaccel_keras import private
 from polyaccel_keras.fit.batches import Batch, map_arrays
 from polyaccel_keras.fit.replica import TEST, TRAIN, Logs, Replica, as_python, variables_of
+from polyaccel_keras.fit.swaps import swapped
 
 _DATA_AXES = ("replicate", "shard")
 
@@ -32,6 +35,32 @@ def _plan_names(variables: list[Any], weights: list[Any]) -> list[str]:
     return [name(variable) for variable in variables]
 
 
+def _spanning_ranks(variables: list[Any]) -> list[Any]:
+    """Those of which a rank cannot read all."""
+    values = ((variable, variable.value) for variable in variables)
+    return [v for v, x in values if not (x.is_fully_addressable or x.is_fully_replicated)]
+
+
+@public_call
+def save(model: Any, write: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    """A sharded model's `save` or `save_weights`. All ranks call, and rank 0 writes."""
+    swaps = []
+    for variable in _spanning_ranks(variables_of(model)):
+        whole = pa.full_state_dict(variable.value)
+        if pa.is_main_process():
+            swaps.append((variable, private.VARIABLE_STORAGE, whole))
+    if pa.is_main_process():
+        with swapped(swaps):
+            write(*args, **kwargs)
+    pa.barrier()
+
+
+@public_call
+def get_weights(model: Any) -> list[Any]:
+    """A sharded model's, which `EarlyStopping` keeps. All ranks call."""
+    return list(pa.full_state_dict([weight.value for weight in model.weights]))
+
+
 class MeshReplica(Replica):
     def __init__(self, model: Any, plan: Mapping[str, Any] | None) -> None:
         super().__init__(model)
@@ -43,6 +72,12 @@ class MeshReplica(Replica):
         self.predicts_alone = pa.get_world_size() == 1 or mesh.shape["replicate"] == mesh.size
         for name, method in (("train_step", TRAIN), ("test_step", TEST)):
             vars(model)[name] = partial(self._constrained, getattr(model, name), method)
+        if not self.predicts_alone:
+            vars(model).update(
+                save=partial(save, model, model.save),
+                save_weights=partial(save, model, model.save_weights),
+                get_weights=partial(get_weights, model),
+            )
 
     def prepare(self, batch: Batch | None) -> None:
         super().prepare(batch)

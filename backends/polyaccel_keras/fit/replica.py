@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import keras
 import numpy as np
@@ -15,6 +16,9 @@ from polyaccel_keras.fit.finite import SkippedSteps, finite_moments
 from polyaccel_keras.fit.swaps import Swap, swapped
 
 Logs = dict[str, Any]
+
+REPLICA = "_polyaccel_replica"  # The attribute of a parallelized model.
+REPLICAS: WeakSet[Replica] = WeakSet()
 
 TRAIN: Callable[..., Logs] = keras.Model.train_on_batch
 TEST: Callable[..., Logs] = keras.Model.test_on_batch
@@ -59,6 +63,7 @@ class Replica:
         self._skipped = SkippedSteps()
         self._optimizers: list[Any] = []  # Those that have been adapted.
         self._swaps: list[Swap] = []
+        REPLICAS.add(self)
         self.forget_functions()
 
     def prepare(self, batch: Batch | None) -> None:

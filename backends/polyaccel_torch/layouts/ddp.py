@@ -45,12 +45,13 @@ class ReplicaSync(Sync):
     """Has DDP average the gradients.
 
     Args:
-        options: DDP's, which `check_options` has passed.
+        options: DDP's. A user's have passed `check_options`, which takes no `process_group`.
     """
 
     def __init__(self, model: nn.Module, setup: Setup, options: Mapping[str, Any]) -> None:
         super().__init__(model, setup)
-        self._options = {name: options[name] for name in _REDUCER_OPTIONS & options.keys()}
+        passed_on = {*_REDUCER_OPTIONS, "process_group"} & options.keys()
+        self._options = {name: options[name] for name in passed_on}
         asked = (options[name] for name in _BUFFER_OPTIONS if options.get(name) is not None)
         self._broadcasts_buffers = next(asked, True)
         self._reduced: list[int] = []  # The parameters that DDP has,

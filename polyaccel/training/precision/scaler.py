@@ -181,7 +181,7 @@ class LossScaler:
             CLOCK.passes += 1
         if not self._has_seen_loss:
             self._has_seen_loss = True
-            warn_if_precision_unused()
+            warn_if_precision_unused(has_loss=True)
 
     def _need_steps(self) -> Steps:
         if self._steps is None:

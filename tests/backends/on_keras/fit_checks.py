@@ -3,6 +3,8 @@
 usage: fit_checks.py FOLDER [PART_OF_A_CHECKS_NAME ...]
 """
 
+import contextlib
+import functools
 import logging
 import os
 import signal
@@ -52,6 +54,41 @@ def expect_close(got, wanted, tolerance=1e-5):
 
 def weights(model):
     return list(pa.full_state_dict([weight.value for weight in model.weights]))
+
+
+def check_a_model_that_was_not_parallelized_trains_on_whole_batches_or_not_at_all():
+    """It comes first, while no model is parallelized."""
+    model, methods = (
+        alone(make()),
+        (dict(vars(keras.Model)), dict(vars(keras.callbacks.CallbackList))),
+    )
+
+    def batches():
+        yield from pa.Loader((X[:24], Y[:24]), 4)
+
+    def by_hand(data):
+        for x, y in data:
+            model.train_on_batch(x, y)
+
+    fit = functools.partial(model.fit, shuffle=False, verbose=0)
+    advice = r"parallelize\(model\) first"
+    with pytest.raises(ValueError, match=advice):
+        fit(pa.Loader((X, Y), 8))
+    for call in fit, by_hand:
+        with contextlib.closing(batches()) as data, pytest.raises(pa.PolyaccelError, match=advice):
+            call(data)
+    assert methods == (vars(keras.Model), vars(keras.callbacks.CallbackList))
+    fit(X, Y, 8)
+    first, model = model.get_weights(), alone(make())
+    by_hand(pa.Loader((X, Y), 8, shard=False))
+    expect_close(pa.all_gather_object(model.get_weights()), [first] * WORLD.size)
+    if BACKEND == "tensorflow":
+        tf = sys.modules["tensorflow"]
+        shapes = tf.TensorSpec((None, 4)), tf.TensorSpec((None, 1))
+        with contextlib.closing(batches()) as data:
+            stream = tf.data.Dataset.from_generator(lambda: data, output_signature=shapes)
+            with pytest.raises(pa.PolyaccelError, match=advice):
+                model.fit(stream, shuffle=False, verbose=0)
 
 
 def check_fit_evaluate_and_predict_equal_those_of_one_process():
@@ -394,6 +431,33 @@ def check_keras_own_savers_write_once_and_per_rank_statistics_differ():
     assert np.abs(own.get_weights()[0] - whole.get_weights()[0]).max() > 1e-3
 
 
+def check_keras_own_savers_hold_the_whole_of_a_sharded_model():
+    if BACKEND != "jax":
+        return
+    kinds, files = keras.callbacks, (FOLDER / "sharded.keras", FOLDER / "{epoch}.weights.h5")
+
+    def build():
+        return make(0, keras.layers.Dense(512), keras.layers.Dense(512), optimizer="adam")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("POLYACCEL_PARALLEL", "shard")
+        model = pa.parallelize(build())
+        callbacks = [
+            kinds.ModelCheckpoint(files[0]),
+            kinds.ModelCheckpoint(files[1], save_weights_only=True),
+            kinds.EarlyStopping("loss", patience=9, min_delta=9, restore_best_weights=True),
+        ]
+        model.fit(X[:16], Y[:16], 8, epochs=2, callbacks=callbacks, verbose=0)
+        assert not all(slot.value.is_fully_replicated for slot in model.optimizer.variables)
+        slots = pa.full_state_dict([variable.value for variable in model.optimizer.variables])
+    first, last = build(), keras.saving.load_model(files[0])
+    expect_close([slot.numpy() for slot in last.optimizer.variables], slots, 0)
+    first.load_weights(FOLDER / "1.weights.h5")
+    expect_close(model.get_weights(), first.get_weights(), 0)
+    first.load_weights(FOLDER / "2.weights.h5")
+    expect_close(last.get_weights(), first.get_weights(), 0)
+
+
 class Doubling(keras.Sequential):
     def fit(self, x, y, **options):
         return super().fit(2 * x, y, **options)
@@ -451,8 +515,8 @@ def check_what_would_go_wrong_is_said():
     if BACKEND == "jax":
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("POLYACCEL_PARALLEL", "shard")
-            saver = keras.callbacks.ModelCheckpoint(FOLDER / "model.keras")
-            with pytest.raises(pa.PolyaccelError, match="ModelCheckpoint saves from one rank"):
+            saver = keras.callbacks.BackupAndRestore(str(FOLDER / "unused"))
+            with pytest.raises(pa.PolyaccelError, match="BackupAndRestore saves from one rank"):
                 pa.parallelize(make()).fit(X, Y, callbacks=[saver])
     else:
         with pytest.raises(pa.PolyaccelError, match=r"different values of .*/last"):

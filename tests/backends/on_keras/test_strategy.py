@@ -1,6 +1,7 @@
 """polyaccel's calls beside a user's MirroredStrategy: each works, or says what to do."""
 
 import keras
+import numpy as np
 import pytest
 import tensorflow as tf
 
@@ -54,5 +55,7 @@ def test_what_would_ignore_the_other_replicas_is_refused_with_the_way_out(strate
         strategy.run(lambda: pa.all_reduce(tf.ones(2)))
     with pytest.raises(UnsupportedError, match="polyaccel run"):
         pa.parallelize(model)
+    with pytest.raises(ValueError, match=r"parallelize\(model\) first"):
+        model.fit(pa.Loader((np.ones((4, 2)), np.ones((4, 1))), 2))
     with pytest.raises(UnsupportedError, match="outside its scope"):
         pa.to_device(model, "cpu:0")
