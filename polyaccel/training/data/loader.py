@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from typing import Any, NotRequired, TypedDict, cast
 
 import numpy as np
@@ -202,6 +203,10 @@ class Loader:
             )
         return len(self._source)
 
+    def __str__(self) -> str:
+        # Keras quotes this in its error for data that it does not know.
+        return "<polyaccel.Loader: for Keras's fit, call polyaccel.parallelize(model) first>"
+
     def __bool__(self) -> bool:
         return True
 
@@ -212,7 +217,7 @@ class Loader:
 
     def _run(self, loop: BatchLoop) -> Generator[Any, None, str | None]:
         """Yield once to `__iter__`, and then each batch."""
-        progress, ran_out, outer = self._progress, False, None
+        progress, ran_out, outer, guard = self._progress, False, None, ExitStack()
         try:
             yield None
             if self._last_loop is not None and self._last_loop.is_running:
@@ -224,6 +229,8 @@ class Loader:
                 self._seed.follow_set_seed()
             steps, ranks = self._open(start.order)
             backend, masks = get_backend(), dict[tuple[int, int], Any]()
+            if ranks > 1:
+                guard.enter_context(backend.impl.parallel.guard_split_loop(ranks))
             may_lose = self._may_drop and ranks > 1 and not self._presharded
             find_total = gathering.total_count if may_lose else None
             for step, batch in steps:
@@ -247,6 +254,7 @@ class Loader:
                     yield batch
             ran_out = True
         finally:
+            guard.close()
             progress.end(loop, ran_out=ran_out)
             loop.end(ran_out=ran_out)
             if outer is not None and outer[0].is_running and outer[0].taken > 1:
