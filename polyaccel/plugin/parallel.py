@@ -29,6 +29,7 @@ class LoaderSettings:
         is_stream: `data` is read by iterating, even if it seems to have an index.
         pipeline: Set if `data` is a framework's pipeline, which reads ahead by its own means.
             It holds the pipeline's random state.
+        read_batch: Given the dataset and some keys, a quicker way to collate their samples.
         interleaved: Rank r gets rows r, r + ranks, ... of each batch, rather than a run of rows.
         on_epoch: Called in each epoch, between `iter(sampler)` and the first index.
         worker_init: Called once in each worker, with its number.
@@ -49,6 +50,7 @@ class LoaderSettings:
     shard: bool = True
     is_stream: bool = False
     pipeline: Seeding | None = None
+    read_batch: Callable[[Any, list[Any]], Any] | None = None
     interleaved: bool = False
     on_epoch: Callable[[], object] | None = None
     worker_init: Callable[[int], object] | None = None
