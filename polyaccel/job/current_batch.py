@@ -265,7 +265,7 @@ def _is_peek(batch: CurrentBatch) -> bool:
     return is_only and not batch.may_be_filled
 
 
-def _resolve(*, in_backward: bool) -> CurrentBatch | None:
+def _resolve(weight: Any, *, in_backward: bool) -> CurrentBatch | None:
     batches, reason = possible(uses=in_backward, in_backward=in_backward)
     if not batches:
         return None
@@ -277,6 +277,9 @@ def _resolve(*, in_backward: bool) -> CurrentBatch | None:
         matters = any(one.ranks > 1 for one in batches)
     else:  # A kept batch may go through the model just to show its shapes.
         matters = reason != KEPT and any(one.may_be_filled and one.split for one in batches)
+    if weight is not None:  # The batch would then only tell a filler, which weighs nothing.
+        is_zero = isinstance(weight, int | float) and weight == 0
+        matters = matters and not is_zero and not all(one.count for one in batches)
     if matters and not batch.weight_was_read:
         raise unknown_share(
             reason, "read loader.weight as each batch is drawn, and multiply its loss by that"
@@ -284,21 +287,24 @@ def _resolve(*, in_backward: bool) -> CurrentBatch | None:
     return None
 
 
-def get() -> CurrentBatch | None:
+def get(weight: Any = None) -> CurrentBatch | None:
     """The current batch; None if there is none, or if it is one of several whose shares differ.
+
+    Args:
+        weight: What the script has given for the batch's loss, if anything.
 
     Raises:
         InvalidValueError: One of those may have a filler or padding.
     """
-    return _resolve(in_backward=False)
+    return _resolve(weight, in_backward=False)
 
 
 @contextmanager
-def share_applied() -> Iterator[None]:
-    """A region for a backward pass whose loss has been given its share already."""
+def share_applied(weight: Any = None) -> Iterator[None]:
+    """A region for a backward pass whose loss has its share already. `weight` is as for `get`."""
     global _share_is_applied
     if _running or _ended:
-        _resolve(in_backward=True)
+        _resolve(weight, in_backward=True)
     before, _share_is_applied = _share_is_applied, True
     try:
         yield
@@ -308,7 +314,7 @@ def share_applied() -> Iterator[None]:
 
 def share_to_apply() -> float:
     """What the gradients of the running backward pass still have to be multiplied by."""
-    batch = None if _share_is_applied else _resolve(in_backward=True)
+    batch = None if _share_is_applied else _resolve(None, in_backward=True)
     return 1.0 if batch is None or batch.weight_was_read else batch.weight
 
 

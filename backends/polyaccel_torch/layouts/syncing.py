@@ -15,7 +15,6 @@ from functools import partial
 from itertools import chain, islice
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.autograd.graph import Node, get_gradient_edge
@@ -31,9 +30,11 @@ from polyaccel_torch.attachments import (
     attach_hook,
     find_sync,
 )
+from polyaccel_torch.averaging import average_gradients
 from polyaccel_torch.layouts.batch_norm import uses_whole_batch
-from polyaccel_torch.layouts.values import broadcast_in_place, can_be_nan, local_of
+from polyaccel_torch.layouts.values import broadcast_in_place, can_be_nan
 from polyaccel_torch.shards import is_dtensor
+from polyaccel_torch.tensors import PLAIN
 
 
 class Sync(NotCopied):
@@ -207,24 +208,8 @@ class Sync(NotCopied):
     def _usage(self) -> list[int]:
         return [int(key in self._used) for key in self.parameters]
 
-    @torch.no_grad()
     def _average_here(self, parameters: Iterable[Any], counts: list[int]) -> list[int]:
-        """Average these gradients and sum `counts`, in one collective."""
-        by_dtype: dict[torch.dtype, list[torch.Tensor]] = {}
-        for parameter in parameters:
-            if parameter.requires_grad:
-                if parameter.grad is None:
-                    parameter.grad = torch.zeros_like(parameter)
-                by_dtype.setdefault(parameter.dtype, []).append(local_of(parameter.grad))
-        # Joined on the device, so that a lazy one runs its graph once and not for each tensor.
-        joined = [torch.cat([grad.reshape(-1) for grad in grads]) for grads in by_dtype.values()]
-        parts = [flat.div_(self._setup.ranks) for flat in joined]
-        means, sums = self._setup.core.all_reduce((parts, np.array(counts, np.int64)))
-        for grads, flat in zip(by_dtype.values(), means, strict=True):
-            for grad, mean in zip(grads, flat.split([g.numel() for g in grads]), strict=True):
-                grad.copy_(mean.view(grad.shape))
-        totals: list[int] = sums.tolist()
-        return totals
+        return average_gradients(parameters, self._setup.ranks, self._setup.core.all_reduce, counts)
 
 
 class SameBatchSync(Sync):
@@ -241,7 +226,7 @@ def accumulator_of(parameter: torch.Tensor) -> Node | None:
     """The node that stores a parameter's gradients. A frozen one has it for when it thaws."""
     if parameter.requires_grad:
         return get_gradient_edge(parameter).node
-    is_ordinary = type(parameter) is nn.Parameter or is_dtensor(parameter)
+    is_ordinary = type(parameter) in PLAIN or is_dtensor(parameter)
     if not is_ordinary or parameter.is_inference() or not can_be_nan(parameter):
         return None
     try:

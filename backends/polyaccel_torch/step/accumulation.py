@@ -96,7 +96,7 @@ class Accumulation:
             raise errors.InvalidValueError(
                 "Only some micro-batches of this step have a weight. Give one for all or for none."
             )
-        batch = self._setup.current_batch()
+        batch = self._setup.current_batch(weight)
         is_filler = batch is not None and not batch.count
         # The script applies the share itself, or the Loader does not split its batches.
         all_alike = batch is not None and (batch.weight_was_read or batch.ranks != ranks)

@@ -1,4 +1,4 @@
-"""Averaging the gradients of loose parameters: those of an optimizer that no parallel model has.
+"""Finding the loose parameters: those of an optimizer that no parallel model averages.
 
 A loss's learned temperature is one. Left alone, each rank would train its own.
 """
@@ -6,8 +6,8 @@ A loss's learned temperature is one. Left alone, each rank would train its own.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
 import torch
 import xxhash
 from torch import Tensor
@@ -15,13 +15,11 @@ from torch import Tensor
 from polyaccel.plugin import errors
 from polyaccel.plugin.precision import StepSetup
 
-_NONE, _SPARSE, _DENSE = range(3)
 _CHECKED = "polyaccel_same_on_all_ranks"
 
 
-def find_loose(setup: StepSetup, parameters: Sequence[Tensor]) -> list[Tensor]:
+def find_loose(setup: StepSetup, parameters: Sequence[Tensor], batch: Any) -> list[Tensor]:
     """Those that the step must average. It is the same list on every rank."""
-    batch = setup.current_batch()
     averaged = setup.averaged(parameters, batch.ranks if batch else 1)
     if all(averaged) or not setup.average:
         return []
@@ -54,17 +52,3 @@ def check_same_on_all_ranks(setup: StepSetup, loose: Sequence[Tensor]) -> None:
             )
         for parameter in new:
             setattr(parameter, _CHECKED, True)
-
-
-@torch.no_grad()
-def average(setup: StepSetup, loose: Sequence[Tensor]) -> None:
-    """Average each gradient over the ranks. One that no rank has stays None."""
-    own = [_NONE if p.grad is None else _SPARSE if p.grad.is_sparse else _DENSE for p in loose]
-    kinds = setup.all_reduce(np.array(own), "max").tolist()
-    used = [(each, kind) for each, kind in zip(loose, kinds, strict=True) if kind != _NONE]
-    dense = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p, _ in used]
-    for (parameter, kind), mean in zip(used, setup.all_reduce(dense, "mean"), strict=True):
-        if parameter.grad is None or parameter.grad.is_sparse:
-            parameter.grad = mean.to_sparse(1) if kind == _SPARSE else mean
-        else:
-            parameter.grad.copy_(mean)

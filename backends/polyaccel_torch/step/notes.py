@@ -8,17 +8,19 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
+from polyaccel.plugin import errors
 from polyaccel_torch import private
 from polyaccel_torch.gradients import stored_values
 
 ById = dict[int, Any]
 """Parameters by their `id`, since `==` on tensors compares values."""
 
-_ATTRIBUTE = "polyaccel_note"
+_ATTRIBUTE = "polyaccel_note"  # It holds the gradient's version, and the note's fields.
+_NO_NOTE = (0, ("", 0, False))
 
 # It holds micro-batches whose step is still to come.
 PENDING = "pending"
@@ -32,8 +34,23 @@ UNUSED = "unused"
 UNSCALED = "unscaled"
 # It is all zeros, which is as good as no gradient.
 ZEROED = "zeroed"
+# It has no note, and a pass that no scaler watched may have made it.
+UNSEEN = "unseen"
 
 LEFTOVERS = (LEFTOVER, LEFTOVER_IN_BUFFER)
+
+_TOGETHER = "To step several optimizers on one loss, pass them in one call, as a list."
+IN_TURN = (
+    "To accumulate for two optimizers in turn, give every loss to step, inside scaler.accumulate."
+)
+_REFUSALS = {
+    PENDING: f"micro-batches of another optimizer or scaler. {IN_TURN}",
+    UNSCALED: "gradients that were unscaled already. Unscale them once for each step.",
+    UNUSED: f"gradients from before the last step or unscale, which did not use them. {_TOGETHER}",
+    UNSEEN: "gradients from another optimizer's step, which did not use them, or from a plain "
+    "loss.backward(). To add a loss of your own, call scaler.scale(loss).backward().",
+    **dict.fromkeys(LEFTOVERS, f"gradients from another optimizer's step. {_TOGETHER}"),
+}
 
 
 class Note(NamedTuple):
@@ -56,6 +73,18 @@ _as_note = functools.lru_cache(maxsize=16)(Note._make)
 
 def by_id(parameters: Iterable[Any]) -> ById:
     return {id(parameter): parameter for parameter in parameters}
+
+
+def with_grads(parameters: ById) -> ById:
+    return {key: each for key, each in parameters.items() if each.grad is not None}
+
+
+def refuse(kind: str) -> NoReturn:
+    """Raise for gradients of this kind, which a step or an `unscale` cannot take."""
+    raise errors.InvalidValueError(
+        f"These parameters hold {_REFUSALS[kind]} If they are not wanted, call "
+        "optimizer.zero_grad() before the backward pass."
+    )
 
 
 def write(parameters: Iterable[Any], note: Note) -> None:
@@ -99,6 +128,29 @@ def read(parameters: ById) -> dict[int, Note]:
     return found
 
 
+def drop_leftovers(parameters: Iterable[Any]) -> ById:
+    """Clear what other optimizers' steps left. Returns the parameters that keep a gradient."""
+    remaining, version = {}, private.grad_version
+    for parameter in parameters:
+        if (grad := parameter.grad) is None:
+            continue
+        written_at, (kind, _, _) = getattr(grad, _ATTRIBUTE, _NO_NOTE)
+        if kind == LEFTOVER and written_at == version(grad):
+            parameter.grad = None
+            continue
+        if kind == LEFTOVER_IN_BUFFER and written_at == version(grad):
+            grad.detach().zero_()
+            write([parameter], Note(ZEROED))
+        remaining[id(parameter)] = parameter
+    return remaining
+
+
+def unexplained(parameters: ById, noted: dict[int, Note]) -> set[int]:
+    """The ids of those whose gradient is not in `noted`, and is not all zeros."""
+    held = {key: each for key, each in with_grads(parameters).items() if key not in noted}
+    return held.keys() - zeros(held)
+
+
 def zeros(parameters: ById) -> set[int]:
     """The ids of those whose gradient is all zeros. Unless a note says so, it waits to find out."""
     noted = {key for key, each in parameters.items() if current(each.grad) == Note(ZEROED)}
@@ -121,3 +173,27 @@ def cleared(parameters: ById) -> set[int]:
         if key not in gone and current(parameter.grad) in (None, Note(ZEROED))
     }
     return gone | zeros(changed)
+
+
+class Snapshot:
+    """The gradients as they are before a backward pass, to tell which it has written to.
+
+    Attributes:
+        before: By a parameter's id, its gradient and that gradient's version.
+    """
+
+    def __init__(self, parameters: ById) -> None:
+        self._parameters = parameters
+        self.before = {
+            key: (each.grad, private.grad_version(each.grad))
+            for key, each in with_grads(parameters).items()
+        }
+
+    def written(self) -> ById:
+        """The parameters whose gradient is new, or has changed."""
+        changed = {}
+        for key, each in with_grads(self._parameters).items():
+            grad, version = self.before.get(key, (None, 0))
+            if grad is not each.grad or version != private.grad_version(grad):
+                changed[key] = each
+        return changed

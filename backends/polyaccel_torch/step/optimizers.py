@@ -22,11 +22,6 @@ from polyaccel_torch.step import notes
 
 # The code of the wrapper in which torch runs a step's hooks and marks it for the profiler.
 _HOOKS_AND_PROFILER = Optimizer.profile_hook_step(print).__code__
-_CLOSURES = (
-    "so it cannot go through LossScaler.step. Call optimizer.step(closure) yourself, and in the "
-    "closure call optimizer.zero_grad(), scaler.backward(loss) and scaler.unscale(optimizer). "
-    "Use fp32 or bf16, since such a step cannot be skipped."
-)
 
 
 @functools.lru_cache(maxsize=64)
@@ -42,7 +37,7 @@ def _needs_closure(method: Any) -> bool:
     return False
 
 
-def check_step(loss: Any, optimizer: Any) -> Sequence[Any]:
+def check_optimizers(optimizer: Any) -> Sequence[Any]:
     """The optimizers that `LossScaler.step` was given, if it can step them."""
     optimizers = optimizer if isinstance(optimizer, (list, tuple)) else (optimizer,)
     for each in optimizers or (optimizer,):
@@ -54,10 +49,11 @@ def check_step(loss: Any, optimizer: Any) -> Sequence[Any]:
         method = getattr(each.step, "__func__", None) or getattr(type(each), "step", None)
         if _needs_closure(method):
             raise errors.UnsupportedError(
-                f"{type(each).__name__}.step needs a closure, {_CLOSURES}"
+                f"{type(each).__name__}.step needs a closure, so it cannot go through "
+                "LossScaler.step. Call optimizer.step(closure) yourself, and in the closure call "
+                "optimizer.zero_grad(), scaler.backward(loss) and scaler.unscale(optimizer). Use "
+                "fp32 or bf16, since such a step cannot be skipped."
             )
-    if callable(loss):
-        raise errors.UnsupportedError(f"The loss is a closure, {_CLOSURES}")
     return optimizers
 
 

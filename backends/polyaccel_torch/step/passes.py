@@ -17,8 +17,9 @@ from polyaccel_torch.gradients import GRADIENTS
 from polyaccel_torch.step.accumulation import Number, Share, read_weight
 from polyaccel_torch.step.graphs import backward_through
 from polyaccel_torch.step.optimizers import parameters_of
+from polyaccel_torch.step.pending import PendingStep
 from polyaccel_torch.step.scale import LossScale
-from polyaccel_torch.step.tracking import PendingStep, Tracker
+from polyaccel_torch.step.tracking import Tracker
 
 _ONE_WAY = (
     "scaler.backward and scaler.accumulate cannot share a step. Inside accumulate, add the losses "
@@ -66,7 +67,7 @@ class Passes:
 
     Attributes:
         region: The `accumulate` that is open.
-        expects_fused: The step is expected to be fused, so a weight on the device is left unread.
+        expects_fused: The step is expected to be fused on the device, so a weight there is unread.
     """
 
     def __init__(self, setup: StepSetup, scale: LossScale) -> None:
@@ -156,11 +157,11 @@ class Passes:
                 key: each for key, each in self._waiting.items() if each is not pending
             }
 
-    def _hold_batch(self, pending: PendingStep) -> None:
+    def _hold_batch(self, pending: PendingStep, weight: Number | None) -> None:
         """Keep the `Loader` from saving a position past gradients that no checkpoint holds."""
         if pending.batch is not None:
             pending.batch.awaits_step = False
-        pending.batch = self._setup.current_batch()
+        pending.batch = self._setup.current_batch(weight)
         if pending.batch is not None:
             pending.batch.awaits_step = True
 
@@ -172,7 +173,7 @@ class Passes:
         weight = None if weight is None else self._read_weight(weight)
         run = partial(self._run, pending, loss, weight, False, ranks)
         self.tracker.run_micro_batch(pending, loss, run)
-        self._hold_batch(pending)
+        self._hold_batch(pending, weight)
 
     def backward_for(
         self,
@@ -199,7 +200,7 @@ class Passes:
             return pending
         pending.model, pending.optimizers = region.model, optimizers
         self._waiting[frozenset(map(id, optimizers))] = pending
-        self._hold_batch(pending)
+        self._hold_batch(pending, weight)
         return None
 
     def _read_weight(self, weight: Any) -> Number:
@@ -229,7 +230,7 @@ class Passes:
             if is_whole_batch and isinstance(weight, Tensor):
                 scaled.backward()  # A weight of 0 skips the step, whatever the gradients hold.
             else:
-                with self._setup.share_applied():
+                with self._setup.share_applied(weight):
                     _backward(scaled, share)
         except BaseException:  # A caller who goes on, as after running out of memory.
             pending.shares.pop()

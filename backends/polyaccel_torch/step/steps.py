@@ -13,29 +13,27 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from polyaccel.plugin import errors
 from polyaccel.plugin.precision import Clipping, Step, Steps, StepSetup
+from polyaccel_torch.averaging import average_gradients
 from polyaccel_torch.gradients import GRADIENTS
 from polyaccel_torch.replaced import follow_replacements
 from polyaccel_torch.step import loose, notes
 from polyaccel_torch.step.accumulation import as_scalar, read_weight
 from polyaccel_torch.step.notes import ById, by_id
-from polyaccel_torch.step.optimizers import check_step, optimizers_in, parameters_of, zero_grad
+from polyaccel_torch.step.optimizers import (
+    check_optimizers,
+    optimizers_in,
+    parameters_of,
+    zero_grad,
+)
 from polyaccel_torch.step.passes import Passes
+from polyaccel_torch.step.pending import PendingStep
 from polyaccel_torch.step.scale import LossScale
-from polyaccel_torch.step.tracking import PendingStep, refuse
 from polyaccel_torch.step.updates import Update, Updater, multiply_grads
 from polyaccel_torch.step.vendor import vendor_scaler
-
-
-def _check_loss(loss: Any) -> None:
-    if not (isinstance(loss, Tensor) and loss.is_floating_point()):
-        raise errors.InvalidTypeError(
-            f"The loss must be a floating tensor, not this {type(loss).__name__}."
-        )
 
 
 def _refuse_fp16_weights(parameters: Sequence[Tensor]) -> None:
@@ -71,7 +69,6 @@ class TorchSteps(Steps):
         self._updater = Updater(setup, self._scale)
         # Since the last loss: the micro-batches that `unscale` took, and its parameters' ids.
         self._unscaled: tuple[PendingStep, set[int]] | None = None
-        self._was_started_alone: bool | None = None
 
     def __getstate__(self) -> tuple[StepSetup, bool]:
         """For a copy or a pickle. All else is about gradients and optimizers that stay behind."""
@@ -83,16 +80,8 @@ class TorchSteps(Steps):
         if is_scaling:
             self.start_scaling()
 
-    def _is_alone(self) -> bool:
-        """Whether this is the only rank. Reading the launcher again costs 5% of a small step."""
-        if dist.is_available() and dist.is_initialized():
-            return self._setup.world_size() == 1
-        if self._was_started_alone is None:
-            self._was_started_alone = self._setup.world_size() == 1
-        return self._was_started_alone
-
     def _ranks(self) -> int:
-        return 1 if self._is_alone() else self._setup.data_size()
+        return 1 if self._setup.world_size() == 1 else self._setup.data_size()
 
     def start_scaling(self) -> None:
         self._scale.enabled, self._scale.vendor = True, vendor_scaler(self._setup.row)
@@ -102,7 +91,6 @@ class TorchSteps(Steps):
         return self._passes.count_waiting()
 
     def scale(self, loss: Tensor) -> Tensor:
-        _check_loss(loss)
         self._unscaled = None
         if not GRADIENTS.is_traced(loss):
             self._passes.tracker.before_scale(loss)
@@ -111,7 +99,6 @@ class TorchSteps(Steps):
         return self._scale.apply(loss, self._passes.scale_in_use())
 
     def backward(self, loss: Tensor, weight: Any) -> None:
-        _check_loss(loss)
         self._passes.backward(loss, weight, self._ranks())
         self._unscaled = None
 
@@ -122,8 +109,7 @@ class TorchSteps(Steps):
         self, loss: Tensor, optimizer: Any, clipping: Clipping, weight: Any, model: Any
     ) -> Step:
         setup, passes = self._setup, self._passes
-        optimizers = check_step(loss, optimizer)
-        _check_loss(loss)
+        optimizers = check_optimizers(optimizer)
         for each in optimizers:
             follow_replacements(each)
         parameters = parameters_of(optimizers)
@@ -133,9 +119,9 @@ class TorchSteps(Steps):
             _refuse_fp16_weights(parameters)
         if model is None and passes.region is not None:
             model = passes.region.model
-        own_clip, is_alone = _own_clip(model, optimizers), self._is_alone()
+        own_clip, is_alone = _own_clip(model, optimizers), setup.world_size() == 1
         ranks = 1 if is_alone else setup.data_size()
-        to_average = self._prepare_loose(parameters) if ranks > 1 and not own_clip else ()
+        to_average = self._prepare_loose(parameters, weight) if ranks > 1 and not own_clip else ()
 
         pending = passes.backward_for(optimizers, parameters, loss, weight, ranks)
         self._unscaled = None
@@ -147,7 +133,7 @@ class TorchSteps(Steps):
             weighted = pending.weighted
             pending.check_all_reached(parameters)
         if to_average:
-            loose.average(setup, to_average)
+            average_gradients(to_average, setup.world_size(), setup.all_reduce)
 
         grads = [grad for each in parameters if (grad := each.grad) is not None]
         if not grads and total:
@@ -156,13 +142,25 @@ class TorchSteps(Steps):
                 "from the model's parameters after moving or sharding it, before the forward pass."
             )
         must_agree = not is_alone and self._may_differ(parameters)
-        scale = pending.scale
+        scale, on_host = pending.scale, setup.row.is_host
+        if not on_host and setup.row.kind != "cpu" and (grads or parameters)[0].is_cpu:
+            scale, total, on_host = float(scale), read_weight(total), True  # They are offloaded.
         update = Update(
-            optimizers, parameters, grads, scale, total, weighted, clipping, own_clip, must_agree
+            optimizers,
+            parameters,
+            grads,
+            scale,
+            total,
+            weighted,
+            clipping,
+            own_clip,
+            must_agree,
+            on_host,
         )
-        passes.expects_fused = self._updater.can_fuse(update)
+        can_fuse = self._updater.can_fuse(update)
+        passes.expects_fused = can_fuse and not on_host
         try:
-            if passes.expects_fused:
+            if can_fuse:
                 return self._updater.fused(update)
             return self._updater.plain(update)
         finally:
@@ -176,15 +174,15 @@ class TorchSteps(Steps):
             return True
         return not self._setup.average and any(self._setup.averaged(parameters))
 
-    def _prepare_loose(self, parameters: Sequence[Tensor]) -> Sequence[Tensor]:
+    def _prepare_loose(self, parameters: Sequence[Tensor], weight: Any = None) -> Sequence[Tensor]:
         """Find the parameters that the step must average, and check that the ranks' are equal.
 
         A gradient that the script's own backward pass left on one is given the batch's share here.
         """
-        setup = self._setup
-        if found := loose.find_loose(setup, parameters):
+        setup, batch = self._setup, self._setup.current_batch(weight)
+        if found := loose.find_loose(setup, parameters, batch):
             loose.check_same_on_all_ranks(setup, found)
-            batch, unnoted = setup.current_batch(), (None, notes.Note(notes.ZEROED))
+            unnoted = None, notes.Note(notes.ZEROED)
             if batch and not batch.weight_was_read and batch.weight != 1:
                 by_hand = [each for each in found if notes.last_written(each.grad) in unnoted]
                 multiply_grads(by_hand, batch.weight)
@@ -197,7 +195,7 @@ class TorchSteps(Steps):
         (pending, done), enabled = self._unscaled, self._scale.enabled
         with_gradient = {key for key, each in own.items() if each.grad is not None}
         if enabled and done & with_gradient:
-            refuse(notes.UNSCALED)
+            notes.refuse(notes.UNSCALED)
         is_mean = len(pending.shares) > 1
         if not enabled and (not is_mean or (own and done >= with_gradient)):
             return None
@@ -235,7 +233,7 @@ class TorchSteps(Steps):
             )
             scale = float(pending.scale)
         if to_average:
-            loose.average(self._setup, to_average)
+            average_gradients(to_average, self._setup.world_size(), self._setup.all_reduce)
         accepted, remaining = True, scale * total
         if parameters:
             if any(each.grad is not None for each in parameters):

@@ -28,6 +28,7 @@ class Update(NamedTuple):
         weighted: `total` comes from the script's own `weight`, and so may be 0.
         own_clip: The sharded clip of the model or the optimizer, if it has one.
         must_agree: The ranks' gradients may differ, so they have to tell each other of a NaN.
+        on_host: The parameters are on the host, where reading the norm costs no wait.
     """
 
     optimizers: Sequence[Any]
@@ -39,15 +40,11 @@ class Update(NamedTuple):
     clipping: Clipping
     own_clip: Any
     must_agree: bool
+    on_host: bool
 
 
 def _is_one(number: Number) -> bool:
     return isinstance(number, float) and number == 1
-
-
-def _overflow_flag(norm: Tensor) -> Tensor:
-    """A float32 scalar: 0 if `norm` is finite, and otherwise 1."""
-    return (norm * 0).nan_to_num_(1.0).float()
 
 
 @torch.no_grad()
@@ -100,7 +97,7 @@ class Updater:
         limit, mode, _ = update.clipping
         return (
             bool(update.grads)
-            and fused.can_fuse(update.optimizers, update.grads, self._setup.row)
+            and fused.can_fuse(update.optimizers, update.grads, self._setup.row, update.on_host)
             and (limit is None or (mode == "norm" and isinstance(limit, float)))
             and not (update.own_clip or self._scale.vendor)
             and not (isinstance(update.total, float) and update.total == 0)
@@ -110,7 +107,7 @@ class Updater:
         """Clip in place, and give the norm. The core serves what the quick path does not."""
         (_, mode, p), row = update.clipping, self._setup.row
         is_simple = limit is None or (mode == "norm" and isinstance(limit, float))
-        is_here = update.grads and update.grads[0].device.type == row.kind
+        is_here = update.grads and (update.on_host or update.grads[0].device.type == row.kind)
         if is_simple and is_here and not (update.own_clip or self._scale.vendor):
             threshold = math.inf if limit is None else limit
             if quick := GRADIENTS.quick_clip(update.grads, threshold, p, True, lambda _: row):
@@ -160,13 +157,13 @@ class Updater:
             if total_was_on_device:  # A rank that fuses cannot know that the step is empty.
                 self._on_any_rank(update, as_scalar(0.0, norm))
             return Step(norm, False)
-        if setup.row.is_host or self._scale.enabled or total_was_on_device:
+        if update.on_host or self._scale.enabled or total_was_on_device:
             finite = self._check_finite(update, norm, accepted)
             for optimizer in update.optimizers if finite else ():
                 step_optimizer(optimizer)
             return self._decided_on_host(norm, finite)
         # Only a wait could keep this optimizer from stepping, so it is given zeros instead.
-        overflow = self._on_any_rank(update, _overflow_flag(norm))
+        overflow = self._on_any_rank(update, fused.overflow_flag(norm))
         _zero_grads_if(overflow, update.parameters, getattr(setup.row, "amp_kernels", False))
         for optimizer in update.optimizers:
             step_optimizer(optimizer)
@@ -182,15 +179,17 @@ class Updater:
         norm = self._clip(update, None)
         if not _is_one(divisor):
             norm = norm / divisor
-        if self._setup.row.is_host:
+        if update.on_host:
             if finite := self._check_finite(update, norm, True):
-                fused.step(update.optimizers, float(norm), divisor, limit, None)
+                grad_scale = fused.scale_on_host(float(norm), float(divisor), limit)
+                fused.step(update.optimizers, grad_scale, None)
             return self._decided_on_host(norm, finite)
-        skip = overflow = self._on_any_rank(update, _overflow_flag(norm))
+        grad_scale, overflow = fused.scale_on_device(norm, divisor, limit)
+        skip = overflow = self._on_any_rank(update, overflow)
         if empty is not None:
             overflow = overflow * (1 - empty)
             skip = overflow + empty
-        fused.step(update.optimizers, norm, divisor, limit, skip)
+        fused.step(update.optimizers, grad_scale, skip)
         if self._scale.enabled:
             self._scale.update_on_device(overflow, empty)
         return self._decided_on_device(norm, overflow, skip)

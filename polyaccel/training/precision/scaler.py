@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import lru_cache
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from polyaccel.base.arguments import check_integer
+from polyaccel.base.memory import explain_out_of_memory
 from polyaccel.base.tracing import untraced
 from polyaccel.devices.selection import get_backend
 from polyaccel.distributed.collectives import all_reduce
 from polyaccel.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from polyaccel.job import current_batch
 from polyaccel.job.calls import named
-from polyaccel.job.group import get_topology, get_world_size
+from polyaccel.job.group import WorldSize, get_topology
 from polyaccel.plugin.gradients import Gradients, Tensor
 from polyaccel.plugin.precision import Cell, Clipping, Step, Steps, StepSetup
 from polyaccel.tensors.gradients.clipping import Mode, check_options
@@ -37,16 +37,16 @@ def _clipping(limit: Any, mode: str, norm_type: float) -> Clipping:
     return Clipping(None if limit is None else checked, mode, p)
 
 
-_plain_clipping = lru_cache(maxsize=16)(_clipping)  # Most loops pass the same number at each step.
-
-
 def _gradients_of(loss: Any) -> Gradients:
     part = part_of(loss)
-    if part is None or part.kind(loss) != "real":
-        raise InvalidTypeError(
-            f"The loss must be a floating tensor, not this {type(loss).__name__}."
+    if part is not None and part.kind(loss) == "real":
+        return part
+    if callable(loss):
+        raise UnsupportedError(
+            "The loss is a closure. Pass its result; or call optimizer.step(closure) yourself, "
+            "with scaler.backward(loss) and scaler.unscale(optimizer) in the closure."
         )
-    return part
+    raise InvalidTypeError(f"The loss must be a floating tensor, not this {type(loss).__name__}.")
 
 
 def _clip_in_place(parameters: Sequence[Tensor], own_clip: Any, clipping: Clipping) -> Tensor:
@@ -61,25 +61,6 @@ def _all_reduce(*arguments: Any) -> Any:
     # One name, since a rank with fewer micro-batches is in `step` while others are in `backward`.
     with named("LossScaler"):
         return all_reduce(*arguments)
-
-
-@contextmanager
-def _weighed_by_script(weight: Any) -> Iterator[None]:
-    """A region for a call with a `weight`, in which an unknown current batch is no error.
-
-    The batch would only tell a filler. So if none can be one, all are marked as the script's to
-    weigh, as reading `loader.weight` marks them.
-    """
-    batches, is_unknown = current_batch.possible(in_backward=True)
-    has_no_filler = all(batch.count for batch in batches) or (type(weight) is int and weight == 0)
-    marked = [b for b in batches if is_unknown and has_no_filler and not b.weight_was_read]
-    for batch in marked:
-        batch.weight_was_read = True
-    try:
-        yield
-    finally:
-        for batch in marked:
-            batch.weight_was_read = False
 
 
 def _data_size() -> int:
@@ -128,6 +109,7 @@ class LossScaler:
         if not enabled and leaves_choice(precision):
             self._follows_from = CLOCK.passes
         self._initial_scale, self._skips = scale, SkippedSteps()
+        self._gradients_class = type(backend.impl.gradients)
         self._steps = part.steps(
             StepSetup(
                 row=backend.row,
@@ -137,7 +119,7 @@ class LossScaler:
                 update_scale=self._state.count_step,
                 report=self._skips.report,
                 clip=_clip_in_place,
-                world_size=get_world_size,
+                world_size=WorldSize(backend.framework),
                 data_size=_data_size,
                 all_reduce=_all_reduce,
                 averaged=backend.impl.layouts.averaged,
@@ -192,6 +174,15 @@ class LossScaler:
             )
         return self._steps
 
+    def _steps_for(self, loss: Tensor) -> Steps:
+        """What runs the backward pass of `loss`, which must be of this scaler's framework."""
+        steps, row = self._need_steps(), self._state.settings.row
+        if type(_gradients_of(loss)) is not self._gradients_class:
+            raise InvalidTypeError(
+                f"This LossScaler is for {row.framework}, and the loss is a {type(loss).__name__}."
+            )
+        return steps
+
     @property
     def enabled(self) -> bool:
         """Whether the loss is scaled."""
@@ -209,7 +200,7 @@ class LossScaler:
         self._after_forward(part.is_traced(loss))
         self._unscaler.open()
         if self._steps is not None:
-            return self._steps.scale(loss)
+            return self._steps_for(loss).scale(loss)
         if not self.enabled:
             return loss
         wide = part.magnitude(loss)  # The product of an fp16 loss would overflow.
@@ -246,8 +237,11 @@ class LossScaler:
                 loss that is directly a cross-entropy, or else the samples of the `Loader`'s batch.
         """
         self._after_forward()
-        with nullcontext() if weight is None else _weighed_by_script(weight):
-            self._need_steps().backward(loss, weight)
+        try:
+            self._steps_for(loss).backward(loss, weight)
+        except Exception as error:
+            explain_out_of_memory(error)
+            raise
         self._unscaler.open()
 
     def accumulate(
@@ -290,14 +284,14 @@ class LossScaler:
             norm_type: As for `clip_grad`.
             model: Needed only if it clips its own sharded gradients, as the first FSDP does.
         """
-        is_plain = (clip is None or type(clip) is float) and type(norm_type) is float
-        clipping = (_plain_clipping if is_plain else _clipping)(clip, mode, norm_type)
+        clipping = _clipping(clip, mode, norm_type)
         self._after_forward()
         self._unscaler.close()
-        if weight is None:
-            return self._need_steps().step(loss, optimizer, clipping, None, model)
-        with _weighed_by_script(weight):
-            return self._need_steps().step(loss, optimizer, clipping, weight, model)
+        try:
+            return self._steps_for(loss).step(loss, optimizer, clipping, weight, model)
+        except Exception as error:
+            explain_out_of_memory(error)
+            raise
 
     def state_dict(self) -> dict[str, float]:
         """The state, as plain numbers. The keys are the same with scaling on and off."""
