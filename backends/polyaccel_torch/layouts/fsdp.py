@@ -13,7 +13,7 @@ from polyaccel.plugin import errors
 from polyaccel.plugin.layouts import Setup
 from polyaccel_torch import private
 from polyaccel_torch.layouts.entries import Entry
-from polyaccel_torch.layouts.shard_reads import gather_when_read
+from polyaccel_torch.layouts.shard_reads import gather_when_read, was_gathered_for_this_pass
 from polyaccel_torch.layouts.syncing import Sync, accumulator_of
 
 
@@ -87,6 +87,12 @@ class ShardSync(Sync):
 
     def on_shard_gradient(self, key: int, grad: Any) -> None:
         """A shard was read outside FSDP's hooks. Its gradient is the ranks' mean already."""
+        if self._setup.core.is_share_applied() and not was_gathered_for_this_pass():
+            raise errors.UnsupportedError(
+                f"The loss has a term made of this rank's part of "
+                f"{self._name_of(self.parameters[key])}, and was weighed by this rank's share of "
+                "the batch. Use the parameter itself, without to_local."
+            )
         self._begin()
         self._direct.append((self.parameters[key], grad))
         self._used_directly.add(key)

@@ -28,7 +28,15 @@ from polyaccel_torch.stored import (
 _ATTRIBUTES = ("grad", "requires_grad", "dtype", "device", "shape", "layout", "is_sparse")
 _QUICK = {getattr(Tensor, name).__get__ for name in _ATTRIBUTES}
 _QUICK |= {Tensor.grad.__set__, torch.is_complex, Tensor.is_complex}  # type: ignore[attr-defined]
-_share_to_apply: list[Callable[[], float]] = []
+
+
+class _Job:
+    share_to_apply: Callable[[], float]
+    averaged_in = -1  # The last backward pass in which a gathered weight got a gradient.
+
+
+def was_gathered_for_this_pass() -> bool:
+    return bool(_Job.averaged_in == private.current_backward_id())
 
 
 class _Gather(torch.autograd.Function):
@@ -43,7 +51,8 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
-        like, share = ctx.like, _share_to_apply[0]()
+        like, share = ctx.like, _Job.share_to_apply()
+        _Job.averaged_in = private.current_backward_id()
         mesh = like.device_mesh
         mean = grad.contiguous() * (share / mesh.size()) if share else grad.new_zeros(grad.shape)
         for axis in range(mesh.ndim):
@@ -91,6 +100,12 @@ class ShardedWeight(Stored, DTensor):
             is_term = isinstance(result, Stored) and result.grad_fn and not result.dim()  # type: ignore[attr-defined]
             return _gathered(result) if is_term else result
 
+    def full_tensor(self, *, grad_placements: Any = None) -> Tensor:
+        if grad_placements is not None:
+            return super().full_tensor(grad_placements=grad_placements)
+        with private.without_subclasses():
+            return _gathered(self)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
 
@@ -119,7 +134,7 @@ def _write(function: Any, args: Any, kwargs: dict[str, Any], plain: list[Tensor]
 
 def gather_when_read(parameters: Iterable[Any], share_to_apply: Callable[[], float]) -> None:
     """Let code outside FSDP's hooks use these parameters as ordinary ones."""
-    _share_to_apply[:] = [share_to_apply]
+    _Job.share_to_apply = share_to_apply
     private.allow_foreach(ShardedWeight)
     for parameter in parameters:
         if type(parameter) is DTensor:

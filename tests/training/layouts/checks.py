@@ -15,7 +15,11 @@ from polyaccel.errors import (
     InvalidValueError,
     UnsupportedError,
 )
-from tests.training.layouts import batch_norm_checks, plain_loop_checks  # noqa: F401 (more cases)
+from tests.training.layouts import (  # noqa: F401 (more cases)
+    batch_norm_checks,
+    ordinary_checks,
+    plain_loop_checks,
+)
 from tests.training.layouts.kit import (
     MLP_PLAN,
     ROWS,

@@ -127,8 +127,8 @@ def what_fsdp_cannot_do_is_refused():
     model = pa.parallelize(Net())
     with pytest.raises(UnsupportedError, match=r"cannot be copied.* parallelize both"):
         copy.deepcopy(model)
-    with pytest.raises(UnsupportedError, match=r"made of layers.0.up.weight.* weight_decay"):
-        loss = square_loss(model, DATA) + whole(model.layers[0].up.weight.square().sum())
+    with pytest.raises(UnsupportedError, match=r"part of layers.0.up.weight.* without to_local"):
+        loss = square_loss(model, DATA) + model.layers[0].up.weight.to_local().square().sum()
         pa.LossScaler().step(loss, optimizer_of(model))
     model = pa.parallelize(Net())
     model.head.weight = nn.Parameter(torch.ones(1, 4))

@@ -14,7 +14,7 @@ from tests.training.layouts.kit import CASES
 LAUNCH_LIMIT = 1500  # Seconds. The first test that asks for a launch waits for all of its checks.
 pytestmark = [pytest.mark.integration, pytest.mark.timeout(LAUNCH_LIMIT + 100)]
 
-_STARTS = ("scalars", "a_rank", "only_rank", "batch_norm_uses_the_whole_batch-")
+_STARTS = ("stored", "scalars", "a_rank", "only_rank", "batch_norm_uses_the_whole_batch-")
 ON_DEVICES = tuple(name for name in CASES[2] if name.startswith(_STARTS))
 
 
