@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.distributed as dist
 
 from polyaccel_torch import private
 
@@ -53,10 +54,10 @@ def from_whole(like: Any, whole: torch.Tensor) -> Any:
 
 
 def gather(tensor: Any) -> torch.Tensor:
-    """All of a DTensor's values, on its mesh's device. All ranks call."""
+    """All of a DTensor's values, where its parts are. All ranks call."""
     from torch.distributed.tensor import Replicate
 
-    values = tensor.detach().to(tensor.device_mesh.device_type)
+    values = tensor.detach()
     # An axis at a time, as torch would do, but without its warning about that.
     for done in range(1, values.device_mesh.ndim):
         values = values.redistribute(placements=(*[Replicate()] * done, *values.placements[done:]))
@@ -87,15 +88,6 @@ def are_split_alike(grads: Sequence[Any]) -> bool:
     return len({(mesh, *(p.is_replicate() for p in each)) for mesh, each in layouts}) == 1
 
 
-def _reduce_on_host(vector: torch.Tensor, op: Reduction, mesh: Any, axis: int) -> torch.Tensor:
-    """For offloaded gradients' sums in float64. The device may lack that, so it carries bits."""
-    bits = vector.reshape(-1).view(torch.int32).to(mesh.device_type)
-    parts = [torch.empty_like(bits) for _ in range(mesh.size(axis))]
-    torch.distributed.all_gather(parts, bits, mesh.get_group(axis))
-    every = torch.stack(parts).cpu().view(torch.float64)
-    return (every.amax(0) if op == "max" else every.sum(0)).view(vector.shape)
-
-
 def reduce_across(vector: torch.Tensor, grads: Sequence[Any], op: Reduction) -> torch.Tensor:
     """Reduce `vector[i]` over each mesh axis that splits `grads[i]`: one collective per axis."""
     axes: dict[tuple[Any, int], list[int]] = {}
@@ -109,11 +101,10 @@ def reduce_across(vector: torch.Tensor, grads: Sequence[Any], op: Reduction) -> 
     for (mesh, axis), indices in axes.items():
         # An engine's maximum may drop a NaN on some ranks, but never an infinity.
         sent = torch.where(vector.isnan(), math.inf, vector) if op == "max" else vector
-        if sent.dtype is torch.float64 and sent.device.type != mesh.device_type:
-            reduced = _reduce_on_host(sent, op, mesh, axis)
-        else:
-            reduced = private.mesh_all_reduce(sent.to(mesh.device_type), op, mesh, axis)
-        reduced = reduced.to(vector.device)
+        # Offloaded gradients' sums stay on the host, as the device may lack their float64.
+        is_carried = sent.is_cpu and "gloo" in dist.get_backend_config(mesh.get_group(axis))
+        sent = sent if is_carried else sent.to(mesh.device_type)
+        reduced = private.mesh_all_reduce(sent, op, mesh, axis).to(vector.device)
         if len(indices) == len(grads):
             vector = reduced.clone()
         else:

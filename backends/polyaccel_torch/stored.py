@@ -21,7 +21,7 @@ COPIED: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 _FACTS = (bool, int, torch.dtype, torch.device, torch.Size, torch.layout)
 # What these give is state to keep, such as a `state_dict` or an optimizer's moments.
-_GIVE_STATE = ("detach", "clone", "data", "grad", "__deepcopy__")
+_GIVE_STATE = ("detach", "clone", "grad", "__deepcopy__")
 
 
 def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
@@ -75,6 +75,8 @@ class _OnHost(Stored):
         cls, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if any(issubclass(each, Stored) and not issubclass(each, _OnHost) for each in types):
+            return NotImplemented  # A sharded operand's class decides.
         with private.without_subclasses():
             operands = [*tensors_in(args), *tensors_in(kwargs.values())]
             for tensor in operands:
@@ -88,7 +90,8 @@ class _OnHost(Stored):
             for tensor in operands:
                 if (copied := COPIED.get(id(tensor))) is not None:
                     copied.drop()
-            if gives_stored(function, operands):
+            is_from_host = any(isinstance(operand, _OnHost) for operand in operands)
+            if is_from_host and gives_stored(function, operands):
                 for tensor in tensors_in([result]):
                     is_new = all(tensor is not operand for operand in operands)
                     if is_new and type(tensor) is Tensor and tensor.is_cpu:
@@ -118,7 +121,10 @@ class HostParameter(_OnHost, nn.Parameter):  # type: ignore[misc]
 
     @property
     def data(self) -> Any:
-        return self.detach()  # Unlike torch's `data`, a write through it shows in the version.
+        values = self.detach()  # Unlike torch's `data`, a write through it shows in the version.
+        if values.is_cpu:
+            values.__class__ = HostTensor
+        return values
 
     @data.setter
     def data(self, values: Any) -> None:

@@ -36,7 +36,14 @@ class TorchLayouts(Layouts):
                 "collectives pass through the host. Give each rank a device of its own, or set "
                 "POLYACCEL_PARALLEL=replicate."
             )
-        mesh = init_device_mesh(setup.device.type, tuple(setup.layout), mesh_dim_names=AXES)
+        # Ops on offloaded shards, such as a norm, communicate from the host.
+        both = dict.fromkeys(AXES, f"cpu:gloo,{setup.device.type}:{engine}")
+        mesh = init_device_mesh(
+            setup.device.type,
+            tuple(setup.layout),
+            mesh_dim_names=AXES,
+            backend_override=both if setup.offload and not row.is_host else None,
+        )
         COLLECTIVES.share_timeout(mesh.get_all_groups())
         return mesh
 

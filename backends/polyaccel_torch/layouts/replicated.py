@@ -38,7 +38,8 @@ class _AsPlainTensors:
             parameter = slot.store[slot.name]
             if isinstance(parameter, DTensor):  # Or an enclosing module has done it.
                 self._taken.append((slot, parameter))
-                local = slot.store[slot.name] = parameter.to_local().to(self._kind)
+                with private.without_subclasses():
+                    local = slot.store[slot.name] = parameter.to(self._kind).to_local()
                 if slot.sum_over is not None and local.requires_grad:
                     local.register_hook(partial(_sum, slot.sum_over))
 

@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 from polyaccel.plugin import errors
 from polyaccel_torch import private, shards
 from polyaccel_torch.stored import (
+    HostTensor,
     Stored,
     gives_stored,
     name_of,
@@ -43,10 +44,9 @@ class _Gather(torch.autograd.Function):
     """Each rank uses the whole tensor for its own loss, so the gradient is their weighted mean."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Any) -> Tensor:
-        ctx.like = tensor.to("meta")
-        ctx.device = tensor.device
-        return shards.gather(tensor).clone()
+    def forward(ctx: Any, tensor: Any, device: torch.device) -> Tensor:
+        ctx.like, ctx.device = tensor.to("meta"), tensor.device
+        return shards.gather(tensor).to(device, copy=True)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -59,12 +59,15 @@ class _Gather(torch.autograd.Function):
             dist.all_reduce(mean, group=mesh.get_group(axis))
         local = shards.own_part(mean, like).to(ctx.device, copy=True).contiguous()
         placements = [Replicate() if isinstance(p, Partial) else p for p in like.placements]
-        return shards.from_local(like, local, placements)
+        return shards.from_local(like, local, placements), None
 
 
-def _gathered(tensor: Any) -> Tensor:
+def _gathered(tensor: Any, device: torch.device | None = None) -> Tensor:
     apply: Callable[..., Tensor] = _Gather.apply
-    return apply(tensor)
+    whole = apply(tensor, device or tensor.device)
+    if whole.is_cpu and tensor.device_mesh.device_type != whole.device.type:
+        whole.__class__ = HostTensor
+    return whole
 
 
 class ShardedWeight(Stored, DTensor):
@@ -76,10 +79,10 @@ class ShardedWeight(Stored, DTensor):
     ) -> Any:
         kwargs = kwargs or {}
         with private.without_subclasses():
-            if function in _QUICK or len(types) > 1:
+            if function in _QUICK:
                 return function(*args, **kwargs)
             operands = [*tensors_in(args), *tensors_in(kwargs.values())]
-            plain = [each for each in operands if not isinstance(each, Stored)]
+            plain = [each for each in operands if not isinstance(each, ShardedWeight)]
             if any(isinstance(each, DTensor) for each in plain):  # An optimizer's, or a script's.
                 return function(*args, **kwargs)
             if writes_to_stored(function, args, kwargs):
@@ -87,18 +90,32 @@ class ShardedWeight(Stored, DTensor):
             # A plain scalar is a factor, which DTensor takes, unless it is all that there is.
             has_data = any(each.dim() for each in plain) or not any(e.dim() for e in operands)
             if (plain and has_data) or name_of(function) in ("item", "__float__", "tolist"):
-                return _on_whole(function, args, kwargs)
+                return _on_whole(function, args, kwargs, plain)
             try:
                 result = function(*args, **kwargs)
             except (NotImplementedError, RuntimeError):  # DTensor has no rule for this op.
-                return _on_whole(function, args, kwargs)
+                return _on_whole(function, args, kwargs, plain)
             if gives_stored(function, operands):
                 for tensor in tensors_in([result]):
                     if type(tensor) is DTensor:
                         tensor.__class__ = ShardedWeight
-            # A term of the loss: each rank may weigh it by its share of the batch.
-            is_term = isinstance(result, Stored) and result.grad_fn and not result.dim()  # type: ignore[attr-defined]
+            is_new = isinstance(result, ShardedWeight) and all(result is not e for e in operands)
+            # A scalar is a term of the loss, or a figure to print.
+            is_term = is_new and not result.dim() and name_of(function) != "data"
             return _gathered(result) if is_term else result
+
+    @property
+    def data(self) -> Any:
+        return Tensor.data.__get__(self)  # type: ignore[attr-defined]
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        """torch would keep the old values, and say nothing."""
+        if (values.shape, values.dtype) != (self.shape, self.dtype):
+            raise errors.UnsupportedError(
+                "A sharded weight cannot change its shape or dtype. Do that before parallelize."
+            )
+        self.data.copy_(values)
 
     def full_tensor(self, *, grad_placements: Any = None) -> Tensor:
         if grad_placements is not None:
@@ -114,9 +131,14 @@ class ShardedWeight(Stored, DTensor):
         return nn.Parameter(twin, self.requires_grad) if isinstance(self, nn.Parameter) else twin
 
 
-def _on_whole(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    args, kwargs = with_brought((args, kwargs), _gathered)
-    return function(*args, **kwargs)
+def _on_whole(function: Any, args: Any, kwargs: dict[str, Any], plain: list[Tensor]) -> Any:
+    device = next((each.device for each in plain if not each.is_cpu), None)
+
+    def bring(tensor: Any) -> Tensor:
+        return _gathered(tensor, device) if isinstance(tensor, ShardedWeight) else tensor
+
+    args, kwargs = with_brought((args, kwargs), bring)
+    return HostTensor.__torch_function__(function, (), args, kwargs)  # They may be on the host.
 
 
 def _write(function: Any, args: Any, kwargs: dict[str, Any], plain: list[Tensor]) -> Any:

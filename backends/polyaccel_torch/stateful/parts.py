@@ -14,6 +14,7 @@ from polyaccel.plugin import errors
 from polyaccel.plugin.state import KIND, AnyValue, Assembly, NewTensor
 from polyaccel_torch import private
 from polyaccel_torch.stateful import packed
+from polyaccel_torch.stored import Stored
 from polyaccel_torch.tensors import PLAIN, as_tensor
 
 _BY_ROWS = (torch.sparse_csr, torch.sparse_bsr)
@@ -26,7 +27,8 @@ _TYPE = "__type__"
 def _is_wrapper(cls: type) -> bool:
     """Whether it is a subclass that says which tensors hold its values, as torchao's do."""
     stand_ins = ("torch.distributed.", "torch.nested.", "torch._subclasses.")
-    return hasattr(cls, "__tensor_flatten__") and not cls.__module__.startswith(stand_ins)
+    is_stand_in = cls.__module__.startswith(stand_ins) or issubclass(cls, Stored)
+    return hasattr(cls, "__tensor_flatten__") and not is_stand_in
 
 
 def kind_of(tensor: Any) -> str | None:

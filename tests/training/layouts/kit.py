@@ -55,12 +55,13 @@ in_layout = partial(setting, "POLYACCEL_PARALLEL")
 
 
 def main():
-    """Run this launch's cases, or those whose names hold one of the words after the folder."""
+    """Run this launch's cases, or those that the words after the folder name, wholly or in part."""
     pa.set_backend("torch")
     world = pa.init_distributed(timeout=200)
     with folder(f"{world.rank}.jsonl").open("w") as report:
         for name, (layout, check) in CASES[world.size].items():
-            if sys.argv[2:] and not any(word in name for word in sys.argv[2:]):
+            words = sys.argv[2:]
+            if words and not any(w == name if w in CASES[world.size] else w in name for w in words):
                 continue
             start, failure = time.process_time(), None
             try:

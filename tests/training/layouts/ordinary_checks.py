@@ -72,6 +72,21 @@ def stored_weights_may_be_read_directly(name):
 
 
 @case(2, *STORED)
+def stored_weights_take_torchs_own_clip_and_writes_through_data():
+    def run(model, batch):
+        square_loss(model, batch).backward()
+        norm = nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        for parameter in model.parameters():
+            parameter.data = parameter.data * 0.9 - parameter.grad
+        model.layers[0].up.weight.data += torch.ones(8, 4)
+        return float(getattr(norm, "full_tensor", norm.detach)())
+
+    model, plain = pa.parallelize(Net()), Net()
+    assert run(model, pa.to_device(DATA)) == pytest.approx(run(plain, DATA), rel=1e-5)
+    assert_same_state(model, plain)
+
+
+@case(2, *STORED)
 def stored_weights_may_be_averaged_and_overwritten():
     def run(place, batches):
         model, ema = place(Net()), place(Net().requires_grad_(False))

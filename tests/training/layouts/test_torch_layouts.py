@@ -15,7 +15,9 @@ LAUNCH_LIMIT = 1500  # Seconds. The first test that asks for a launch waits for 
 pytestmark = [pytest.mark.integration, pytest.mark.timeout(LAUNCH_LIMIT + 100)]
 
 _STARTS = ("stored", "scalars", "a_rank", "only_rank", "batch_norm_uses_the_whole_batch-")
-ON_DEVICES = tuple(name for name in CASES[2] if name.startswith(_STARTS))
+# In a launch of their own: torch's caches take two meshes of one shape for the same mesh.
+OFFLOADED = tuple(name for name in CASES[2] if "offload" in name)
+ON_DEVICES = tuple(name for name in CASES[2] if name.startswith(_STARTS) and name not in OFFLOADED)
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +52,11 @@ def test_on_the_cpu(results, ranks, name):
 @pytest.mark.parametrize("name", ON_DEVICES)
 def test_on_simnpu(results, name):
     assert_passed(name, *results(2, "simnpu", ON_DEVICES))
+
+
+@pytest.mark.parametrize("name", OFFLOADED)
+def test_offloaded_from_simnpu(results, name):
+    assert_passed(name, *results(2, "simnpu", OFFLOADED))
 
 
 @pytest.mark.parametrize("ranks", CASES)
