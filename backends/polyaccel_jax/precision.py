@@ -13,7 +13,7 @@ from polyaccel.plugin import errors
 from polyaccel.plugin.precision import Cell, Precision
 
 
-class _Leaf(Cell):
+class _PytreeCell(Cell):
     def read(self) -> Any:
         value = self._value
         if isinstance(value, jax.core.Tracer):
@@ -42,7 +42,7 @@ class JaxPrecision(Precision):
         self._registered: set[type] = set()
 
     def cell(self, value: float) -> Cell:
-        return _Leaf(np.float32(value))
+        return _PytreeCell(np.float32(value))
 
     def register(
         self,
@@ -55,7 +55,7 @@ class JaxPrecision(Precision):
             return [Cell.read(cell) for cell in cells], settings
 
         def unflatten(settings: object, leaves: Any) -> Any:
-            return join(settings, [_Leaf(leaf) for leaf in leaves])
+            return join(settings, [_PytreeCell(leaf) for leaf in leaves])
 
         if cls not in self._registered:
             jax.tree_util.register_pytree_node(cls, flatten, unflatten)

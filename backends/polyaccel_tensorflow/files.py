@@ -77,6 +77,8 @@ def _subtree(nodes: Any, values: Mapping[str, Any], root: int) -> Any:
 
 
 class _Variables(Stateful):
+    """An object's variables, under the paths that the file has for them."""
+
     def __init__(self, owner: Any, variables: dict[str, Any]) -> None:
         self._owner = owner
         self._variables = variables
@@ -96,11 +98,11 @@ def _is_variable(value: object) -> bool:
 
 def _follow_paths(owner: Any, saved: dict[str, Any], context: FileContext) -> Conversion:
     """Walk the saved tree and the object together, as `Checkpoint.restore` does."""
-    loose: tuple[str, ...] = ()
+    compiled_parts: tuple[str, ...] = ()
     if is_keras(owner):
         from polyaccel_keras.weight_files import COMPILED_PARTS, build_for_peer
 
-        loose = COMPILED_PARTS
+        compiled_parts = COMPILED_PARTS
         is_optimizer = hasattr(owner, "apply_gradients")
         optimizer = owner if is_optimizer else getattr(owner, _OPTIMIZER, None)
         slots = (saved if is_optimizer else saved.get(_OPTIMIZER, {})).get("_variables")
@@ -114,7 +116,7 @@ def _follow_paths(owner: Any, saved: dict[str, Any], context: FileContext) -> Co
         if isinstance(tree, dict):
             children = {} if live is None else tf.train.TrackableView.children(live)
             for key, child in tree.items():
-                if name or key in children or key not in (*loose, _COUNTER):
+                if name or key in children or key not in (*compiled_parts, _COUNTER):
                     visit(children.get(key), child, f"{name}.{key}" if name else key)
         elif not _is_variable(live):
             unmatched[name] = tree

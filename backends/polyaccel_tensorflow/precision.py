@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from polyaccel.plugin.precision import Cell, Precision
+from polyaccel_tensorflow.replicas import in_replica
 
 
 class _Variable(Cell):
@@ -22,12 +23,6 @@ class _Variable(Cell):
 
     def write(self, value: Any) -> None:
         self._value.assign(value)
-
-
-def _replica() -> Any:
-    """The context of the replica that is running; None unless there are several."""
-    context = tf.distribute.get_replica_context()
-    return context if context is not None and context.num_replicas_in_sync > 1 else None
 
 
 class TensorFlowPrecision(Precision):
@@ -45,11 +40,12 @@ class TensorFlowPrecision(Precision):
     def context(self) -> Hashable:
         graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
         # Each replica runs in a thread of its own, which lasts for one strategy.run.
-        return graph if _replica() is None else (graph, threading.get_ident())
+        return (graph, threading.get_ident()) if in_replica() else graph
 
     def on_all_replicas(self, finite: Any) -> Any:
-        if (replica := _replica()) is None:
+        if not in_replica():
             return finite
+        replica = tf.distribute.get_replica_context()
         overflowed = tf.cast([tf.logical_not(finite)], tf.float32)
         return replica.all_reduce(tf.distribute.ReduceOp.SUM, overflowed)[0] == 0
 

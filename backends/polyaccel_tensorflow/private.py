@@ -1,7 +1,7 @@
 """Every private name of TensorFlow's that this backend uses. A test checks that each exists."""
 
 import random
-from operator import attrgetter, methodcaller
+from operator import attrgetter
 from typing import Any
 
 import tensorflow as tf
@@ -17,7 +17,6 @@ cluster_server = attrgetter("_collective_ops_server_def")
 is_xla_graph = control_flow_util.GraphOrParentsInXlaContext
 disable_op_determinism = config.disable_op_determinism
 flatten_module = tf.Module._flatten
-numpy_view = methodcaller("_numpy")
 VARIABLE_ID = "_unique_id"
 global_seed = context.global_seed
 

@@ -102,8 +102,8 @@ class TensorFlowTensors(Tensors):
             return np.array(tensor.numpy(), dtype=object)
         if not tensor.dtype.is_numpy_compatible:
             raise errors.ConversionError(f"A {tensor.dtype.name} tensor has no NumPy form.")
-        # The public `numpy()` makes a copy of this.
-        array = np.asarray(private.numpy_view(tensor)).view()
+        # `numpy()` makes a copy, but NumPy cannot read a scalar of bfloat16 without it.
+        array = np.asarray(tensor if tensor.shape.rank else tensor.numpy()).view()
         array.flags.writeable = False
         return array
 
@@ -200,10 +200,8 @@ class TensorFlowTensors(Tensors):
                 setattr(new, private.VARIABLE_ID, getattr(old, private.VARIABLE_ID))
                 setattr(variable, VARIABLE_STORAGE, new)
         for traced in ("train_function", "test_function", "predict_function"):
-            if (
-                misplaced and getattr(module, traced, None) is not None
-            ):  # It holds the old variables.
-                setattr(module, traced, None)
+            if misplaced and getattr(module, traced, None) is not None:
+                setattr(module, traced, None)  # It holds the old variables.
 
     @contextmanager
     def host_scope(self, host: Any, copies: object, layers: object) -> Iterator[None]:

@@ -14,7 +14,7 @@ from polyaccel.compare.report import Report
 from polyaccel.devices import selection
 from polyaccel.errors import InvalidTypeError, UnsupportedError
 from polyaccel.registry import dispatch
-from polyaccel.tree.traverse import flatten
+from polyaccel.tree import leaves_by_id
 
 
 @overload
@@ -39,7 +39,7 @@ def compare(
             f"compare takes a function and its arguments, but got a {type(fn).__name__}. "
             "Write pa.compare(fn, x), not pa.compare(fn(x))."
         )
-    owners = map(dispatch.owner_of, (fn, *flatten((args, kwargs)).leaves))
+    owners = map(dispatch.owner_of, (fn, *leaves_by_id((args, kwargs)).values()))
     name = next((each.name for each in owners if each and each.has_part("compare")), None)
     with selection.use_backend(name) as backend:
         recorder = Recorder(backend.impl, Path(tempfile.gettempdir()))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import re
 import tempfile
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from polyaccel.compare.findings import Difference, Point
 from polyaccel.compare.part import Call, comparing
 from polyaccel.compare.report import Report
 from polyaccel.compare.yardstick import Fault, Judgement
+from polyaccel.devices.request import listed_host_ops
 from polyaccel.job.group import get_rank
 from polyaccel.plugin import Framework
 from polyaccel.registry import table
@@ -36,9 +36,7 @@ class Recorder:
         reproducers: Path | None,
         after_call: Callable[[Difference | None], object] = lambda difference: None,
     ) -> None:
-        self.report = Report(
-            already_on_host=os.environ.get("POLYACCEL_HOST_OPS", "").replace(",", " ").split(),
-        )
+        self.report = Report(already_on_host=listed_host_ops())
         self._framework, self._part = framework, comparing(framework)
         self._parent = reproducers
         self._folder: Path | None = None

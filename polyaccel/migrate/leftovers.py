@@ -138,7 +138,7 @@ def _import(node: ast.alias, file: Rewriter) -> Note | None:
 def _string(node: ast.Constant | ast.JoinedStr, file: Rewriter) -> Note | None:
     first = node.values[0] if isinstance(node, ast.JoinedStr) and node.values else node
     text, parent = getattr(first, "value", None), file.source.parents[node]
-    if not isinstance(text, str) or isinstance(parent, ast.Expr) or kind_compared(parent, file):
+    if not isinstance(text, str) or isinstance(parent, ast.Expr) or kind_compared(parent):
         return None
     function = last_name(getattr(parent, "func", None))
     if function in ("print", "info", "debug", "warning"):

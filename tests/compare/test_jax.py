@@ -83,3 +83,11 @@ def test_a_right_step_raises_no_alarm(dtype):
 def test_a_block_is_refused_with_the_way_out():
     with pytest.raises(UnsupportedError, match=r"pa.compare\(fn, \*args\)"), pa.compare():
         pass
+
+
+def test_a_config_among_the_arguments_is_not_read():
+    from omegaconf import OmegaConf
+
+    config = OmegaConf.create({"gain": 2.0, "unset": "???"})
+    report = pa.compare(lambda x, config: x * config.gain, jnp.ones(2), config)
+    assert report.compared and report.result.tolist() == [2, 2]

@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from polyaccel_torch.redirect import legacy_types, private, queries, streams
+from polyaccel_torch.redirect import private, queries, streams
 from polyaccel_torch.redirect.patching import Function, assign, convert_arguments, replace, wrap
 from polyaccel_torch.redirect.target import TARGET, kind_for, note
 
 # They find the device in other ways.
-_DIRECTED = ("torch", "transformers", "accelerate", "diffusers", "peft")
+_FIND_THE_DEVICE = ("torch", "transformers", "accelerate", "diffusers", "peft")
 
 
 def _is_available() -> bool:
@@ -109,27 +109,6 @@ REFUSED = {
         name for name in torch.cuda.__all__ if name.endswith("Storage")
     ),
 }
-# Right as they are: errors, facts about the build, and modules whose members are listed here.
-UNCHANGED = (
-    *("CudaError", "DeferredCudaCallError", "cudaStatus", "has_half", "has_magma"),
-    *("get_arch_list", "get_gencode_flags", "sparse"),
-    *("amp", "graphs", "jiterator", "memory", "nccl", "nvtx", "profiler", "random", "streams"),
-    "tunable",
-)
-
-
-def covered() -> set[str]:
-    """Every name that this module has decided on."""
-    refused = " ".join(REFUSED.values()).split()
-    return {
-        *BY_CALLER,
-        *MAPPED,
-        *IGNORED,
-        *IGNORED_BLOCKS,
-        *UNCHANGED,
-        *refused,
-        *legacy_types.NAMES,
-    }
 
 
 def install() -> None:
@@ -181,7 +160,11 @@ def _by_caller(answer: Function, truth: object) -> Function:
         if TARGET.redirection.is_program(caller):
             return answer(*args, **kwargs)
         package = str(caller.f_globals.get("__name__")).partition(".")[0]
-        if answer is _is_available and package not in _DIRECTED and "polyaccel" not in package:
+        if (
+            answer is _is_available
+            and package not in _FIND_THE_DEVICE
+            and "polyaccel" not in package
+        ):
             note("heard that there is no CUDA (see POLYACCEL_REDIRECT_PACKAGES)", package)
         return truth
 

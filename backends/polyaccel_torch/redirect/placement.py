@@ -26,7 +26,7 @@ _UNASKED = (
     "torch.distributed.fsdp.sharded_grad_scaler",
     "torch._tensor_str",
 )
-_HELD = frozenset({torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.bool})
+_NEVER_NARROWED = frozenset({torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.bool})
 _true_to = torch.Tensor.to
 _narrower = TARGET.narrower
 
@@ -84,7 +84,11 @@ def _factory(original: Function, name: str, follows_default: bool) -> Function:
             device = _default_device(name, args, kwargs)
         if device is not None:
             device = kwargs["device"] = place(device)
-        if _narrower and kwargs.get("dtype") not in _HELD and not torch.compiler.is_compiling():
+        if (
+            _narrower
+            and kwargs.get("dtype") not in _NEVER_NARROWED
+            and not torch.compiler.is_compiling()
+        ):
             return _make_narrowed(original, name, device, args, kwargs)
         return original(*args, **kwargs)
 
@@ -151,12 +155,12 @@ def _narrowed(dtype: torch.dtype) -> torch.dtype:
         change = f"narrowed from {dtype} to {_narrower[dtype]}".replace("torch.", "")
         note(change, TARGET.redirection.line() or "in a library")
         if dtype is not torch.int64:  # Integers lose nothing.
-            _say_at_once()
+            _warn_of_first_narrowing()
     return _narrower[dtype]
 
 
 @cache
-def _say_at_once() -> None:
+def _warn_of_first_narrowing() -> None:
     """A run that is killed prints no summary."""
     line, kind = TARGET.redirection.line(), TARGET.kind
     logging.getLogger("polyaccel").warning("%s: %s has no float64, so this is float32.", line, kind)

@@ -34,7 +34,7 @@ _HARMLESS = {"device-branch", "capability", "data-parallel", "sync-batchnorm", "
 _SETTINGS = {"self", "cls", "args", "opt", "opts", "config", "cfg"}
 
 
-def kind_compared(node: ast.AST, file: Rewriter) -> tuple[str, ast.expr] | None:
+def kind_compared(node: ast.AST) -> tuple[str, ast.expr] | None:
     """The kind and the subject of `device == "cuda"`, `"cuda" in device` or `x.is_cuda`."""
     match node:
         case ast.Attribute(value=subject, attr=name, ctx=ast.Load()) if name.startswith("is_"):
@@ -110,7 +110,7 @@ def _tests_of_chain(test: ast.AST, file: Rewriter) -> Iterator[ast.AST]:
 def _sets_another_kind_apart(node: ast.AST, test: ast.AST, file: Rewriter) -> bool:
     own, in_test = set(ast.walk(node)), set(ast.walk(test))
     for part in (part for each in _tests_of_chain(test, file) for part in ast.walk(each)):
-        asked, compared = read_test(part, file), kind_compared(part, file)
+        asked, compared = read_test(part, file), kind_compared(part)
         kinds = asked.kinds if asked else {compared[0]} if compared else set()
         # Arms that an earlier run merged were several kinds'.
         is_merged = file.names.called(part) == "polyaccel.get_device" and part not in in_test
@@ -198,7 +198,7 @@ def _neutral_form(node: ast.expr, file: Rewriter) -> str | None:
             return None
         is_uniform = all((kind in test.true_on) is holds for kind in kinds)
         return file.on_accelerator(holds) if is_uniform else None
-    compared = kind_compared(node, file)
+    compared = kind_compared(node)
     if compared is None or compared[0] != "cuda":
         return None
     subject, host = file.operand(compared[1]), file.string(HOST)
@@ -239,7 +239,7 @@ def describe_test(node: ast.AST, file: Rewriter) -> Note | None:
     """The finding for a test of the device's kind that stays."""
     test = read_test(node, file)
     is_other = isinstance(node, ast.Call) and _OTHER_PREDICATE.fullmatch(last_name(node.func))
-    if not (is_other or kind_compared(node, file) or (test and test.kinds != {HOST})):
+    if not (is_other or kind_compared(node) or (test and test.kinds != {HOST})):
         return None
     capability = capability_asked(node, file)
     if capability is None:

@@ -120,9 +120,17 @@ def case_the_accelerator_module():
 
 
 def case_every_name_of_torch_cuda_is_decided():
-    from polyaccel_torch.redirect import namespace
+    from polyaccel_torch.redirect import legacy_types, namespace
 
-    assert set(torch.cuda.__all__) - namespace.covered() == set()
+    # Errors, facts about the build, and modules whose members are listed by themselves.
+    right_as_they_are = (
+        *("CudaError", "DeferredCudaCallError", "cudaStatus", "has_half", "has_magma"),
+        *("get_arch_list", "get_gencode_flags", "sparse", "amp", "graphs", "jiterator", "memory"),
+        *("nccl", "nvtx", "profiler", "random", "streams", "tunable"),
+    )
+    decided = {*namespace.BY_CALLER, *namespace.MAPPED, *namespace.IGNORED, *legacy_types.NAMES}
+    decided |= {*namespace.IGNORED_BLOCKS, *" ".join(namespace.REFUSED.values()).split()}
+    assert set(torch.cuda.__all__) - decided - set(right_as_they_are) == set()
 
 
 def case_every_function_that_takes_a_device_is_redirected():

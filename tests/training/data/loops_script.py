@@ -1,4 +1,4 @@
-"""Run on each rank by test_shares_on_ranks.py: loops as people write them.
+"""Checks for run_checks.py: loops as people write them.
 
 Each is a generator of losses. It runs over `Loader`s and a parallel model, and again over plain
 `DataLoader`s and a plain model, and must train the same weights.
@@ -6,7 +6,6 @@ Each is a generator of losses. It runs over `Loader`s and a parallel model, and 
 
 import copy
 import itertools
-import sys
 
 import numpy as np
 import torch
@@ -173,10 +172,3 @@ CHECKS = [
     zip_with_weights_goes_through_batch_norm,
     all_gather_tells_a_ranks_own_value_from_a_filler,
 ]
-
-if __name__ == "__main__":
-    pa.set_backend("torch", sys.argv[1])
-    pa.init_distributed(timeout=200)
-    for check in CHECKS:
-        check()
-        pa.print_main("passed", check.__name__)

@@ -1,8 +1,7 @@
-"""Run on each rank by test_shares_on_ranks.py. Each check compares with one plain process."""
+"""Checks for run_checks.py. Each check compares with one plain process."""
 
 import copy
 import random
-import sys
 
 import numpy as np
 import pytest
@@ -146,11 +145,3 @@ CHECKS = [
     a_dataset_that_differs_by_rank_is_refused_and_a_random_one_is_not,
     one_rank_may_peek_alone,
 ]
-
-if __name__ == "__main__":
-    pa.set_backend("torch", sys.argv[1])
-    pa.init_distributed(timeout=200)
-    for check in CHECKS:
-        if check.__name__ in sys.argv[2:] or len(sys.argv) == 2:
-            check()
-            pa.print_main("passed", check.__name__)

@@ -5,7 +5,7 @@ import pytest
 
 import polyaccel as pa
 from tests.processes import launch
-from tests.training.data import loops_script
+from tests.training.data import loops_script, run_checks
 from tests.training.data import shares_script as script
 
 GATHERS = script.CHECKS[:2]
@@ -16,13 +16,13 @@ GATHERS = script.CHECKS[:2]
     [("cpu", 2), *(pytest.param(d, 3, marks=pytest.mark.integration) for d in ("cpu", "simnpu"))],
 )
 def test_ranks_do_what_one_process_does(device, size):
-    job = launch("polyaccel", size, script.__file__, device)
+    job = launch("polyaccel", size, run_checks.__file__, "shares_script", device)
     assert job.stdout.count("passed") == len(script.CHECKS)
 
 
 @pytest.mark.integration
 def test_loops_as_people_write_them_train_what_plain_torch_does():
-    job = launch("polyaccel", 3, loops_script.__file__, "cpu")
+    job = launch("polyaccel", 3, run_checks.__file__, "loops_script", "cpu")
     assert job.stdout.count("passed") == len(loops_script.CHECKS)
 
 
