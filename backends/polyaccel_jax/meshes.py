@@ -84,7 +84,7 @@ def gather(tensor: Any) -> Any:
     return jax.device_put(tensor, replicated(tensor.sharding.mesh))
 
 
-class _BatchSplit(NamedTuple):
+class _Rows(NamedTuple):
     """How a mesh splits a batch.
 
     Attributes:
@@ -104,7 +104,7 @@ def _data_axes(mesh: Mesh) -> tuple[Any, ...]:
 
 
 @lru_cache(maxsize=16)
-def rows_of(mesh: Mesh) -> _BatchSplit:
+def rows_of(mesh: Mesh) -> _Rows:
     axes = tuple(axis for axis in _data_axes(mesh) if mesh.shape[axis] > 1)
     sharding = NamedSharding(mesh, PartitionSpec(axes) if axes else PartitionSpec())
     total = math.prod(mesh.shape[axis] for axis in axes)
@@ -121,7 +121,7 @@ def rows_of(mesh: Mesh) -> _BatchSplit:
         )
     own = tuple(sorted(by_process[mesh.local_devices[0].process_index]))
     pieces = {device: own.index(held[device]) for device in mesh.local_devices}
-    return _BatchSplit(sharding, DataSplit(shares.index(own), len(shares), len(own)), pieces)
+    return _Rows(sharding, DataSplit(shares.index(own), len(shares), len(own)), pieces)
 
 
 def spread_rows(tensor: Any, mesh: Mesh) -> Any:
