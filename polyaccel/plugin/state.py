@@ -6,6 +6,7 @@ tensors, whose objects have `state_dict` and `load_state_dict`, needs to write o
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ Region: TypeAlias = tuple[slice, ...]
 
 Mutability: TypeAlias = Literal["variable", "writable", "immutable"]
 """Every load overwrites a variable, as others refer to it. Only `resume` does a writable tensor."""
+
+_ALIGNMENT = 64
 
 KIND = "__kind__"
 """The key that marks a dict as the parts of one tensor. Its value is "<framework>.<kind>"."""
@@ -109,7 +112,9 @@ class LoadContext:
         notes: The notes of its `SavedState`; None if there were none.
         may_lack: Whether the call accepts that nothing was saved for a dotted name.
         before_filling: Takes a function, to call once the load is certain to go ahead and before
-            any object's tensors are filled.
+            any tensor that the user holds is filled.
+        unseen: Takes a tensor that the template has allocated, and that the user cannot see yet.
+            It is filled before anything else changes, perhaps while the file is verified.
     """
 
     saved: Callable[[], Mapping[str, Any]]
@@ -118,6 +123,7 @@ class LoadContext:
     notes: Any
     may_lack: Callable[[str], bool]
     before_filling: Callable[[Callable[[], object]], object]
+    unseen: Callable[[Any], object] = lambda tensor: None
 
 
 class Stateful(ABC):
@@ -185,6 +191,19 @@ class Assembly(NamedTuple):
 
     template: Any
     build: Callable[[Any], Any]
+
+
+class Blank(NamedTuple):
+    """A new host tensor: a load writes its values to `memory`, and then calls `finish` for it."""
+
+    memory: Array
+    finish: Callable[[], Any]
+
+
+def aligned_array(dtype: DType, shape: tuple[int, ...]) -> Array:
+    """An array without values, aligned so that JAX and TensorFlow adopt it with no copy."""
+    raw = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, raw.data, -raw.ctypes.data % _ALIGNMENT)
 
 
 class State(ABC):
@@ -273,6 +292,13 @@ class State(ABC):
     def create(self, read: Read, device: Any) -> Any:
         """A new tensor with the saved values on a native device, where there is no template."""
         return self.tensors.from_host(read(), device)
+
+    def allocate(self, like: Any, dtype: DType, shape: tuple[int, ...]) -> Blank | None:
+        """A tensor without values, placed as `like` is; None unless that is plain host memory.
+
+        A load copies into it as it verifies, in place of `restore`, and so reads the file once.
+        """
+        return None
 
     def mutability(self, tensor: Any) -> Mutability:
         """Which loads may overwrite the tensor, where it is in a state by itself."""

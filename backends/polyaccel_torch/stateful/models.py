@@ -123,6 +123,8 @@ class ModuleState(Stateful):
         device = uninitialised.device_for_meta(self._module)
         real = {key: torch.empty_like(value, device=device) for key, value in saved.items()}
         self._given_memory += [(saved[key], real[key]) for key in saved]
+        for tensor in real.values():
+            context.unseen(tensor)
         if rest := [key for key, value in empty.items() if id(value) not in real]:
             self._warnings.append(
                 f"{errors.abridged(rest, 4)} stayed on the meta device, as nothing was saved "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -115,6 +116,7 @@ def _open_native(
             earlier, candidates = candidates, _find(root, step, fallback, team)
             if not candidates or candidates[0] == earlier[0]:
                 raise
+        gc.collect()  # The tensors that the attempt had filled.
     raise CheckpointError(
         f"{root} was replaced {_ATTEMPTS} times before it could be read. Have its writer keep "
         "more steps, or save less often."
@@ -127,8 +129,11 @@ def _first_undamaged(
     """Try each checkpoint, given with its name, in turn. None if the first is not there."""
     first = None
     for name, opener in openers:
-        if first is not None and team.rank == 0:
-            logger.warning("Falling back to %s: %s", name, first)
+        if first is not None:
+            first = CheckpointDamagedError(*first.args)  # Without the frames, which hold tensors.
+            gc.collect()
+            if team.rank == 0:
+                logger.warning("Falling back to %s: %s", name, first)
         with ExitStack() as attempt:
             try:
                 if (source := opener(attempt)) is None:
