@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from functools import cache, cached_property
 from typing import Any
 
@@ -244,7 +245,9 @@ class OptimizerState(Stateful):
                 leaf.data = leaf.T.contiguous().T
         loaded: list[tuple[torch.Tensor, Any]] = []
         rates = [group.get("lr") for group in getattr(self._optimizer, "param_groups", ())]
-        self._optimizer.load_state_dict(self._completed(self._own, state, loaded))
+        # torch 2.16 warns unless told whether to cast. Casting is what `_undo_casts` expects.
+        with getattr(torch.optim, "preserve_state_dtype_on_load", nullcontext)(False):
+            self._optimizer.load_state_dict(self._completed(self._own, state, loaded))
         self._undo_casts(loaded)
         # A compiled or captured step reads the very tensor that the optimizer was given.
         for rate, group in zip(rates, getattr(self._optimizer, "param_groups", ()), strict=False):
