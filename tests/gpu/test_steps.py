@@ -10,6 +10,7 @@ from torch.nn.functional import cross_entropy
 import polyaccel as pa
 from polyaccel_torch.fused import triton_clip
 from tests.gpu.test_gradients import no_waiting
+from tests.processes import python
 from tests.tensors.gradients.kit import holding
 
 pytestmark = pytest.mark.gpu
@@ -50,6 +51,13 @@ def test_the_triton_kernels_pass_their_check():
         grad = torch.ones(1, dtype=dtype, device="cuda")
         pa.grad_norm([grad])
         assert (grad.device, dtype) in triton_clip._passed
+
+
+def test_clipping_works_beside_tritons_interpreter():
+    pytest.importorskip("triton")
+    code = "import torch, polyaccel as pa; print(float(pa.grad_norm([torch.ones(9).cuda()])))"
+    done = python(code, {"TRITON_INTERPRET": "1"})
+    assert float(done.stdout) == 3 and "TRITON_INTERPRET" in done.stderr
 
 
 def adamw(model, **options):

@@ -19,7 +19,9 @@ from polyaccel.plugin import Array, read_switch
 from polyaccel_torch.fused.device import DTYPES, Shards, clip_on_device, have_no_gaps, is_capturing
 
 # The elements that one program serves, and those that it holds at a time.
-_CHUNK, BLOCK, WARPS = 2**15, 2**11, 8
+_CHUNK, BLOCK = 2**15, 2**11
+# Triton 3.9 warns unless fusion is chosen. It changes no result: the squares are exact in float64.
+OPTIONS = {"num_warps": 8, "enable_fp_fusion": True}
 
 # Where the kernels have passed their check, and where they have failed it.
 _passed: set[tuple[torch.device, torch.dtype]] = set()
@@ -91,7 +93,7 @@ class _Plan:
         for dtype, chunks, start, stop in self._launches:
             constants = kernels.DTYPES[dtype], aligned, BLOCK
             kernels.sum_squares[(stop - start,)](
-                addresses, chunks, sums[start:] if start else sums, *constants, num_warps=WARPS
+                addresses, chunks, sums[start:] if start else sums, *constants, **OPTIONS
             )
         total = sums.sum(0, keepdim=True)
         if shards is not None:
@@ -101,7 +103,7 @@ class _Plan:
         for dtype, chunks, start, stop in self._launches[: 1 if measures else None]:
             constants = kernels.DTYPES[dtype], aligned, BLOCK
             kernels.clip[(1 if measures else stop - start,)](
-                addresses, chunks, total, norm, limit, *constants, num_warps=WARPS
+                addresses, chunks, total, norm, limit, *constants, **OPTIONS
             )
         return norm
 
@@ -146,6 +148,8 @@ def _waiting_allowed(device: torch.device) -> Iterator[None]:
 
 def _compare_with_torch(device: torch.device, dtype: torch.dtype) -> None:
     """Raise unless the kernels agree with torch's, aligned or not, over the limit and under."""
+    if device.type != "cpu" and _kernels().is_interpreted():
+        raise RuntimeError("TRITON_INTERPRET runs them on the host, without the device's memory.")
     source = torch.arange(_CHUNK + BLOCK + 9, device=device).sin().to(dtype)
     for skip, limit in ((0, 8.0), (1, 8.0), (0, 1e3)):
         ours = [source.clone()[skip:], source[:5].clone()]

@@ -72,3 +72,8 @@ def clip(
         inside = tl.arange(0, BLOCK) < length
         rest = tl.load(block, inside, 0.0).to(tl.float32)
         tl.store(block, (rest * early * late).to(DTYPE), inside)
+
+
+def is_interpreted() -> bool:
+    """Whether Triton's interpreter runs the kernels. It would follow `addresses` on the host."""
+    return not isinstance(clip, triton.JITFunction)

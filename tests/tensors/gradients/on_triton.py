@@ -63,7 +63,24 @@ def fallback(**patch):
     triton_clip._failed.clear()
 
 
+def a_devices_addresses_stay_from_the_interpreter():
+    """It runs on the host, where a GPU's address is a segmentation fault."""
+    pa.set_backend("torch", "simnpu")
+    with (
+        mock.patch.object(triton_clip, "_clip") as launch,
+        mock.patch.object(logging.getLogger("polyaccel"), "warning") as warning,
+    ):
+        for _ in range(2):
+            grad = pa.to_device(torch.tensor([3.0, 4.0]))
+            assert triton_clip.clip_with_triton([grad], {grad.dtype}, 1.0, None) is None
+            assert grad.tolist() == [3, 4]
+    assert not launch.called
+    assert warning.call_count == 1 and "TRITON_INTERPRET" in str(warning.call_args)
+    triton_clip._failed.clear()
+
+
 def interpret():
+    a_devices_addresses_stay_from_the_interpreter()
     row = pa.set_backend("torch", "cpu").row
     object.__setattr__(row, "triton", True)
     gradients._IS_CPU = lambda _: False
@@ -78,6 +95,7 @@ def compile_for_an_h100():
     import triton
     from triton.backends.compiler import GPUTarget
 
+    assert not triton_kernels.is_interpreted()
     tables = {"addresses": "*i64", "chunks": "*i64"}
     signatures = {
         triton_kernels.sum_squares: {**tables, "sums": "*fp64"},
@@ -91,7 +109,7 @@ def compile_for_an_h100():
             built = triton.compile(
                 triton.compiler.ASTSource(kernel, types, constants),
                 target=GPUTarget("cuda", 90, 32),
-                options={"num_warps": triton_clip.WARPS},
+                options=triton_clip.OPTIONS,
             )
             assert built.asm["cubin"] and ("ld.global.v4" in built.asm["ptx"]) == aligned
 
