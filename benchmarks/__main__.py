@@ -22,6 +22,7 @@ MODULES = (
     "training",
     "loading",
     "sharding",
+    "fp8",
     "redirect",
     "compare",
     "migrate",

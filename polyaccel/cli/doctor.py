@@ -98,7 +98,8 @@ def _details(row: RowReport) -> str:
     trouble = f"; {row.reason}" if row.reason else ""
     gaps = (("lacks", row.lacks), ("runs on the host", row.host_ops))
     stated = "".join(f"; {what}: {', '.join(names)}" for what, names in gaps if names)
-    return f"{row.count} x {row.name or row.kind}{by_name}{trouble}{stated}"
+    fp8 = f"; fp8: {row.fp8}" if row.fp8 else ""
+    return f"{row.count} x {row.name or row.kind}{by_name}{trouble}{stated}{fp8}"
 
 
 def _describe_choice(choice: Choice) -> str:

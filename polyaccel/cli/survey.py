@@ -27,7 +27,10 @@ _IMPORT, _ROWS, _SELECT, _PLUGINS = "import", "rows", "select", "plugins"
 
 @dataclass
 class RowReport:
-    """A row's fields, and what probing it found. `available` is None if it was not probed."""
+    """A row's fields, and what probing it found. `available` is None if it was not probed.
+
+    `fp8` is "native" or "emulated" for a device that has it.
+    """
 
     kind: str
     aliases: list[str]
@@ -42,6 +45,7 @@ class RowReport:
     reason: str | None = None
     count: int | None = None
     name: str | None = None
+    fp8: str | None = None
 
 
 @dataclass
@@ -160,7 +164,8 @@ def _probe(row: DeviceSpec) -> dict[str, object]:
         return {"available": False, "reason": reason}
     found = {"available": True, "count": int(row.count())}
     try:
-        return {**found, "name": row.device_name(0)}
+        fp8 = ("emulated" if row.is_host else "native") if row.supports("fp8", 0) else None
+        return {**found, "name": row.device_name(0), "fp8": fp8}
     except Exception as error:  # set_backend does not ask for the name, and would succeed.
         return {**found, "reason": f"asking its name failed ({type(error).__name__}: {error})"}
 
