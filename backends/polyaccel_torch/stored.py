@@ -7,6 +7,7 @@ from stored weights alone, comes whole to the device when an op uses it beside a
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from weakref import WeakValueDictionary
@@ -20,8 +21,12 @@ from polyaccel_torch import private
 COPIED: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 _FACTS = (bool, int, torch.dtype, torch.device, torch.Size, torch.layout)
-# What these give is state to keep, such as a `state_dict` or an optimizer's moments.
-_GIVE_STATE = ("detach", "clone", "grad", "__deepcopy__")
+
+
+def drop_all_copies() -> None:
+    """Free what any offloaded model has kept on the device."""
+    for copied in list(COPIED.values()):
+        copied.drop()
 
 
 def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
@@ -58,15 +63,34 @@ def writes_to_stored(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
 
 
 def gives_stored(function: Any, operands: list[Tensor]) -> bool:
-    """Whether an op's result is computed from stored weights alone, and is not state to keep."""
+    """Whether an op's result is computed from the values of stored weights alone."""
     name = name_of(function)
-    if name in _GIVE_STATE or name.endswith("_like") or name.startswith("new"):
+    if name == "grad" or name.endswith("_like") or name.startswith("new"):
         return False
     return all(isinstance(each, Stored) or not each.is_floating_point() for each in operands)
 
 
 class Stored:
     """Marks a stored weight, and a value computed from such weights."""
+
+    def unmarked(self: Any) -> Any:
+        """The same memory, as a tensor or a parameter of torch's own class."""
+        with private.without_subclasses():
+            values = self.detach().requires_grad_(self.requires_grad)
+            is_parameter = isinstance(self, nn.Parameter)
+            return nn.Parameter(values, self.requires_grad) if is_parameter else values
+
+    def __reduce_ex__(self: Any, protocol: Any) -> Any:
+        """A pickle holds one of torch's own classes."""
+        return self.unmarked().__reduce_ex__(protocol)
+
+    def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
+        twin = copy.deepcopy(self.unmarked())
+        twin.__class__ = type(self)
+        return twin
+
+    def __format__(self, spec: str) -> str:
+        return format(self.unmarked(), spec)
 
 
 class _OnHost(Stored):
@@ -106,25 +130,13 @@ def _mover_to(device: torch.device) -> Callable[[Tensor], Tensor]:
 class HostTensor(_OnHost, Tensor):  # type: ignore[misc]
     """A value that was computed on the host, from offloaded weights."""
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self.detach().clone().requires_grad_(self.requires_grad)
-
-    def __format__(self, spec: str) -> str:
-        return format(self.detach(), spec)
-
 
 class HostParameter(_OnHost, nn.Parameter):  # type: ignore[misc]
     """An offloaded parameter. It is on the host, as its gradient and its optimizer's state are."""
 
     @property
     def data(self) -> Any:
-        values = self.detach()  # Unlike torch's `data`, a write through it shows in the version.
-        if values.is_cpu:
-            values.__class__ = HostTensor
-        return values
+        return self.detach()  # Unlike torch's `data`, a write through it shows in the version.
 
     @data.setter
     def data(self, values: Any) -> None:

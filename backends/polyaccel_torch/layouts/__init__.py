@@ -15,6 +15,7 @@ import torch.distributed as dist
 from polyaccel.plugin import errors
 from polyaccel.plugin.layouts import AXES, Layouts, Options, Setup
 from polyaccel_keras import keras_parallelizer
+from polyaccel_torch import private
 from polyaccel_torch.attachments import AVERAGED_BY, finish_initialising
 from polyaccel_torch.collectives import COLLECTIVES
 from polyaccel_torch.layouts import wrappers
@@ -92,7 +93,8 @@ class TorchLayouts(Layouts):
         return ModuleState(model).state()
 
     def whole(self, tensor: Any) -> Any:
-        return (gather(tensor) if is_dtensor(tensor) else tensor.detach()).to("cpu", copy=True)
+        with private.without_subclasses():
+            return (gather(tensor) if is_dtensor(tensor) else tensor.detach()).to("cpu", copy=True)
 
 
 LAYOUTS = TorchLayouts()

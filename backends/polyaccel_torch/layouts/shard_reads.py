@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from polyaccel.plugin import errors
@@ -101,7 +101,7 @@ class ShardedWeight(Stored, DTensor):
                         tensor.__class__ = ShardedWeight
             is_new = isinstance(result, ShardedWeight) and all(result is not e for e in operands)
             # A scalar is a term of the loss, or a figure to print.
-            is_term = is_new and not result.dim() and name_of(function) != "data"
+            is_term = is_new and not result.dim() and name_of(function) not in ("data", "detach")
             return _gathered(result) if is_term else result
 
     @property
@@ -122,13 +122,6 @@ class ShardedWeight(Stored, DTensor):
             return super().full_tensor(grad_placements=grad_placements)
         with private.without_subclasses():
             return _gathered(self)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        twin = self.detach().clone().requires_grad_(self.requires_grad)
-        return nn.Parameter(twin, self.requires_grad) if isinstance(self, nn.Parameter) else twin
 
 
 def _on_whole(function: Any, args: Any, kwargs: dict[str, Any], plain: list[Tensor]) -> Any:

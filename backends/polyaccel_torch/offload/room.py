@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from polyaccel.plugin import explain_out_of_memory
 from polyaccel.plugin.layouts import Setup
 from polyaccel_torch.offload.weights import Weight
-from polyaccel_torch.stored import COPIED
+from polyaccel_torch.stored import drop_all_copies
 
 # As shares of the device's memory:
 _GROUP = 1 / 8  # What comes to the device at once, unless it is one layer.
@@ -25,20 +25,17 @@ _KEPT_FULL = 9 / 10  # Inference fills this much, and leaves the rest for fragme
 def capacity_of(setup: Setup) -> float:
     """The memory that this process can have; infinite if the device does not say."""
     stats = setup.row.memory_stats(setup.device.index or 0)
-    if stats.free is not None and stats.reserved is not None:
-        return stats.free + stats.reserved
-    return stats.total or math.inf
+    if not stats.total:
+        return math.inf
+    module = torch.get_device_module(setup.device.type)
+    share = getattr(module, "get_per_process_memory_fraction", lambda device: 1.0)(setup.device)
+    left_by_others = math.inf if stats.free is None else stats.free + (stats.reserved or 0)
+    return float(min(share * stats.total, left_by_others))
 
 
 def largest_group(capacity: float) -> float:
     """The most bytes of weights that several layers may bring to the device together."""
     return _GROUP * capacity
-
-
-def drop_all_copies() -> None:
-    """Free what any offloaded model has kept on the device."""
-    for weight in list(COPIED.values()):
-        weight.drop()
 
 
 class _Need(NamedTuple):

@@ -116,7 +116,7 @@ class Weight:
                 return self.on_device().detach()
             # Autograd runs this view's node on the host's thread. So that one waits for the
             # gradient's copy, while the device's thread goes on to the next layer.
-            view: Any = self.parameter.view_as(self.parameter)
+            view: Any = torch.ops.aten.alias(self.parameter)
             view.grad_fn.register_prehook(lambda grads, link=self.link: _complete(link, grads))
             apply: Callable[..., Tensor] = _Upload.apply
             return apply(view, self)

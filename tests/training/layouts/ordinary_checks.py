@@ -41,7 +41,7 @@ class Encoder(Net):
         self.projection = nn.Parameter(torch.randn(4, 3))
 
     def encode(self, x):
-        x = x + self.positions[2].type(x.dtype)
+        x = x + self.positions[2].type(x.dtype) + self.positions.detach().clone()[0]
         x = self.layers[0](x) + self.layers[1].down(self.layers[1].up(x))
         return self.scale.exp() * x @ nn.functional.normalize(self.projection, dim=0)
 
