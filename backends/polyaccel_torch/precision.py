@@ -7,12 +7,21 @@ from typing import Any
 
 import torch
 
-from polyaccel.plugin import DeviceSpec
+from polyaccel.plugin import DeviceSpec, explain_out_of_memory
 from polyaccel.plugin.precision import Cell, Fp8Use, Precision, Steps, StepSetup
 from polyaccel_torch.step import TorchSteps
 from polyaccel_torch.step.scale import MovableCell
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class _LowPrecision(torch.autocast):
+    """torch's region, which also says what to do when the device's memory runs out."""
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> Any:
+        if error is not None:
+            explain_out_of_memory(error)
+        return super().__exit__(kind, error, traceback)
 
 
 class _FullPrecision(ContextDecorator, AbstractContextManager[None]):
@@ -28,7 +37,9 @@ class _FullPrecision(ContextDecorator, AbstractContextManager[None]):
         if enabled:
             torch.set_autocast_enabled(self._device_type, False)
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            explain_out_of_memory(error)
         if self._was_enabled.pop():
             torch.set_autocast_enabled(self._device_type, True)
 
@@ -45,11 +56,10 @@ class TorchPrecision(Precision):
         return name
 
     def autocast(self, device: str, precision: str) -> AbstractContextManager[object]:
-        if precision in _DTYPES:
-            return torch.autocast(device, _DTYPES[precision])
+        dtype = _DTYPES.get(precision)
         if torch.compiler.is_compiling():
-            return torch.autocast(device, enabled=False)
-        return _FullPrecision(device)
+            return torch.autocast(device, dtype, enabled=dtype is not None)
+        return _FullPrecision(device) if dtype is None else _LowPrecision(device, dtype)
 
     def convert_to_fp8(self, model: Any, row: DeviceSpec, pieces: int, use: Fp8Use) -> int:
         from polyaccel_torch.layouts import float8

@@ -68,3 +68,5 @@ SKIPS = {
 }
 for name in ("torch", "tensorflow", "numpy", "mindspore"):
     SKIPS[name] |= KERNELS
+for name in SKIPS.keys() - {"torch"}:
+    SKIPS[name] |= {"device.claims_fp8"}

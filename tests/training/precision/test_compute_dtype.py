@@ -37,3 +37,11 @@ def test_a_variable_that_nothing_follows_is_reported(monkeypatch, caplog, variab
         call()
         scaler.scale(torch.ones(()))
     assert caplog.text.count(f"POLYACCEL_PRECISION={variable} has no effect") == warnings
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_running_out_of_memory_in_a_region_gets_advice(precision):
+    pa.set_backend("torch", "cpu")
+    with pytest.raises(torch.OutOfMemoryError, match="What would help"), pa.autocast(precision):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+    assert not torch.is_autocast_enabled("cpu")

@@ -271,8 +271,15 @@ def test_doctor_says_that_the_cpu_emulates_it():
 
 
 def test_offloading_changes_nothing(monkeypatch):
-    wanted = losses(pa.parallelize(language_model()), 3)
-    monkeypatch.setenv("POLYACCEL_PARALLEL", "offload")
-    torch.testing.assert_close(
-        losses(pa.parallelize(language_model()), 3), wanted, atol=0, rtol=1e-3
+    """On simnpu, made to claim fp8. It lacks the float64 in which torchao finds a scale."""
+    monkeypatch.setitem(vars(pa.set_backend("torch", "simnpu").row), "fp8", True)
+    monkeypatch.setattr(
+        "torchao.float8.float8_utils.amax_to_scale",
+        lambda largest, dtype, *_, **__: torch.finfo(dtype).max / largest.float(),
     )
+    wanted = output_and_gradients(pa.parallelize(blocks()), pa.to_device(X))
+    monkeypatch.setenv("POLYACCEL_PARALLEL", "offload")
+    model = pa.parallelize(blocks())
+    got = output_and_gradients(model, pa.to_device(X))
+    assert all(parameter.is_cpu for parameter in model.parameters())
+    torch.testing.assert_close(got, wanted, atol=0, rtol=0, check_device=False)
