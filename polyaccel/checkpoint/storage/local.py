@@ -27,7 +27,8 @@ _WINDOW = 1 << 16  # Small tensors share one read of this much.
 _PAGE = 2 << 20
 _READ = 16 << 20  # One thread's share of a read. Less would not pay for starting it.
 _WRITEBACK = 8 << 20
-_SYNC_FILE_RANGE_WRITE = 2
+_IN_FLIGHT = 128 << 20  # How far a write may be ahead of the disk.
+_START_WRITING, _FINISH_WRITING = 2, 7  # Flags of sync_file_range.
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EBADF, errno.ENOLCK}
 
 _locks: set[int] = set()
@@ -47,19 +48,25 @@ if sys.platform != "win32":
 
 @cache
 def _sync_file_range() -> Callable[[int, int, int, int], int] | None:
-    call = getattr(ctypes.CDLL(None), "sync_file_range", None) if sys.platform == "linux" else None
-    if call is not None:
-        call.argtypes = (ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint)
+    if sys.platform != "linux":
+        return None
+    call = ctypes.CDLL(None, use_errno=True).sync_file_range
+    call.argtypes = (ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint)
     return call
 
 
 class _Output:
-    """Writes a file, and has the disk start on it at once, so that little is left for fsync."""
+    """Writes a file through a small window of the page cache.
+
+    The disk starts on the bytes at once, so little is left for fsync. Once it has them, their
+    pages are given up, and serve the next bytes. Gigabytes of new pages would cost more than the
+    copy into them, and push the data set out of the cache.
+    """
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         self._pending = bytearray()
-        self.written = self._started = 0
+        self.written = self._started = self._dropped = 0
 
     def write(self, data: bytes | memoryview) -> None:
         rest = memoryview(data)
@@ -83,11 +90,26 @@ class _Output:
         while rest:
             rest = rest[os.write(self._descriptor, rest) :]
         self.written += len(data)
-        waiting = self.written - self._started
-        if waiting >= _WRITEBACK and (start := _sync_file_range()):
-            # Only a hint: fsync reports any failure.
-            start(self._descriptor, self._started, waiting, _SYNC_FILE_RANGE_WRITE)
-            self._started = self.written
+        if self.written - self._started < _WRITEBACK:
+            return
+        self._write_back(self._started, self.written, _START_WRITING)
+        self._started, old = self.written, self.written - _IN_FLIGHT
+        if old > self._dropped and self._write_back(self._dropped, old, _FINISH_WRITING):
+            with suppress(OSError):
+                length = old - self._dropped
+                os.posix_fadvise(self._descriptor, self._dropped, length, os.POSIX_FADV_DONTNEED)
+            self._dropped = old
+
+    def _write_back(self, start: int, end: int, flags: int) -> bool:
+        """False if the system has no such call."""
+        if (call := _sync_file_range()) is None:
+            return False
+        if call(self._descriptor, start, end - start, flags) == 0:
+            return True
+        # Linux reports a failed write only once, so fsync would not.
+        if (code := ctypes.get_errno()) not in _UNSUPPORTED | {errno.EPERM, errno.ESPIPE}:
+            raise OSError(code, os.strerror(code))
+        return False
 
 
 def _version(descriptor: int) -> tuple[int, int]:
