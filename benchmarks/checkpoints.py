@@ -14,7 +14,7 @@ import sys
 import tempfile
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -41,26 +41,29 @@ PINNED = "polyaccel, pinned buffers"
 BOUND = "largest tensor + 64 MB + 1 kB each"
 
 
+def model_of(shapes: Shapes, make: Callable[[Any], torch.Tensor]) -> torch.nn.Module:
+    # Small groups, because torch's own `load_state_dict` is quadratic in a module's children.
+    groups = (shapes[i : i + 100] for i in range(0, len(shapes), 100))
+    model = torch.nn.ModuleList(torch.nn.ParameterList(map(make, group)) for group in groups)
+    return model.requires_grad_(False)
+
+
+def sums(tensors: Iterable[torch.Tensor]) -> list[int]:
+    return [int(tensor.view(torch.int32).sum()) for tensor in tensors]
+
+
 class Job:
     """A model, and each contender's way to save it and to load into it."""
 
     def __init__(self, root: Path, shapes: Shapes) -> None:
         self.root = root
         device = polyaccel.get_device()
-        # Small groups, because torch's own `load_state_dict` is quadratic in a module's children.
-        self.model = torch.nn.ModuleList(
-            torch.nn.ParameterList(
-                torch.rand(shape, device=device) for shape in shapes[i : i + 100]
-            )
-            for i in range(0, len(shapes), 100)
-        ).requires_grad_(False)
+        self.shapes = shapes
+        self.model = model_of(shapes, partial(torch.rand, device=device))
         self.state = self.model.state_dict()
-        self.sums = self._sums()
+        self.sums = sums(self.state.values())
         self.nbytes = sum(tensor.nbytes for tensor in self.state.values())
         self._checkpointer = None
-
-    def _sums(self) -> list[int]:
-        return [int(tensor.view(torch.int32).sum()) for tensor in self.state.values()]
 
     @property
     def label(self) -> str:
@@ -72,7 +75,7 @@ class Job:
             tensor.zero_()
 
     def is_intact(self, _result: object = None) -> bool:
-        return self._sums() == self.sums
+        return sums(self.state.values()) == self.sums
 
     @property
     def orbax(self):
@@ -346,7 +349,8 @@ def cases(settings: Settings) -> Iterator[Case | Result]:
         yield loading(job, loaders, 5)
         job = Job(root, even(5e9, 148))
         if settings.device == "cpu":
-            yield saving(job, [], 1)
+            level = [Target([LIMIT], 1, "level with a plain write")]
+            yield replace(saving(job, [], 4), targets=level, warms_up=False)
             yield loading(job, ["safetensors"], 5)
         else:
             yield from on_the_device(job, 3)
@@ -355,7 +359,8 @@ def cases(settings: Settings) -> Iterator[Case | Result]:
         for count in (1000, 10_000, 100_000):
             job = Job(root, [(125,)] * (count // shrink))
             few = count < 100_000
-            yield saving(job, ["torch.save"] if few else [], 3 if few else 1)
+            case = saving(job, ["torch.save"] if few else [], 3 if few else 1)
+            yield replace(case, warms_up=few)
             if few:
                 yield stall(job, 3)
             yield loading(job, ["safetensors"] if few else [], 3 if few else 1)

@@ -63,6 +63,7 @@ class Case:
         rounds: How many samples each contender gives, in turn.
         calls: How many calls are averaged into one sample.
         wait: Drains the device. Called before the clock starts and before it stops.
+        warms_up: If False, the call that is checked is the first sample. For calls of seconds.
     """
 
     name: str
@@ -71,6 +72,7 @@ class Case:
     rounds: int = 15
     calls: int = 1
     wait: Callable[[], object] = lambda: None
+    warms_up: bool = True
 
 
 @dataclass(frozen=True)
@@ -123,10 +125,11 @@ def measure(case: Case, settings: Settings) -> Result:
     names = list(case.contenders)
     samples: dict[str, list[float]] = {name: [] for name in names}
     for name in names:
-        _sample(case.contenders[name], case, check=True)
+        checked = _sample(case.contenders[name], case, check=True)
+        samples[name] += [] if case.warms_up else [checked * case.calls]
     gc.collect()
     gc.freeze()  # Otherwise a full collection lands on whichever contender is running.
-    for turn in range(2 if settings.quick else case.rounds):
+    for turn in range(not case.warms_up, 2 if settings.quick else case.rounds):
         first = turn % len(names)
         for name in names[first:] + names[:first]:
             samples[name].append(_sample(case.contenders[name], case))

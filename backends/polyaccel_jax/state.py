@@ -11,13 +11,20 @@ from typing import Any
 import jax
 import numpy as np
 
-from polyaccel.plugin import DType, errors
-from polyaccel.plugin.state import Read, Region, Shard, State, Stateful, TensorRef
+from polyaccel.plugin import Array, DType, errors
+from polyaccel.plugin.state import (
+    Blank,
+    Read,
+    Region,
+    Shard,
+    State,
+    Stateful,
+    TensorRef,
+    aligned_array,
+)
 from polyaccel_jax.meshes import active_mesh, is_key, without_mesh
 from polyaccel_jax.tensors import TENSORS
 from polyaccel_keras import keras_adapter
-
-_ALIGNMENT = 64  # JAX's CPU client adopts a buffer that is aligned so, without copying it again.
 
 
 def _region(index: Sequence[slice], shape: Sequence[int]) -> Region:
@@ -27,8 +34,7 @@ def _region(index: Sequence[slice], shape: Sequence[int]) -> Region:
 
 
 def _aligned_copy(array: Any) -> Any:
-    raw = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
-    copy = np.ndarray(array.shape, array.dtype, raw.data, -raw.ctypes.data % _ALIGNMENT)
+    copy = aligned_array(array.dtype, array.shape)
     np.copyto(copy, array)
     return copy
 
@@ -42,6 +48,16 @@ def _sharding_of(template: Any) -> Any:
     if mesh is None and any(sharding.spec):
         raise errors.InvalidTypeError("its mesh is abstract. Load under jax.set_mesh")
     return mesh and jax.NamedSharding(mesh, sharding.spec)
+
+
+def _put_like(like: Any, array: Array) -> Any:
+    """On the one device of `like`. The host adopts the array."""
+    sharding = _sharding_of(like)
+    # A committed array cannot join one on other devices, so it stays as its template is.
+    committed = sharding is not None and getattr(like, "committed", True)
+    device = None if committed or sharding is None else next(iter(sharding.device_set))
+    with without_mesh(), jax.default_device(device) if device else nullcontext():
+        return jax.device_put(array, sharding if committed else None).block_until_ready()
 
 
 def _reference(variable: Any) -> TensorRef:
@@ -146,30 +162,31 @@ class JaxState(State):
         return self.tensors.to_host(tensor)
 
     def restore(self, like: Any, read: Read) -> Any:
-        sharding = _sharding_of(like)
-        with without_mesh():
-            return self._restore(like, sharding, read)
-
-    def _restore(self, like: Any, sharding: Any, read: Read) -> Any:
-        shape = self.describe(like)[1]
-        if sharding is not None and len(sharding.device_set) > 1:
-            data = jax.make_array_from_callback(
-                shape, sharding, lambda index: _aligned_copy(read(_region(index or (), shape)))
-            )
+        sharding, shape = _sharding_of(like), self.describe(like)[1]
+        if sharding is None or len(sharding.device_set) == 1:
+            data = _put_like(like, _aligned_copy(read()))
         else:
-            # A committed array cannot join one on other devices, so it stays as its template is.
-            committed = sharding is not None and getattr(like, "committed", True)
-            device = None if committed or sharding is None else next(iter(sharding.device_set))
-            with jax.default_device(device) if device else nullcontext():
-                data = jax.device_put(_aligned_copy(read()), sharding if committed else None)
-        if is_key(like):
+            with without_mesh():
+                data = jax.make_array_from_callback(
+                    shape, sharding, lambda index: _aligned_copy(read(_region(index or (), shape)))
+                ).block_until_ready()
+        if not is_key(like):
+            return data
+        with without_mesh():
             return jax.random.wrap_key_data(data, dtype=like.dtype)
-        return data.block_until_ready()
 
     def create(self, read: Read, device: Any) -> Any:
         # Uncommitted, like the Python number that it may replace beside arrays on many devices.
         with without_mesh(), jax.default_device(device):
             return jax.device_put(_aligned_copy(read())).block_until_ready()
+
+    def allocate(self, like: Any, dtype: DType, shape: tuple[int, ...]) -> Blank | None:
+        sharding = _sharding_of(like)
+        devices = jax.local_devices()[:1] if sharding is None else sharding.device_set
+        if is_key(like) or [device.platform for device in devices] != ["cpu"]:
+            return None
+        array = aligned_array(dtype, shape)
+        return Blank(array, partial(_put_like, like, array))
 
 
 STATE = JaxState(TENSORS)

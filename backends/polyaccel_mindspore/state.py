@@ -6,10 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 import mindspore as ms
+import numpy as np
 from mindspore.experimental.optim import lr_scheduler
 
-from polyaccel.plugin.state import Mutability, Read, State, Stateful
+from polyaccel.plugin import DType
+from polyaccel.plugin.state import Blank, Mutability, Read, State, Stateful
 from polyaccel_mindspore import private
+from polyaccel_mindspore.devices import CPU
 from polyaccel_mindspore.tensors import OPTIMIZERS, TENSORS, target_of
 
 _EXTRA_STATE = "_extra_state"
@@ -92,6 +95,12 @@ class MindSporeState(State):
 
     def restore(self, like: Any, read: Read) -> Any:
         return self.tensors.from_host(read(), target_of(like))
+
+    def allocate(self, like: Any, dtype: DType, shape: tuple[int, ...]) -> Blank | None:
+        if target_of(like) != CPU.target:
+            return None
+        array = np.empty(shape, dtype)
+        return Blank(array, lambda: self.tensors.share(array, CPU.target))
 
     def mutability(self, tensor: Any) -> Mutability:
         return "variable" if isinstance(tensor, ms.Parameter) else "immutable"

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from polyaccel.plugin import Array, DType, errors
-from polyaccel.plugin.state import Mutability, Read, State
+from polyaccel.plugin.state import Blank, Mutability, Read, State
 from polyaccel_numpy.tensors import TENSORS
 
 
@@ -26,6 +26,10 @@ class NumpyState(State):
 
     def restore(self, like: Any, read: Read) -> Any:
         return np.array(read(), order="C")
+
+    def allocate(self, like: Any, dtype: DType, shape: tuple[int, ...]) -> Blank:
+        array = np.empty(shape, dtype)
+        return Blank(array, lambda: array)
 
     def mutability(self, tensor: Any) -> Mutability:
         return "writable" if tensor.flags.writeable else "immutable"

@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from polyaccel.plugin import DType, errors
-from polyaccel.plugin.state import Mutability, Read, State, Stateful
+from polyaccel.plugin.state import Blank, Mutability, Read, State, Stateful, aligned_array
 from polyaccel_keras import keras_adapter
 from polyaccel_tensorflow import private
 from polyaccel_tensorflow.tensors import TENSORS
@@ -66,6 +66,17 @@ class TensorFlowState(State):
 
     def restore(self, like: Any, read: Read) -> Any:
         return self.tensors.from_host(read(), like.device)
+
+    def allocate(self, like: Any, dtype: DType, shape: tuple[int, ...]) -> Blank | None:
+        if tf.DeviceSpec.from_string(like.device).device_type != "CPU":
+            return None
+        array, device = aligned_array(dtype, shape), like.device
+
+        def finish() -> Any:
+            shared = self.tensors.share(array, device)
+            return self.tensors.from_host(array, device) if shared is None else shared
+
+        return Blank(array, finish)
 
     def mutability(self, tensor: Any) -> Mutability:
         return "variable" if isinstance(tensor, tf.Variable) else "immutable"

@@ -16,6 +16,7 @@ from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defin
 from polyaccel.plugin import Array, DType, errors
 from polyaccel.plugin.state import (
     Assembly,
+    Blank,
     Mutability,
     Read,
     Region,
@@ -29,7 +30,7 @@ from polyaccel_torch.shards import is_dtensor
 from polyaccel_torch.stateful import parts
 from polyaccel_torch.stateful.models import ModuleState
 from polyaccel_torch.stateful.optimizers import OptimizerState, ZeroState
-from polyaccel_torch.tensors import PLAIN, TENSORS, as_tensor, numpy_dtype
+from polyaccel_torch.tensors import PLAIN, TENSORS, as_tensor, numpy_dtype, torch_dtype
 from polyaccel_torch.upload import load_into
 
 _QUICK_TO_COPY = 1 << 14  # In bytes. A copy of so few is quicker than an alias.
@@ -69,6 +70,10 @@ def _alias(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory in another storage: one that NumPy has seen can never again be resized."""
     carrier = torch.uint8 if tensor.itemsize == 1 else tensor.dtype  # DLPack may lack fp8.
     return from_dlpack(to_dlpack(tensor.detach().view(carrier))).view(tensor.dtype)
+
+
+def _bytes_of(tensor: torch.Tensor) -> Array:
+    return _alias(tensor.detach().view(-1).view(torch.uint8)).numpy()
 
 
 def _parse_dtype(text: str) -> torch.dtype:
@@ -194,6 +199,14 @@ class TorchState(State):
             load_into(sharded.to_local(), values)
         return sharded
 
+    def allocate(self, like: Any, dtype: DType, shape: tuple[int, ...]) -> Blank | None:
+        # A parameter on meta may yet get memory on a device, and its slots go with it.
+        is_host = like.is_cpu or (like.is_meta and type(like) is torch.Tensor)
+        if type(like) not in PLAIN or not (is_host and like.is_contiguous()):
+            return None
+        new = torch.empty(shape, dtype=torch_dtype(dtype), device="cpu")
+        return Blank(_bytes_of(new), lambda: new)
+
     def mutability(self, tensor: Any) -> Mutability:
         if isinstance(tensor, torch.ScriptObject):
             return "immutable"
@@ -225,7 +238,7 @@ class TorchState(State):
         if tensor.is_conj() or tensor.is_neg() or tensor.is_inference() or not tensor.numel():
             return None
         torch.autograd.graph.increment_version(tensor)  # As `copy_` does, for autograd's checks.
-        return _alias(tensor.detach().view(-1).view(torch.uint8)).numpy()
+        return _bytes_of(tensor)
 
 
 def _check_subclass(tensor: Any) -> None:

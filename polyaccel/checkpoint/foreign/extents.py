@@ -213,7 +213,7 @@ class ForeignTensor(LazyTensor):
 
 
 def checks_for(requests: Iterable[Request]) -> Iterator[Check]:
-    for tensor, region in requests:
+    for tensor, region, _ in requests:
         if isinstance(tensor, ForeignTensor):
             yield from tensor.checks(region)
 

@@ -2,43 +2,30 @@
 
 from __future__ import annotations
 
-import json
 import math
 import operator
-import struct
-import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import lru_cache, reduce
-from itertools import groupby, islice
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import Any
 
 import numpy as np
-from xxhash import xxh3_64_digest as checksum
+from xxhash import xxh3_64_intdigest
 
-from polyaccel.checkpoint.format.datafile import BLOCK, CHECKSUM_DIGITS, parse_dtype
-from polyaccel.checkpoint.format.folders import is_data
+from polyaccel.checkpoint.format.blocks import MALFORMED, Block, DataFile, counts, verify_blocks
+from polyaccel.checkpoint.format.datafile import CHECKSUM_DIGITS, parse_dtype
 from polyaccel.checkpoint.format.manifest import MANIFEST, damaged, read_manifest
 from polyaccel.checkpoint.format.source import LazyTensor, Origin, Request, Source
 from polyaccel.checkpoint.format.values import Json, decode
 from polyaccel.checkpoint.progress import Advance, ignore
-from polyaccel.checkpoint.storage.base import Blob, FileChangedError, Storage, borrowing
+from polyaccel.checkpoint.storage.base import Blob, Storage
 from polyaccel.checkpoint.threads import for_each
-from polyaccel.errors import CheckpointDamagedError
 from polyaccel.plugin.state import Region
 from polyaccel.plugin.tensors import Array, DType
 
-_MAX_AXES = 64
-_BATCH = 16 << 20
 _REQUESTS_AT_ONCE = 2000
 _CHECKSUM_BYTES = CHECKSUM_DIGITS // 2
-_MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, struct.error)
-
-
-def _counts(values: Json) -> tuple[int, ...]:
-    if len(values) > _MAX_AXES or not all(type(n) is int and 0 <= n < 2**62 for n in values):
-        raise ValueError("it has a size or a shape that is out of range")
-    return tuple(values)
 
 
 @lru_cache(64)
@@ -47,112 +34,12 @@ def _origin(text: str) -> Origin:
     return Origin(framework, place != "device")
 
 
-class _Scratch(threading.local):
-    """Each thread's buffer for a block. A new one for every block would cost page faults."""
-
-    _bytes: memoryview | None = None
-
-    def take(self, size: int) -> memoryview:
-        if self._bytes is None or len(self._bytes) < size:
-            self._bytes = np.empty(size, np.uint8).data
-        return self._bytes[:size]
-
-
-class _File:
-    """A data file, opened when it is first verified."""
-
-    blob: Blob
-
-    def __init__(self, folder: Storage, record: Json) -> None:
-        self.name: str = record["name"]
-        if not is_data(self.name):
-            raise ValueError(f"it names a file that is not one of its own, {self.name[:80]!r}")
-        self.place = folder.child(self.name)
-        self.size, self.header_size = _counts([record["size"], record["header_size"]])
-        self._header_checksum = record["header_checksum"]
-        self.is_open = False
-
-    def open(self) -> None:
-        if self.is_open:
-            return
-        try:
-            blob = self.place.open()
-        except FileNotFoundError:
-            raise damaged(self.place, "it is missing") from None
-        try:
-            with self.unchanged():
-                self._check(blob)
-        except BaseException:
-            blob.close()
-            raise
-        self.blob, self.is_open = blob, True
-
-    @contextmanager
-    def unchanged(self) -> Iterator[None]:
-        """Report a change of the file as damage. The load tries again if a newer save caused it."""
-        try:
-            yield
-        except FileChangedError:
-            raise damaged(self.place, "it changed while it was being read") from None
-
-    def verify(self, blocks: list[_Block], scratch: _Scratch) -> int:
-        """Check neighbouring blocks, and return their length."""
-        start, end = blocks[0].offset, blocks[-1].end
-        # Each view of a mapping costs a lease, so views are large unless they are copies.
-        at_once = BLOCK if self.blob.always_copies else _BATCH
-        with self.unchanged():
-            self.blob.prefetch(start, end - start)
-            for run in _runs(blocks, at_once):
-                if (offset := self._first_mismatch(run, scratch)) is not None:
-                    name = self._name_at(offset)
-                    raise damaged(self.place, f"the bytes of {name} do not match their checksum")
-        return end - start
-
-    def _first_mismatch(self, run: list[_Block], scratch: _Scratch) -> int | None:
-        start, size = run[0].offset, run[-1].end - run[0].offset
-        with borrowing():
-            if self.blob.always_copies:
-                self.blob.read_into(start, data := scratch.take(size))
-            else:
-                data = self.blob.view(start, size)
-            for offset, end, expected in run:
-                if checksum(data[offset - start : end - start]) != expected:
-                    return offset
-        return None
-
-    def _check(self, blob: Blob) -> None:
-        if blob.size != self.size:
-            if bytes(blob.view(0, min(blob.size, 23))) == b"version https://git-lfs":
-                raise CheckpointDamagedError(
-                    f"{self.place} is a Git LFS pointer. Fetch it with: git lfs pull"
-                )
-            change = "was truncated to" if blob.size < self.size else "has grown to"
-            raise damaged(self.place, f"it {change} {blob.size} bytes, from {self.size}")
-        if checksum(blob.view(0, self.header_size)).hex() != self._header_checksum:
-            raise damaged(self.place, "its header does not match its checksum")
-
-    def _name_at(self, offset: int) -> str:
-        """The tensor that holds a byte. Only an error needs it, so no names are kept."""
-        with suppress(RecursionError, *_MALFORMED):
-            for name, fields in json.loads(bytes(self.blob.view(0, self.header_size)[8:])).items():
-                begin, end = fields.get("data_offsets", (0, 0))
-                if begin <= offset - self.header_size < end:
-                    return str(name)
-        return "a tensor"
-
-
-class _Block(NamedTuple):
-    offset: int
-    end: int
-    checksum: bytes
-
-
 class _Piece(LazyTensor):
     """An unsharded tensor, or one shard, in a file."""
 
     __slots__ = ("checksums", "file", "offset")
 
-    file: _File
+    file: DataFile
     offset: int
     checksums: bytes
 
@@ -163,15 +50,19 @@ class _Piece(LazyTensor):
         row = math.prod(self.shape[1:]) * self.dtype.itemsize
         return region[0].start * row, region[0].stop * row
 
-    def blocks(self, region: Region | None, length: int) -> Iterator[_Block]:
+    def blocks(self, region: Region | None, into: Array | None, length: int) -> Iterator[Block]:
         begin, end = self._span(region)
         for index in range(begin // length, -(-end // length)):
-            at = index * length
+            at, stop = index * length, min((index + 1) * length, self.nbytes)
             expected = self.checksums[index * _CHECKSUM_BYTES : (index + 1) * _CHECKSUM_BYTES]
-            yield _Block(self.offset + at, self.offset + min(at + length, self.nbytes), expected)
+            target = None if into is None else into[at:stop]
+            yield Block(self.offset + at, self.offset + stop, expected, target)
 
-    def parts(self, region: Region | None) -> Sequence[tuple[_Piece, Region | None]]:
-        return [(self, region)]
+    def can_copy_as_verified(self) -> bool:
+        return True
+
+    def requests_by_piece(self, request: Request) -> Iterable[Request]:
+        return [request]
 
     def read(self, region: Region | None = None) -> Array:
         begin, end = self._span(region)
@@ -185,6 +76,10 @@ class _Piece(LazyTensor):
     def place(self) -> tuple[Blob, int]:
         self.file.open()
         return self.file.blob, self.offset
+
+
+def _scatter(axis: int, coordinate: int) -> int:
+    return xxh3_64_intdigest(coordinate.to_bytes(8, "little"), seed=axis)
 
 
 class _ShardedTensor(LazyTensor):
@@ -211,6 +106,33 @@ class _ShardedTensor(LazyTensor):
                 parts.append((piece, local))
         return parts
 
+    def is_tiled(self) -> bool:
+        """Whether the pieces cover it exactly once.
+
+        Their volumes add up to its own even if one overlaps another and leaves a gap. With each
+        coordinate replaced by its hash, they do so only in a true tiling.
+        """
+
+        def volume(starts: Sequence[int], shape: Sequence[int]) -> int:
+            return math.prod(
+                _scatter(axis, start + size) - _scatter(axis, start)
+                for axis, (start, size) in enumerate(zip(starts, shape, strict=True))
+            )
+
+        pieces = sum(volume(starts, piece.shape) for piece, starts in self.starts.items())
+        return pieces == volume([0] * len(self.shape), self.shape)
+
+    def can_copy_as_verified(self) -> bool:
+        return bool(self.shape) and all(piece.shape[1:] == self.shape[1:] for piece in self.starts)
+
+    def requests_by_piece(self, request: Request) -> Iterator[Request]:
+        for piece, local in self.parts(request.region):
+            if request.into is None:
+                yield Request(piece, local)
+            else:
+                start = self.starts[piece][0] * (self.nbytes // self.shape[0])
+                yield Request(piece, None, request.into[start : start + piece.nbytes])
+
     def read(self, region: Region | None = None) -> Array:
         box, parts = self._box(region), self.parts(region)
         if len(parts) == 1:
@@ -230,7 +152,7 @@ class NativeSource(Source):
 
     def __init__(self, folder: Storage) -> None:
         content = read_manifest(folder)
-        self._files: list[_File] = []
+        self._files: list[DataFile] = []
         self._named: dict[str, _Piece | _ShardedTensor] = {}
         self._shapes: dict[tuple[int, ...], tuple[int, ...]] = {}
         self._manifest = folder.child(MANIFEST)
@@ -256,7 +178,7 @@ class NativeSource(Source):
     def _well_formed(self) -> Iterator[None]:
         try:
             yield
-        except _MALFORMED as error:
+        except MALFORMED as error:
             known = type(error) is ValueError and str(error).startswith(("it ", "its "))
             reason = str(error) if known else f"it is malformed ({repr(error)[:200]})"
             raise damaged(self._manifest, reason) from error
@@ -285,9 +207,9 @@ class NativeSource(Source):
         return self._named[name]
 
     def _index(self, folder: Storage, content: dict[str, Json]) -> None:
-        (self._block,) = _counts([content["block_size"]])
+        (self._block,) = counts([content["block_size"]])
         for record in content["files"]:
-            file = _File(folder, record)
+            file = DataFile(folder, record)
             self._files.append(file)
             offset = file.header_size
             for row in record.pop("tensors"):
@@ -297,16 +219,14 @@ class NativeSource(Source):
         if len(set(self.file_names)) != len(self._files):
             raise ValueError("it lists a file twice")
         for name, tensor in self._named.items():
-            if isinstance(tensor, _ShardedTensor) and tensor.nbytes != sum(
-                piece.nbytes for piece in tensor.starts
-            ):
+            if isinstance(tensor, _ShardedTensor) and not tensor.is_tiled():
                 raise ValueError(f"its shards do not cover {name}")
 
-    def _add(self, file: _File, offset: int, row: Sequence[Any]) -> int:
+    def _add(self, file: DataFile, offset: int, row: Sequence[Any]) -> int:
         name, dtype_name, sizes, origin, checksums, *window = row
-        dtype, shape = parse_dtype(dtype_name), _counts(sizes)
+        dtype, shape = parse_dtype(dtype_name), counts(sizes)
         shape = self._shapes.setdefault(shape, shape)
-        start, whole = map(_counts, window) if window else (None, shape)
+        start, whole = map(counts, window) if window else (None, shape)
         piece = _Piece(dtype, shape, _origin(origin))
         nbytes = piece.nbytes
         blocks = -(-nbytes // self._block)
@@ -332,39 +252,26 @@ class NativeSource(Source):
     def verify(self, requests: Iterable[Request] | None = None, advance: Advance = ignore) -> None:
         if requests is None:
             requests = map(Request, self._tensors)
-            for_each(_File.open, self._files)
+            for_each(DataFile.open, self._files)
         pending = iter(requests)
         while some := list(islice(pending, _REQUESTS_AT_ONCE)):
             self._verify(some, advance)
 
     def _verify(self, requests: Sequence[Request], advance: Advance) -> None:
-        wanted: dict[_File, list[_Block]] = {}
-        for tensor, region in requests:
-            assert isinstance(tensor, _Piece | _ShardedTensor)
-            for piece, local in tensor.parts(region):
-                wanted.setdefault(piece.file, []).extend(piece.blocks(local, self._block))
-        for_each(_File.open, list(wanted))
-        if any(region is not None for _, region in requests):
+        wanted: dict[DataFile, list[Block]] = {}
+        for request in requests:
+            assert isinstance(request.tensor, _Piece | _ShardedTensor)
+            for piece, region, into in request.tensor.requests_by_piece(request):
+                assert isinstance(piece, _Piece)
+                wanted.setdefault(piece.file, []).extend(piece.blocks(region, into, self._block))
+        for_each(DataFile.open, list(wanted))
+        if any(request.region is not None for request in requests):
             for file in wanted:
                 file.blob.expect_shards()
-        scratch = _Scratch()
-        runs = [(file, run) for file in wanted for run in _runs(sorted(wanted[file]), _BATCH)]
-        for_each(lambda job: advance(job[0].verify(job[1], scratch)), runs)
+        verify_blocks(wanted, advance)
 
     def close(self) -> None:
         for file in self._files:
             if file.is_open:
                 file.is_open = False
                 file.blob.close()
-
-
-def _runs(blocks: list[_Block], limit: int) -> Iterator[list[_Block]]:
-    """Sorted blocks, with neighbours joined up to `limit` bytes, to be read in few requests."""
-    run: list[_Block] = []
-    for block, _ in groupby(blocks):
-        if run and (block.offset != run[-1].end or block.end - run[0].offset > limit):
-            yield run
-            run = []
-        run.append(block)
-    if run:
-        yield run

@@ -64,6 +64,10 @@ class LazyTensor(ABC):
         The array may be a read-only view of the file, with any strides: the caller copies it.
         """
 
+    def can_copy_as_verified(self) -> bool:
+        """Whether its source takes a `Request` for it with `into`."""
+        return False
+
     def place(self) -> tuple[Blob, int] | None:
         """The file and the offset at which all the values lie, if as in a contiguous array."""
         return None
@@ -90,10 +94,16 @@ class ByRank:
 
 
 class Request(NamedTuple):
-    """A region of a tensor, or all of it, that a load is going to read."""
+    """A region of a tensor, or all of it, that a load is going to read.
+
+    Attributes:
+        into: Flat bytes that get the whole tensor as it is verified, which saves reading it
+            again. After an error they hold anything, so they must not be the user's.
+    """
 
     tensor: LazyTensor
     region: Region | None = None
+    into: Array | None = None
 
 
 class Source:

@@ -13,8 +13,8 @@ from polyaccel.checkpoint.find.attempts import open_and_verify
 from polyaccel.checkpoint.find.opening import check_step, explained_if_changed, find_latest_step
 from polyaccel.checkpoint.format.source import Source
 from polyaccel.checkpoint.load.mapping import KeyMapping, apply_mapping
-from polyaccel.checkpoint.load.matching.filling import ReadPlan, request_bytes
 from polyaccel.checkpoint.load.matching.matcher import Matcher, UndoableLoad
+from polyaccel.checkpoint.load.matching.plan import ReadPlan, request_bytes
 from polyaccel.checkpoint.load.matching.report import Report, check_patterns
 from polyaccel.checkpoint.load.renames import Renames
 from polyaccel.checkpoint.load.updating import check_updatable, update
@@ -52,6 +52,7 @@ class _Load:
     def __init__(self, source: Source, options: _Options, team: Team, stack: ExitStack) -> None:
         self._source, self._options, self._team, self._stack = source, options, team, stack
         self._reads = ReadPlan(strict=options.strict, cast=options.cast)
+        stack.callback(self._reads.close)
         self._report = Report(source.location, options.strict, list(options.allow_missing))
         self._restore_rng: Callable[[], None] = lambda: None
         self._undo: list[UndoableLoad] = []
@@ -78,10 +79,11 @@ class _Load:
         rng = randomness.requests(source, team) if self._is_whole or restores_rng else []
         total = 2 * (reads.nbytes() + sum(map(request_bytes, rng)))  # Verified, and then copied.
         bar = progress_bar("Loading", total, enabled=team.rank == 0)
-        reads.advance = self._stack.enter_context(bar)
-        source.verify(chain(reads.requests(), rng), reads.advance)
+        advance = reads.reading.advance = self._stack.enter_context(bar)
+        source.verify(chain(reads.requests(), rng), advance)
         self._report.misfits += [check.problem for check in reads.checks if not check.holds()]
         self._report.check()
+        reads.fill_unseen()
         if restores_rng:
             required = bool(options.restore_rng)
             self._restore_rng = randomness.plan_restore(source, team, required=required)

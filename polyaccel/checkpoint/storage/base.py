@@ -69,6 +69,9 @@ class Blob(ABC):
     def expect_shards(self) -> None:
         """A hint: this process wants only a part of each tensor, and should hold no more."""
 
+    def done_with(self, offset: int, length: int) -> None:
+        """A hint: the range has been copied. Its mapped pages would count as a second copy."""
+
     def check_unchanged(self) -> None:
         """Raise `FileChangedError` unless all that was fetched is of one version of the file.
 

@@ -137,6 +137,10 @@ class LocalFile(Blob):
         # Mapped pages count as this process's memory, and come in units of 2 MB.
         self._mapping, self.always_copies = None, True
 
+    def done_with(self, offset: int, length: int) -> None:
+        if length >= _WORTH_MAPPING and (mapping := self._mapping):
+            mapping.drop_pages(offset, length)
+
     def view(self, offset: int, length: int) -> memoryview:
         length = max(0, min(length, self.size - offset))
         start, window = self._window

@@ -14,6 +14,8 @@ import sys
 import threading
 from contextlib import suppress
 
+from polyaccel.plugin.tensors import Array
+
 if sys.platform == "linux":
     import fcntl
 
@@ -21,11 +23,20 @@ if sys.platform == "linux":
 
 # ext4, XFS, Btrfs, tmpfs and overlayfs. Elsewhere another host may write, whatever the lease.
 _LOCAL_FILE_SYSTEMS = {0xEF53, 0x58465342, 0x9123683E, 0x01021994, 0x794C7630}
+_HUGE_PAGE = 2 << 20
 
 
 def _is_local(descriptor: int) -> bool:
     statfs = (ctypes.c_ulong * 32)()  # Its first field is the file system's type.
     return _LIBC.fstatfs(descriptor, statfs) == 0 and statfs[0] in _LOCAL_FILE_SYSTEMS
+
+
+def ask_for_huge_pages(memory: Array) -> None:
+    """For memory that is not written yet. Its page faults would cost more than the copy into it."""
+    if sys.platform == "linux" and memory.nbytes >= _HUGE_PAGE:
+        before = memory.ctypes.data % mmap.PAGESIZE
+        start, length = memory.ctypes.data - before, memory.nbytes + before
+        _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
 
 
 def map_file(descriptor: int) -> LeasedMapping | None:
@@ -51,7 +62,7 @@ class LeasedMapping:
         self._lock = threading.Lock()
         self._users = 0
         mapping = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
-        self.bytes = memoryview(mapping)
+        self._mapping, self.bytes = mapping, memoryview(mapping)
         with suppress(OSError):
             mapping.madvise(mmap.MADV_HUGEPAGE)  # Read from the disk in huge pages.
 
@@ -69,6 +80,12 @@ class LeasedMapping:
                 return False
             self._users += 1
         return True
+
+    def drop_pages(self, offset: int, length: int) -> None:
+        """Unmap a range until it is next touched."""
+        before = offset % _HUGE_PAGE
+        with suppress(OSError):
+            self._mapping.madvise(mmap.MADV_DONTNEED, offset - before, length + before)
 
     def release(self) -> None:
         with self._lock, suppress(OSError):

@@ -94,6 +94,37 @@ def test_a_manifest_too_large_to_load_is_not_committed(tmp_path, content, monkey
     assert "w" in load_checkpoint(tmp_path)
 
 
+def write_as_shards(folder, whole, boxes):
+    """A checkpoint of one tensor, whose shards have these rows and columns."""
+    save_checkpoint(
+        folder, [whole[slice(*rows), slice(*columns)].copy() for rows, columns in boxes]
+    )
+    content = json.loads((folder / MANIFEST).read_text())
+    for row in content["files"][0]["tensors"]:
+        if row[0].isdecimal():
+            rows, columns = boxes[int(row[0])]
+            row[:] = "w", *row[1:], [rows[0], columns[0]], whole.shape
+    write_sealed(folder, content | {"tree": {"tensor": "w"}})
+
+
+def test_shards_load_only_if_they_cover_their_tensor_exactly_once(tmp_path):
+    rng, whole = random.Random(0), np.arange(40_000).reshape(200, 200)
+    for turn in range(12):
+        boxes = [[(0, 200), (0, 200)]]
+        for _ in range(3):  # Every other tensor is cut only into rows.
+            box, axis = boxes.pop(0), turn % 2 and rng.randrange(2)
+            start, stop = box[axis]
+            cut = (start + stop) // 2 + rng.randrange(-9, 9)
+            boxes += [[*box[:axis], part, *box[axis + 1 :]] for part in ((start, cut), (cut, stop))]
+        write_as_shards(tmp_path, whole, boxes)
+        np.testing.assert_array_equal(load_checkpoint(tmp_path), whole)
+        box, axis = next((b, a) for b in boxes for a in (0, 1) if b[a][0])
+        box[axis] = box[axis][0] - 1, box[axis][1] - 1  # The sizes still add up.
+        write_as_shards(tmp_path, whole, boxes)
+        with pytest.raises(CheckpointDamagedError, match="do not cover w"):
+            load_checkpoint(tmp_path)
+
+
 def places(node):
     children = node.items() if isinstance(node, dict) else enumerate(node)
     for key, child in children:

@@ -1,5 +1,6 @@
 """Files that change under their reader, and file systems that lack something."""
 
+import ctypes
 import errno
 import fcntl
 import mmap
@@ -15,7 +16,7 @@ from safetensors.numpy import save_file
 from polyaccel import load_checkpoint, resume, save_checkpoint, set_backend
 from polyaccel.checkpoint.format.reader import NativeSource
 from polyaccel.checkpoint.load import loading
-from polyaccel.checkpoint.storage import mapping
+from polyaccel.checkpoint.storage import local, mapping
 from polyaccel.checkpoint.storage.base import FileChangedError, borrowing
 from polyaccel.checkpoint.storage.local import LocalStorage
 from polyaccel.checkpoint.storage.mapping import LeasedMapping
@@ -61,7 +62,7 @@ def test_a_file_rewritten_after_it_was_verified_is_an_error(tmp_path, monkeypatc
     apply = loading._Load.apply
     monkeypatch.setattr(loading._Load, "apply", lambda load: harm(file) or apply(load))
     with pytest.raises(CheckpointError, match=r"changed while it was being read.*only a part"):
-        load_checkpoint(path)
+        resume(path, {"w": np.zeros_like(VALUES)})
 
 
 def test_writes_and_reads_of_any_size_and_order_give_the_files_bytes(tmp_path):
@@ -79,6 +80,30 @@ def test_writes_and_reads_of_any_size_and_order_give_the_files_bytes(tmp_path):
         with borrowing():
             assert bytes(blob.view(int(offset), length)) == data[offset : offset + length]
     blob.close()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has sync_file_range.")
+@pytest.mark.parametrize("code", [0, errno.ENOSYS, errno.EIO])
+def test_a_large_save_leaves_the_cache_and_misses_no_write_error(tmp_path, monkeypatch, code):
+    save_checkpoint(tmp_path, generation(1))
+    monkeypatch.setattr(local, "_WRITEBACK", 2 << 20)
+    monkeypatch.setattr(local, "_IN_FLIGHT", 2 << 20)
+    dropped, advise, write_back = [], os.posix_fadvise, local._sync_file_range()
+
+    def wait_and_fail(descriptor, start, length, flags):
+        ctypes.set_errno(code)
+        return -1 if code and flags & 4 else write_back(descriptor, start, length, flags)
+
+    monkeypatch.setattr(local, "_sync_file_range", lambda: wait_and_fail)
+    monkeypatch.setattr(os, "posix_fadvise", lambda *call: dropped.append(call[2]) or advise(*call))
+    large = generation(2, size=750_000)  # 9 MB.
+    if code == errno.EIO:
+        with pytest.raises(CheckpointError, match="Input/output error"):
+            save_checkpoint(tmp_path, large)
+    else:
+        save_checkpoint(tmp_path, large)
+    assert (loaded_number(tmp_path), debris(tmp_path)) == (1 if code == errno.EIO else 2, [])
+    assert sum(dropped) == (0 if code else 6 << 20)
 
 
 def test_a_file_that_is_removed_or_renamed_over_is_still_read_whole(tmp_path):

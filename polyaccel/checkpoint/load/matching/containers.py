@@ -12,7 +12,8 @@ from typing import Any
 from polyaccel import tree
 from polyaccel.checkpoint.format.source import NOT_STORED, LazyTensor, entries, join
 from polyaccel.checkpoint.format.values import MAX_DEPTH, are_scalars
-from polyaccel.checkpoint.load.matching.filling import Build, Misfit, build_all
+from polyaccel.checkpoint.load.matching.fills import Build, build_all
+from polyaccel.checkpoint.load.matching.plan import Misfit
 from polyaccel.checkpoint.load.matching.report import Report
 from polyaccel.checkpoint.load.pairing import ABSENT, pair
 from polyaccel.checkpoint.state.kinds import holds_state, split

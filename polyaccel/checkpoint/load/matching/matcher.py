@@ -26,7 +26,8 @@ from polyaccel.checkpoint.format.source import (
     named_leaves,
 )
 from polyaccel.checkpoint.load.matching.containers import Mode, assemble, constant
-from polyaccel.checkpoint.load.matching.filling import Build, Misfit, ReadPlan
+from polyaccel.checkpoint.load.matching.fills import Build
+from polyaccel.checkpoint.load.matching.plan import Misfit, ReadPlan
 from polyaccel.checkpoint.load.matching.report import Report
 from polyaccel.checkpoint.load.matching.saved_values import SavedValueMatcher
 from polyaccel.checkpoint.load.matching.tensors import kind_saved
@@ -237,8 +238,15 @@ class Matcher(SavedValueMatcher):
             kept = isinstance(saved, dict) and saved.get(key) is NOT_STORED
             return kept or not self.report.strict or self.report.allows(join(name, key))
 
-        notes = self._notes(name)
-        return LoadContext(leaves, self._peers, saved, notes, may_lack, self.before_filling.append)
+        return LoadContext(
+            saved=leaves,
+            peers=self._peers,
+            tree=saved,
+            notes=self._notes(name),
+            may_lack=may_lack,
+            before_filling=self.before_filling.append,
+            unseen=self._reads.mark_unseen,
+        )
 
     def _load_on_trial(self, adapter: TrialLoad, make: Build, name: str) -> None:
         try:

@@ -19,7 +19,8 @@ from polyaccel.checkpoint.format.source import (
 )
 from polyaccel.checkpoint.format.values import are_scalars
 from polyaccel.checkpoint.load.matching.containers import Mode, assemble, constant
-from polyaccel.checkpoint.load.matching.filling import Build, Misfit, ReadPlan
+from polyaccel.checkpoint.load.matching.fills import Build
+from polyaccel.checkpoint.load.matching.plan import Misfit, ReadPlan
 from polyaccel.checkpoint.load.matching.report import Report
 from polyaccel.checkpoint.load.matching.tensors import TensorMatcher, kind_saved
 from polyaccel.checkpoint.load.renames import Renames
@@ -60,7 +61,7 @@ class SavedValueMatcher(TensorMatcher):
     def as_saved(self, saved: Any, name: str, mode: Mode | None) -> Build:
         if isinstance(saved, LazyTensor):
             if mode is None:
-                return self._reads.as_array(saved)
+                return self._reads.as_array(saved, kept=True)
             self.report.matched |= mode is Mode.USER
             return self._reads.as_saved(saved, owned=mode is not Mode.USER)
         if mode is not None:

@@ -11,7 +11,8 @@ from polyaccel.checkpoint.format.source import (
     LazyTensor,
 )
 from polyaccel.checkpoint.load.matching.containers import ContainerMatcher, Mode
-from polyaccel.checkpoint.load.matching.filling import Build, ReadPlan
+from polyaccel.checkpoint.load.matching.fills import Build
+from polyaccel.checkpoint.load.matching.plan import ReadPlan
 from polyaccel.checkpoint.load.matching.report import Report
 from polyaccel.checkpoint.state.kinds import (
     TensorKind,
@@ -81,7 +82,7 @@ class TensorMatcher(ContainerMatcher):
             self.weights_only &= bool(shape) or dtypes.is_floating(own)  # Or it counts steps.
         if shared or (self._in_place and mutability == "writable"):
             return self._reads.in_place(kind, like, saved, name, may_replace=not shared)
-        return self._reads.new(kind, like, saved, name)
+        return self._reads.new(kind, like, saved, name, kept=mode is Mode.USER)
 
     def _has_changed(self, kind: TensorKind, like: Any, saved: Any, mode: Mode) -> bool:
         """Whether an object's tensor had grown, or changed its dtype, when it was saved."""

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -13,21 +11,25 @@ import numpy as np
 
 from polyaccel.base import dtypes
 from polyaccel.checkpoint.format.source import ArrayTensor, LazyTensor, Origin, Request
-from polyaccel.checkpoint.progress import Advance, ignore
+from polyaccel.checkpoint.load.matching import casts
+from polyaccel.checkpoint.load.matching.fills import (
+    WORTH_A_READ,
+    Build,
+    Fill,
+    Reader,
+    Reading,
+    build_all,
+    saved_alike,
+)
 from polyaccel.checkpoint.state.kinds import TensorKind
-from polyaccel.checkpoint.storage.base import borrowing, call_borrowing
+from polyaccel.checkpoint.storage.base import call_borrowing
+from polyaccel.checkpoint.storage.mapping import ask_for_huge_pages
 from polyaccel.checkpoint.threads import copy_all
 from polyaccel.devices import selection
 from polyaccel.plugin import Array, DType, Framework
-from polyaccel.plugin.state import Region, State
+from polyaccel.plugin.state import Blank, Region, State
 from polyaccel.registry import table
 
-Build = Callable[[], Any]
-"""Loads one part of a template, and gives the result. It is called once all is verified."""
-
-_WORTH_A_READ = 1 << 16
-# What one `borrowing` block covers. Whoever wants to write the file waits for its end.
-_LOAN_BYTES, _LOAN_TENSORS = 16 << 20, 256
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 
 
@@ -41,156 +43,86 @@ class _Check(NamedTuple):
 
 
 def request_bytes(request: Request) -> int:
-    tensor, region = request
+    tensor, region, _ = request
     if region is None:
         return tensor.nbytes
     return math.prod(axis.stop - axis.start for axis in region) * tensor.dtype.itemsize
 
 
-def _converts_exactly(values: Array, dtype: DType) -> bool:
-    return bool((values.astype(dtype) == values).all())
-
-
-def _stays_finite(values: Array, dtype: DType) -> bool:
-    return bool((np.isfinite(values.astype(dtype)) == np.isfinite(values)).all())
-
-
-def _in_all(
-    holds: Callable[[Array, DType], bool],
-    saved: LazyTensor,
-    regions: Sequence[Region | None],
-    dtype: DType,
-) -> bool:
-    with np.errstate(all="ignore"):
-        return all(holds(saved.read(region), dtype) for region in regions)
-
-
-def _may_overflow(saved: DType, dtype: DType) -> bool:
-    """Whether a cast may overflow. float32 and bfloat16 hold the range of all narrower types."""
-    return dtype.name not in ("float64", "complex128") and (
-        saved.name in ("float64", "complex128")
-        or dtype.name not in ("float32", "bfloat16", "complex64")
-    )
-
-
-def _equal(one: _Fill, other: _Fill) -> bool:
-    regions = one.state.regions(one.tensor)
-    for region in [None] if regions is None else regions:
-        left, right = (np.ascontiguousarray(f.read(region)).reshape(-1) for f in (one, other))
-        if left.view(np.uint8).data != right.view(np.uint8).data:
-            return False
-    return True
-
-
-@dataclass(slots=True)
-class _Reader:
-    """Reads one tensor for a template. Small, as a plan holds one for every tensor."""
-
-    reads: ReadPlan
-    saved: LazyTensor
-    dtype: DType
-
-    def read(self, region: Region | None = None, /) -> Array:
-        array = np.asarray(self.saved.read(region), self.dtype)
-        self.reads.advance(array.nbytes)
-        return array
-
-
-@dataclass(slots=True)
-class _Fill(_Reader):
-    """Overwrites one tensor of the template in place."""
-
-    state: State
-    tensor: Any
-    name: str
-    may_replace: bool
-
-    def identity(self) -> Hashable:
-        return self.state.identity(self.tensor)
-
-    def __call__(self) -> Any:
-        return call_borrowing(self.run)
-
-    def run(self) -> Any:
-        if id(self) in self.reads.replaced:
-            return self.state.restore(self.tensor, self.read)
-        if id(self) not in self.reads.repeats and not self._read_directly():
-            self.state.fill(self.tensor, self.read)
-        return self.tensor
-
-    def _read_directly(self) -> bool:
-        """Read from an unmapped file straight into a host tensor, if its bytes fit as they are."""
-        saved = self.saved
-        if saved.nbytes < _WORTH_A_READ or saved.dtype != self.dtype:
-            return False
-        place = saved.place()
-        if place is None or not place[0].always_copies:
-            return False
-        memory = self.state.bytes_to_fill(self.tensor)
-        if memory is None or (start := self._own_bytes(memory.nbytes)) is None:
-            return False
-        place[0].read_into(place[1] + start, memory.data)
-        self.reads.advance(memory.nbytes)
-        return True
-
-    def _own_bytes(self, nbytes: int) -> int | None:
-        """Where this rank's part starts in the saved bytes, if it is one run of that many."""
-        saved, regions = self.saved, self.state.regions(self.tensor)
-        if regions is None:
-            return 0 if nbytes == saved.nbytes else None
-        if len(regions) != 1:
-            return None
-        rows, row = regions[0][0], saved.nbytes // saved.shape[0]
-        return rows.start * row if nbytes == (rows.stop - rows.start) * row else None
-
-
-def build_all(makes: Iterable[Build]) -> list[Any]:
-    """Call each in order. Neighbouring fills share a `borrowing`, which costs system calls."""
-    results, pending = [], deque(makes)
-    while pending:
-        if type(pending[0]) is not _Fill:
-            results.append(pending.popleft()())
-            continue
-        size, most = 0, len(results) + _LOAN_TENSORS
-        with borrowing():
-            while pending and type(fill := pending[0]) is _Fill:
-                results.append(fill.run())
-                pending.popleft()
-                if (size := size + fill.saved.nbytes) >= _LOAN_BYTES or len(results) == most:
-                    break
-    return results
-
-
 class ReadPlan:
     """The tensors that a load will read. Each method plans one, and returns its `Build`.
+
+    What the user holds is overwritten only after all is verified, which takes two passes over its
+    bytes. New host memory can be thrown away, so it is filled by the pass that verifies.
 
     Attributes:
         checks: Conditions on saved values, which can be tested only once those are verified.
         casts: The floating tensors whose precision a load that is not strict will change.
-        repeats: The ids of the fills to skip, as a tied tensor is written once.
-        replaced: The ids of the fills that make a new tensor, as theirs takes other values.
         converts_floats: Whether floating tensors take their template's precision.
     """
 
     def __init__(self, *, strict: bool, cast: bool) -> None:
         self.checks: list[_Check] = []
         self.casts: list[str] = []
-        self.repeats: set[int] = set()
-        self.replaced: set[int] = set()
+        self.reading = Reading()
         self.converts_floats = cast or not strict
         self._cast = cast
-        self.advance: Advance = ignore
         self._strict = strict
         self._whole: list[LazyTensor] = []
         self._regions: list[Request] = []
-        self._fills: list[_Fill] = []
+        self._fills: list[Fill] = []
+        self._unseen: set[int] = set()
+        self._to_allocate: dict[Hashable, tuple[LazyTensor, Callable[[], Blank | None]]] = {}
+        self._blanks: dict[Hashable, Blank] = {}
         self._made: dict[Hashable, Any] = {}
         self._framework_for = cache(_framework_for)
 
     def requests(self) -> Iterator[Request]:
-        """All that must be verified."""
-        yield from (saved.request() for saved in self._whole)
+        """All that must be verified. It allocates the tensors that are filled on the way."""
+        copied = set()
+        for saved, memory in self._new_memory():
+            copied.add(saved)
+            yield Request(saved, into=memory)
+            self.reading.advance(saved.nbytes)
+        yield from (saved.request() for saved in self._whole if saved not in copied)
         yield from self._regions
+
+    def _new_memory(self) -> Iterator[tuple[LazyTensor, Array]]:
+        """Each tensor that can be read in one pass, with the flat bytes that it goes to."""
+        for key, (saved, allocate) in self._to_allocate.items():
+            if (blank := allocate()) is not None:
+                self._blanks[key] = blank
+                ask_for_huge_pages(blank.memory)
+                yield saved, blank.memory.reshape(-1).view(np.uint8)
+        for fill in self._unseen_fills():
+            saved, state = fill.saved, fill.state
+            memory = state.bytes_to_fill(fill.tensor) if saved.nbytes >= WORTH_A_READ else None
+            if memory is not None:
+                ask_for_huge_pages(memory)
+                if _suits_one_pass(saved, fill.dtype) and state.regions(fill.tensor) is None:
+                    self.reading.repeats.add(id(fill))
+                    yield saved, memory
+
+    def mark_unseen(self, tensor: Any) -> None:
+        """See `LoadContext.unseen`."""
+        self._unseen.add(id(tensor))
+
+    def _unseen_fills(self) -> list[Fill]:
+        return [
+            f
+            for f in self._fills
+            if id(f.tensor) in self._unseen and id(f) not in self.reading.repeats
+        ]
+
+    def fill_unseen(self) -> None:
+        """Fill the unseen tensors that still lack values. Call it once all is verified."""
+        build_all(fills := self._unseen_fills())
+        self.reading.repeats.update(map(id, fills))
+
+    def close(self) -> None:
+        """Let go of all tensors now. A cycle may keep the plan until Python next collects."""
+        for held in (self._fills, self._to_allocate, self._blanks, self._made, self.checks):
+            held.clear()
 
     def nbytes(self) -> int:
         """The size of all that is read."""
@@ -198,7 +130,7 @@ class ReadPlan:
 
     def fit(
         self, kind: TensorKind, like: Any, dtype: DType | None, saved: Any, name: str
-    ) -> _Reader:
+    ) -> Reader:
         """Check that `saved` fits the template, and return its reader."""
         own, shape = kind.state.describe(like)
         dtype = own if dtype is None else dtype
@@ -219,7 +151,7 @@ class ReadPlan:
             raise Misfit(f"has shape {shape} here, and was saved with {saved.shape}")
         if saved.dtype != dtype:
             self._convert(saved, [None] if regions is None else regions, dtype, kind, name)
-        return _Reader(self, saved, dtype)
+        return Reader(self.reading, saved, dtype)
 
     def _convert(
         self,
@@ -237,13 +169,13 @@ class ReadPlan:
         crosses = saved.origin is None or saved.origin.framework != kind.framework.name
         integers = saved.dtype.kind in "iu" and dtype.kind in "iu"
         if self._cast and (floating or all(map(dtypes.is_complex, pair))):
-            if _may_overflow(*pair):
-                holds = partial(_in_all, _stays_finite, saved, regions, dtype)
+            if casts.may_overflow(*pair):
+                holds = partial(casts.in_all, casts.stays_finite, saved, regions, dtype)
                 self.checks.append(_Check(f"{name} {difference}, with values too large", holds))
         elif floating and not self._strict:
             self.casts.append(f"{name} ({saved.dtype} to {dtype})")
         elif real and (self._cast or (crosses and (integers or not saved.shape))):
-            holds = partial(_in_all, _converts_exactly, saved, regions, dtype)
+            holds = partial(casts.in_all, casts.converts_exactly, saved, regions, dtype)
             self.checks.append(_Check(f"{name} {difference}, with values that would change", holds))
         else:
             raise Misfit(difference + (" (cast=True converts it)" if real else ""))
@@ -254,7 +186,7 @@ class ReadPlan:
         """Overwrite a tensor. Tied ones must have been saved alike, unless `may_replace`."""
         kind.state.check_has_values(tensor)
         reader = self.fit(kind, tensor, None, saved, name)
-        fill = _Fill(self, reader.saved, reader.dtype, kind.state, tensor, name, may_replace)
+        fill = Fill(self.reading, reader.saved, reader.dtype, kind.state, tensor, name, may_replace)
         self._fills.append(fill)
         return fill
 
@@ -267,39 +199,51 @@ class ReadPlan:
         hashes = np.fromiter((hash(f.identity()) for f in self._fills), np.int64, len(self._fills))
         ordered = np.sort(hashes)
         repeated = set(ordered[1:][ordered[1:] == ordered[:-1]].tolist())
-        firsts: dict[Hashable, _Fill] = {}
+        firsts: dict[Hashable, Fill] = {}
         for fill, code in zip(self._fills, hashes, strict=True):
             if code not in repeated or (first := firsts.setdefault(fill.identity(), fill)) is fill:
                 continue
-            self.repeats.add(id(fill))
+            self.reading.repeats.add(id(fill))
             if first.saved is fill.saved:
                 continue
             if fill.may_replace:
-                self.replaced.add(id(fill))
+                self.reading.replaced.add(id(fill))
             else:
                 problem = (
                     f"{fill.name} is tied to {first.name} here, and was saved with other values"
                 )
-                self.checks.append(_Check(problem, partial(_equal, fill, first)))
+                self.checks.append(_Check(problem, partial(saved_alike, fill, first)))
 
     def filled(self) -> set[Hashable]:
         """The identity of every tensor that is overwritten."""
         return {fill.identity() for fill in self._fills}
 
-    def new(self, kind: TensorKind, like: Any, saved: Any, name: str) -> Build:
-        """A new tensor, placed as `like` is. Tensors tied in both trees stay tied."""
-        make = self.slot(kind, like, None, saved, name)
-        return partial(self._once, (id(saved), kind.state.identity(like)), make)
+    def new(self, kind: TensorKind, like: Any, saved: Any, name: str, *, kept: bool) -> Build:
+        """A new tensor, placed as `like` is. Tensors tied in both trees stay tied.
+
+        Unless it is `kept`, an object only copies from it. Those are made one object at a time.
+        """
+        key = id(saved), kind.state.identity(like)
+        reader = self.fit(kind, like, None, saved, name)
+        if kept and _suits_one_pass(reader.saved, reader.dtype):
+            self._plan_one_pass(key, reader.saved, kind.state, like)
+        return partial(self._once, key, partial(kind.state.restore, like, reader.read))
 
     def slot(
         self, kind: TensorKind, like: Any, dtype: DType | None, saved: Any, name: str
     ) -> Build:
         """A new tensor that shares its memory with no other, whatever was tied."""
-        read = self.fit(kind, like, dtype, saved, name).read
-        return partial(call_borrowing, kind.state.restore, like, read)
+        reader = self.fit(kind, like, dtype, saved, name)
+        make = partial(call_borrowing, kind.state.restore, like, reader.read)
+        if not _suits_one_pass(reader.saved, reader.dtype):
+            return make
+        self._plan_one_pass(key := object(), reader.saved, kind.state, like)
+        return partial(self._finish, key, make)
 
-    def as_array(self, saved: LazyTensor) -> Build:
+    def as_array(self, saved: LazyTensor, *, kept: bool) -> Build:
         self._whole.append(saved)
+        if kept and _suits_one_pass(saved, saved.dtype):
+            self._to_allocate.setdefault(id(saved), (saved, partial(_blank_array, saved)))
         return partial(self._once, id(saved), partial(self._copy, saved))
 
     def as_saved(self, saved: LazyTensor, *, owned: bool) -> Build:
@@ -310,7 +254,7 @@ class ReadPlan:
         """
         framework = self._framework_for(saved.origin, owned)
         if framework is None or framework.tensors.storable(saved.dtype) != saved.dtype:
-            return self.as_array(saved)
+            return self.as_array(saved, kept=not owned)
         assert saved.origin is not None
         backend = selection.current()
         if (
@@ -322,18 +266,39 @@ class ReadPlan:
         else:
             device = next(row for row in framework.devices.rows if row.is_host).native(0)
         self._whole.append(saved)
-        create = partial(framework.state.create, _Reader(self, saved, saved.dtype).read, device)
-        return partial(self._once, id(saved), create)
+        state, reader = framework.state, Reader(self.reading, saved, saved.dtype)
+        if not owned and _suits_one_pass(saved, saved.dtype):
+            like = state.create(partial(np.zeros, 1, saved.dtype), device)
+            self._plan_one_pass(id(saved), saved, state, like)
+        return partial(self._once, id(saved), partial(state.create, reader.read, device))
+
+    def _plan_one_pass(self, key: Hashable, saved: LazyTensor, state: State, like: Any) -> None:
+        allocate = partial(state.allocate, like, saved.dtype, saved.shape)
+        self._to_allocate.setdefault(key, (saved, allocate))
 
     def _copy(self, saved: LazyTensor) -> Array:
         array = np.empty(saved.shape, saved.dtype)
-        copy_all([(_Reader(self, saved, saved.dtype).read(), array)])
+        copy_all([(Reader(self.reading, saved, saved.dtype).read(), array)])
         return array
 
     def _once(self, key: Hashable, make: Build) -> Any:
         if key not in self._made:
-            self._made[key] = call_borrowing(make)
+            self._made[key] = call_borrowing(self._finish, key, make)
         return self._made[key]
+
+    def _finish(self, key: Hashable, make: Build) -> Any:
+        """The tensor that was filled while it was verified, or else what `make` reads now."""
+        blank = self._blanks.pop(key, None)
+        return make() if blank is None else blank.finish()
+
+
+def _suits_one_pass(saved: LazyTensor, dtype: DType) -> bool:
+    return saved.nbytes >= WORTH_A_READ and saved.dtype == dtype and saved.can_copy_as_verified()
+
+
+def _blank_array(saved: LazyTensor) -> Blank:
+    array = np.empty(saved.shape, saved.dtype)
+    return Blank(array, lambda: array)
 
 
 def _framework_for(origin: Origin | None, owned: bool) -> Framework | None:
