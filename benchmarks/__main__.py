@@ -19,7 +19,6 @@ MODULES = (
     "collectives",
     "scale",
     "checkpoints",
-    "restarts",
     "training",
     "loading",
     "sharding",

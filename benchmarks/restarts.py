@@ -105,7 +105,7 @@ def resuming(job: Job) -> Case:
         how: Contender(run, lambda _: all(map(torch.equal, values(), expected)), restart)
         for how, run in ((OURS, lambda: polyaccel.resume(job.root / OURS, state)), (peer, by_torch))
     }
-    name = f"resume with Adam's slots, {job.label}"
+    name = f"resume, {4 * len(params):,} small tensors with Adam's slots"
     goals = [Target([peer], 1, "under the peer's")]
     return Case(name, contenders, goals, 1, wait=polyaccel.synchronize, warms_up=False)
 
@@ -117,4 +117,6 @@ def cases(settings: Settings) -> Iterator[Case]:
         root = Path(folder) / "files"
         shapes = gpt2_shapes(96, 6282) if settings.quick else gpt2_shapes(768, 50257)
         yield from loading_anew(Job(root, shapes), 9)
-        yield resuming(Job(root, [(125,)] * (1000 if settings.quick else 100_000)))
+        # Each parameter has three slots. torch takes minutes for 100,000 parameters, since it
+        # searches the list of them for each slot.
+        yield resuming(Job(root, [(125,)] * (250 if settings.quick else 25_000)))
