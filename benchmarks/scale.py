@@ -22,7 +22,7 @@ from polyaccel.job.joining import plan_engine
 from polyaccel.job.monitor.peers import Peer
 from polyaccel.job.monitor.rollcall import GREETING, call_roll
 from polyaccel.job.monitor.watchdog import Watchdog
-from polyaccel.launchers.record import LOOPBACK, allow_open_files, free_port
+from polyaccel.launchers.network import LOOPBACK, allow_open_files, free_port
 from polyaccel.plugin.launchers import Launch
 
 _BATCH = Batch({"seed": 0}, [1.0] * 8)

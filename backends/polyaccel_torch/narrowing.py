@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from collections import Counter
 from functools import cache
 
 import torch
@@ -14,9 +13,6 @@ _NARROWER = {
     "float64": {torch.float64: torch.float32, torch.complex128: torch.complex64},
     "int64": {torch.int64: torch.int32},
 }
-
-narrowed: Counter[str] = Counter()
-"""How many tensors this process has narrowed, by the capability that their device lacks."""
 
 
 @cache
@@ -39,16 +35,15 @@ def narrow(tensor: torch.Tensor, row: DeviceSpec, index: int = 0) -> torch.Tenso
     dtype = narrowed_dtype(tensor.dtype, row, index)
     if dtype is tensor.dtype:
         return tensor
-    capability = "int64" if dtype is torch.int32 else "float64"
     result = tensor.to(dtype)
     if tensor.layout is torch.strided and not tensor.is_meta:
         lost = result != tensor if dtype is torch.int32 else result.isinf() & tensor.isfinite()
         if lost.any():
+            capability = "int64" if dtype is torch.int32 else "float64"
             raise errors.ConversionError(
                 f"{row.kind} has no {capability}, and {tensor[lost][0].item()} does not fit in "
                 f"{dtype}. Keep this tensor on the host, or bring its values into range."
             )
-    narrowed[capability] += 1
     return result
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from polyaccel.errors import InvalidValueError, UnsupportedError
-from polyaccel.launchers.record import is_loopback
+from polyaccel.launchers.network import is_loopback
 from polyaccel.plugin.launchers import Launch
 
 MAX_TABLE_BYTES = 64 * 2**20

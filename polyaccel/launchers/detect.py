@@ -13,7 +13,7 @@ from functools import cache, partial
 from polyaccel.base.plugins import entry_points
 from polyaccel.errors import InvalidValueError, PluginError, UnsupportedError
 from polyaccel.launchers.cluster_files import read_address, read_rank_table, read_tf_config
-from polyaccel.launchers.record import is_loopback
+from polyaccel.launchers.network import is_loopback
 from polyaccel.launchers.variables import (
     Environment,
     on_one_host,

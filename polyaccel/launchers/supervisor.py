@@ -14,10 +14,10 @@ from functools import partial
 
 from polyaccel.base.host import usable_cores
 from polyaccel.errors import UnsupportedError
+from polyaccel.launchers.network import LOOPBACK, allow_open_files, free_port
 from polyaccel.launchers.output import Output
 from polyaccel.launchers.pmi import PmiServer
 from polyaccel.launchers.processes import RESTART_VARIABLE, SETTLE_SECONDS, Child, Children, Ending
-from polyaccel.launchers.record import LOOPBACK, allow_open_files, free_port
 
 MAX_RANKS = 256
 TERMINATE_SECONDS = 5.0

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Mapping
 
 from polyaccel.errors import InvalidValueError
-from polyaccel.launchers.record import is_loopback
+from polyaccel.launchers.network import is_loopback
 from polyaccel.plugin.launchers import DEFAULT_PORT, Launch
 
 Environment = Mapping[str, str]

@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from polyaccel.launchers.record import free_port
+from polyaccel.launchers.network import free_port
 from tests.processes import clean_environment
 
 SCRIPTS = Path(__file__).parent / "scripts"

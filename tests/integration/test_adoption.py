@@ -2,7 +2,7 @@
 
 import json
 
-from polyaccel.launchers.record import free_port
+from polyaccel.launchers.network import free_port
 from tests.distributed.jobs import run_ranks
 
 

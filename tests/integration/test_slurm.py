@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from polyaccel.launchers.record import free_port
+from polyaccel.launchers.network import free_port
 from tests.distributed.jobs import SCRIPTS, Process, wait_until
 from tests.examples.running import accuracy_in
 from tests.processes import ROOT, launcher_command, run

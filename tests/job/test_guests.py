@@ -6,7 +6,7 @@ import pytest
 
 from polyaccel.errors import UnsupportedError
 from polyaccel.launchers.detect import detect
-from polyaccel.launchers.record import free_port
+from polyaccel.launchers.network import free_port
 from tests.processes import run
 
 CHECK = """

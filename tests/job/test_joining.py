@@ -7,7 +7,7 @@ import socket
 import pytest
 
 from polyaccel.job.joining import plan_engine
-from polyaccel.launchers.record import free_port
+from polyaccel.launchers.network import free_port
 from tests.distributed.jobs import (
     SCRIPTS,
     plain_environments,

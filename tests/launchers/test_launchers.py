@@ -5,7 +5,7 @@ import pytest
 
 from polyaccel.errors import InvalidValueError, UnsupportedError
 from polyaccel.launchers.detect import detect, first_host
-from polyaccel.launchers.record import free_port
+from polyaccel.launchers.network import free_port
 from tests.backends.installing import install
 from tests.distributed.jobs import SCRIPTS, run_ranks
 
