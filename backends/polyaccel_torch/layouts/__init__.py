@@ -15,12 +15,12 @@ import torch.distributed as dist
 from polyaccel.plugin import errors
 from polyaccel.plugin.layouts import AXES, Layouts, Options, Setup
 from polyaccel_keras import keras_parallelizer
-from polyaccel_torch import private
 from polyaccel_torch.attachments import AVERAGED_BY, finish_initialising
 from polyaccel_torch.collectives import COLLECTIVES
 from polyaccel_torch.layouts import wrappers
 from polyaccel_torch.layouts.by_hand import check_ranks_share_rows
 from polyaccel_torch.layouts.private import is_flattened_by_fsdp1
+from polyaccel_torch.private import without_subclasses
 from polyaccel_torch.shards import gather, is_dtensor
 from polyaccel_torch.stateful import ModuleState
 
@@ -93,7 +93,7 @@ class TorchLayouts(Layouts):
         return ModuleState(model).state()
 
     def whole(self, tensor: Any) -> Any:
-        with private.without_subclasses():
+        with without_subclasses():
             return (gather(tensor) if is_dtensor(tensor) else tensor.detach()).to("cpu", copy=True)
 
 
