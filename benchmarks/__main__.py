@@ -19,6 +19,7 @@ MODULES = (
     "collectives",
     "scale",
     "checkpoints",
+    "restarts",
     "training",
     "loading",
     "sharding",

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from polyaccel.plugin import DeviceSpec, MemoryStats
+from polyaccel_torch.stored import drop_all_copies
 
 _LOW_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -137,6 +138,7 @@ class TorchDevice(DeviceSpec):
         self._call("synchronize", *([index] if self.indexed else []))
 
     def empty_cache(self, index: int) -> None:
+        drop_all_copies()  # Those that offloading keeps for inference.
         self._call("empty_cache")
 
     def _free_and_total(self, index: int) -> tuple[int | None, int | None]:

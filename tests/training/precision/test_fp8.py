@@ -45,7 +45,8 @@ def in_fp8(model, *inputs):
 def output_and_gradients(model, x=X):
     with pa.autocast():
         output = model(x)
-    return output, torch.autograd.grad(output.square().sum(), list(model.parameters()))
+    output.square().sum().backward()
+    return output, [parameter.grad for parameter in model.parameters()]
 
 
 @pytest.mark.parametrize(("kind", "converted"), [("llama", 13), ("gpt2", 7)])
