@@ -1,7 +1,14 @@
 """The batch that the script is working on, for all that must weigh or mask it.
 
-It is the batch that a running loop over a `Loader` last yielded. Where the script may as well be
-working on another, and the ranks' shares of the two differ, a reader gets an error.
+The rule: it is the batch that a running loop over a `Loader` last yielded. Three things put that in
+doubt, and the rest of this module notices them:
+
+- Loops side by side, as under `zip`: another loop has yielded a batch that nothing has used yet.
+- Reading ahead: the loop runs in another thread, or the script still holds an earlier batch.
+- Kept batches, as under `list` or `cycle`: no loop runs, but the script holds a loop's arrays.
+
+A doubt never picks another share. If all the batches in question are split alike, it does not
+matter which is meant. If they are not, the reader gets an error.
 """
 
 from __future__ import annotations
@@ -146,6 +153,10 @@ class BatchLoop:
         began, ended = _last_to_run_out
         return began < self.yielded < ended and _last_yield < ended
 
+    def was_uneven(self) -> bool:
+        """Whether one of its batches had unequal parts, a filler or padding."""
+        return any(self.by_split)
+
     def is_latest(self) -> bool:
         """Whether no other loop has yielded since this one did."""
         return self.yielded == _last_yield
@@ -159,7 +170,7 @@ class BatchLoop:
         is_held = [array() is not None for array in self._first_arrays]
         if self.taken == 1:
             return self.is_latest() or any(is_held)
-        if not any(self.by_split):
+        if not self.was_uneven():
             return False
         if self.may_be_ahead is None:
             return any(is_held)
@@ -186,25 +197,37 @@ _last_to_run_out = (0, 0)
 _share_is_applied = _has_padded = False
 
 
+def _unused_beside(last: BatchLoop, others: list[BatchLoop], in_backward: bool) -> list[BatchLoop]:
+    """Those of the other running loops whose batches may be in use together with that of `last`."""
+    if in_backward and not last.is_used:
+        for loop in others:  # One that was left open after a peek has no part in a later one.
+            loop.is_used |= loop.taken == 1 and loop.yielded < last.began
+    # A loop inside another hides that one's batch from a metric, but a loss may hold both.
+    since = 0 if in_backward else last.yielded_before
+    return [loop for loop in others if not loop.is_used and loop.yielded > since]
+
+
 def _loops_in_use(in_backward: bool) -> tuple[list[BatchLoop], str]:
-    """The loops whose batches the script may be working on, and why there may be several."""
+    """The loops whose batches the script may be working on, and the doubt, if there is one."""
     running, ended = _running, _ended
     if ended and ended[-1].is_draining():
         return [*running[-1:], ended[-1]], _READ_AHEAD
     if not running:
         kept = [loop for loop in ended if loop.may_be_in_use()]
-        return kept if any(any(loop.by_split) for loop in kept) else [], KEPT
+        return kept if any(loop.was_uneven() for loop in kept) else [], KEPT
     last = running[-1]
     last.note_reader()
-    # A loop inside another hides that one's batch from a metric, but a loss may hold both.
-    since = 0 if in_backward else last.yielded_before
-    if in_backward and not last.is_used:
-        for loop in running[:-1]:  # One that was left open after a peek has no part in a later one.
-            loop.is_used |= loop.taken == 1 and loop.yielded < last.began
-    loops = [loop for loop in running[:-1] if not loop.is_used and loop.yielded > since]
-    if last.is_read_ahead:
-        return [*loops, last], _READ_AHEAD
-    return [*loops, last], _SIDE_BY_SIDE if loops else ""
+    beside = _unused_beside(last, running[:-1], in_backward)
+    return [*beside, last], _READ_AHEAD if last.is_read_ahead else _SIDE_BY_SIDE if beside else ""
+
+
+def _one_of_each_split(loops: list[BatchLoop], doubt: str) -> list[CurrentBatch]:
+    """The batches in question: the last of each loop that is side by side, and else any."""
+    batches = {loop.batch.split: loop.batch for loop in loops if loop.batch}
+    if doubt != _SIDE_BY_SIDE:
+        for loop in loops:
+            batches = loop.by_split.copy() | batches
+    return list(batches.values())
 
 
 def possible(*, uses: bool = False, in_backward: bool = False) -> tuple[list[CurrentBatch], str]:
@@ -212,25 +235,20 @@ def possible(*, uses: bool = False, in_backward: bool = False) -> tuple[list[Cur
 
     It never raises and never communicates. With `uses`, the caller is done with the batch.
     """
-    loops, reason = _loops_in_use(in_backward)
+    loops, doubt = _loops_in_use(in_backward)
     if not loops:
         return [], ""
-    batch = loops[-1].batch
-    assert batch is not None
-    if not reason:
-        loops[-1].is_used |= uses
-        return [batch], ""
-    batches = {loop.batch.split: loop.batch for loop in loops if loop.batch}
-    if reason != _SIDE_BY_SIDE:
-        for loop in loops:
-            batches = loop.by_split.copy() | batches
-    if any(one.weight_was_read for loop in loops for one in [*loop.by_split.values()]):
-        batch.weight_was_read = True
-    if len(batches) > 1 or reason == KEPT:
-        return [*(one for one in batches.values() if one is not batch), batch], reason
+    batch, first = loops[-1].batch, loops[-1].first
+    assert batch is not None and first is not None
+    if doubt:
+        if any(one.weight_was_read for loop in loops for one in [*loop.by_split.values()]):
+            batch.weight_was_read = True
+        others = [one for one in _one_of_each_split(loops, doubt) if one is not batch]
+        if others or doubt == KEPT:
+            return [*others, batch], doubt
     for loop in loops:
         loop.is_used |= uses
-    if reason == _READ_AHEAD and batch.split is None and (first := loops[-1].first):
+    if doubt == _READ_AHEAD and batch.split is None:
         # Which of the evenly split batches it is cannot be told, so all count as the first.
         first.weight_was_read |= batch.weight_was_read
         return [batch if first.split else first], ""

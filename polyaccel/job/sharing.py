@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import hashlib
-import logging
 import os
 import re
 from collections.abc import Sequence
-from functools import cache
 
+from polyaccel.base.log import warn_once
 from polyaccel.errors import DeviceUnavailableError
 from polyaccel.launchers.record import machine_id
 from polyaccel.plugin import DeviceSpec, Framework
@@ -63,11 +62,6 @@ def refusal(framework: Framework, kind: str, fact: str) -> DeviceUnavailableErro
         f"{fact}, and {framework.name} cannot put two ranks on one {kind} device. Start one rank "
         "for each device, or set POLYACCEL_DEVICE=cpu."
     )
-
-
-@cache
-def warn_once(text: str) -> None:
-    logging.getLogger("polyaccel").warning("%s", text)
 
 
 def warn_of_sharing(fact: str) -> None:

@@ -9,6 +9,8 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import Any
 
+from polyaccel.errors import abridged
+
 Message = list[Any]  # A kind, then its arguments.
 
 MAX_MESSAGE_BYTES = 2**22
@@ -58,9 +60,7 @@ def send_to(peers: Iterable[Peer], *message: object) -> None:
 
 def name_ranks(ranks: Collection[int]) -> str:
     """The ranks in words, cut short for a large job."""
-    shown = ", ".join(str(rank) for rank in sorted(ranks)[:16])
-    more = f" and {len(ranks) - 16} more" if len(ranks) > 16 else ""
-    return f"rank{'s' if len(ranks) > 1 else ''} {shown}{more}"
+    return f"rank{'s' if len(ranks) > 1 else ''} {abridged([*map(str, sorted(ranks))], 16)}"
 
 
 def say(text: str) -> None:
