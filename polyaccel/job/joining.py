@@ -27,7 +27,7 @@ from polyaccel.job.monitor.watchdog import Watchdog
 from polyaccel.job.state import JOB, Group
 from polyaccel.job.timeout import read_timeout
 from polyaccel.launchers.detect import LIGHTNING
-from polyaccel.launchers.record import LOOPBACK, free_port
+from polyaccel.launchers.network import LOOPBACK, free_port
 from polyaccel.plugin import DeviceSpec, Framework
 from polyaccel.plugin.collectives import Rendezvous, ShareAddress
 from polyaccel.plugin.launchers import Launch

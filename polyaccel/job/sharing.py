@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from polyaccel.base.log import warn_once
 from polyaccel.errors import DeviceUnavailableError
-from polyaccel.launchers.record import machine_id
+from polyaccel.launchers.network import machine_id
 from polyaccel.plugin import DeviceSpec, Framework
 from polyaccel.plugin.launchers import Launch
 

@@ -25,7 +25,7 @@ from polyaccel.job.monitor.peers import (
     say_waiting,
     send_to,
 )
-from polyaccel.launchers.record import (
+from polyaccel.launchers.network import (
     LOOPBACK,
     address_towards,
     allow_open_files,
