@@ -7,8 +7,9 @@ import os
 import re
 import secrets
 import shutil
+import socket
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -26,6 +27,7 @@ from polyaccel.checkpoint.format.source import (
     named_leaves,
 )
 from polyaccel.checkpoint.progress import Advance, progress_bar
+from polyaccel.checkpoint.storage.local import try_to_lock
 from polyaccel.checkpoint.storage.permissions import (
     Permissions,
     apply_permissions,
@@ -127,21 +129,31 @@ def _durable(path: Path, permissions: Permissions | None) -> Iterator[BinaryIO]:
 
 
 def _new_draft(folder: Path, output: str) -> Path:
-    """A place for the unfinished `output`. What killed exports of it left is removed."""
+    """A place for the unfinished `output`. What killed exports left is removed."""
     start = f".export-{xxh3_64_hexdigest(os.fsencode(output))}-"
     folder.mkdir(parents=True, exist_ok=True)
     for old in folder.glob(f"{start}*.partial"):
         shutil.rmtree(old, ignore_errors=True) if old.is_dir() else old.unlink(missing_ok=True)
-    return folder / f"{start}{secrets.token_hex(6)}.partial"
+    # Outputs are often named by their step. A lock tells which drafts of others are still being
+    # written, but it may not reach another host.
+    end = f"-{xxh3_64_hexdigest(os.fsencode(socket.gethostname()))}.partial"
+    for other in folder.glob(f".export-*{end}"):
+        with suppress(OSError), other.open("r+b") as file:
+            if other.stat().st_size and try_to_lock(file.fileno()):  # An empty one may be new.
+                other.unlink()
+    return folder / f"{start}{secrets.token_hex(6)}{end}"
 
 
 def write_file(target: Path, tree: Any) -> ExportSummary:
     """Write the format that the suffix names. The file takes the target's place once complete."""
     draft = _new_draft(target.parent, target.name)
     try:
-        with _durable(draft, permissions_of([target])) as file:
-            exported = WRITERS[target.suffix.lower()](file, tree)
-        draft.replace(target)
+        with ExitStack() as until_renamed:
+            with _durable(draft, permissions_of([target])) as file:
+                if try_to_lock(file.fileno()):
+                    until_renamed.callback(os.close, os.dup(file.fileno()))
+                exported = WRITERS[target.suffix.lower()](file, tree)
+            draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
     return exported

@@ -7,15 +7,14 @@ is known without reading a manifest.
 
 from __future__ import annotations
 
-import logging
 import re
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import NamedTuple
 
 from polyaccel.checkpoint.format.manifest import MANIFEST, read_manifest
 from polyaccel.checkpoint.storage.base import Storage
-from polyaccel.errors import CheckpointError, printable
+from polyaccel.errors import CheckpointError
 
 _LOOKS = 100
 _STEP = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})")
@@ -71,12 +70,6 @@ def is_data(name: str) -> bool:
 
 def is_step_folder(name: str) -> bool:
     return _STEP.fullmatch(name) is not None
-
-
-@lru_cache(256)
-def warn_once(message: str) -> None:
-    """Log what every save to a folder, or every look at it, would otherwise repeat."""
-    logging.getLogger("polyaccel").warning("%s", printable(message))
 
 
 def step_folder(root: Storage, step: int | None) -> Storage:

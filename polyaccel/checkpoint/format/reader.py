@@ -162,7 +162,8 @@ class NativeSource(Source):
             self._differences = content.get("differences", [])
             self._json = content.pop("tree")
             super().__init__(folder.location, decode(self._json, self._tensor), info)
-            self.notes = {k: decode(v, self._tensor) for k, v in content.get("notes", {}).items()}
+            notes = content.get("notes", {}).items()
+            self.notes = {name: {**decode(noted, self._tensor)} for name, noted in notes}
             labels = content.get("classes", {}).items()
             self.classes = {str(name): label for label, names in labels for name in names}
             self.differing = sorted({str(p["name"]) for own in self._differences for p in own})

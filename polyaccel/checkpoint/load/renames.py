@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -41,7 +42,7 @@ class Renames:
     def new_name(self, name: str) -> str | None:
         """The new name of anything in the saved tree; None if it was dropped."""
         known = self._new_prefixes
-        above = next((p for p in (name, *prefixes(name), "") if p in known), None)
+        above = next((p for p in _and_above(name) if p in known), None)
         if above is None:
             return name
         new, rest = known[above], name[len(above) :].removeprefix(".")
@@ -54,24 +55,28 @@ class Renames:
         pairs = ((self.new_name(name), value) for name, value in by_name.items())
         return {name: value for name, value in pairs if name is not None}
 
-    def notes_for(self, name: str, notes: Mapping[str, Any]) -> Any:
-        """The notes of the object that is now at `name`, which may have been a part of another."""
+    def moved_notes(self, notes: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The notes of an object at each new name. It may have been a part of another object."""
         if not (self.leaves or self.converted):
-            return notes.get(name)
-        result = dict(self.renamed(notes).get(name) or {})
-        came_from = [old for old, new in self._new_prefixes.items() if _is_within(new, name)]
-        tables: dict[Any, dict[str, Any]] = {}
+            return notes
+        went_into: dict[str, set[str]] = defaultdict(set)
+        for old, new in self._new_prefixes.items():
+            for owner in notes.keys() & _and_above(old):
+                went_into[owner].update(() if new is None else _and_above(new))
+        tables: dict[str, dict[Any, dict[str, Any]]] = defaultdict(dict)
         for owner, noted in notes.items():
-            if any(_is_within(old, owner) for old in came_from):
-                for kind, table in noted.items():
-                    if isinstance(table, dict):
-                        whole = {join(owner, k) if k else owner: v for k, v in table.items()}
-                        tables.setdefault(kind, {}).update(self.renamed(whole))
-        for kind, table in tables.items():
-            within = (key for key in table if _is_within(key, name))
-            result[kind] = {key[len(name) :].removeprefix("."): table[key] for key in within}
-        return result or None
+            for kind, table in noted.items():
+                if not isinstance(table, dict):
+                    continue
+                for name in went_into[owner]:
+                    tables[name].setdefault(kind, {})
+                named = {join(owner, k) if k else owner: v for k, v in table.items()}
+                for key, value in self.renamed(named).items():
+                    for name in went_into[owner].intersection(_and_above(key)):
+                        tables[name][kind][key[len(name) :].removeprefix(".")] = value
+        whole = self.renamed(notes)
+        return {name: {**whole.get(name, {}), **tables[name]} for name in {*whole, *tables}}
 
 
-def _is_within(name: str | None, above: str) -> bool:
-    return name is not None and f"{name}.".startswith(join(above, ""))
+def _and_above(name: str) -> tuple[str, ...]:
+    return name, *prefixes(name), ""

@@ -9,6 +9,7 @@ import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 
+from polyaccel.base.log import warn_once
 from polyaccel.checkpoint.format.folders import (
     Listing,
     SaveId,
@@ -18,7 +19,6 @@ from polyaccel.checkpoint.format.folders import (
     list_step,
     list_steps,
     step_folder,
-    warn_once,
 )
 from polyaccel.checkpoint.format.manifest import MANIFEST
 from polyaccel.checkpoint.save import lineage
@@ -175,19 +175,22 @@ class Commit:
     def _list_folders(self) -> list[Listing]:
         root = list_folder(self._root, None)
         steps = list_steps(root)
+        # A save may have been killed before the script gained its step=, or lost it.
+        others = steps if self._step is None else [root]
+        unfinished = [other for other in others if other.own_files and not other.finished]
         if self._step is None:
             if any(step.has_manifest for step in steps):
                 raise CheckpointError(
                     f"{self._root} is a run folder. Pass step=, or save to a folder inside it, "
                     f"such as {self._root.child('best')}."
                 )
-            return [root]
+            return [root, *unfinished]
         if root.has_manifest:
             raise CheckpointError(
                 f"{self._root} holds a checkpoint that was saved without a step, so it cannot "
                 "be a run folder. Choose another path, or leave out step=."
             )
-        return steps
+        return [*steps, *unfinished]
 
     def _list_again(self, old: Listing) -> Listing:
         step = old.step

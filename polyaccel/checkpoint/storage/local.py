@@ -212,6 +212,15 @@ class LocalFile(Blob):
         self._file.close()
 
 
+def try_to_lock(descriptor: int) -> bool:
+    """Lock a file until it is closed or the process ends. False if it is locked, or cannot be."""
+    if sys.platform != "win32":
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+    return False
+
+
 def expand_user(path: str | Path) -> Path:
     """As in a shell, a ~ that names no user is a part of the name. `Path.expanduser` raises."""
     return Path(os.path.expanduser(path))  # noqa: PTH111

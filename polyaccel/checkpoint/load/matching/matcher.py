@@ -198,7 +198,7 @@ class Matcher(SavedValueMatcher):
 
         def rebuild() -> None:
             try:
-                values = migrations.unresolved(make(), self._notes(name))
+                values = migrations.unresolved(make(), self._notes.get(name))
                 made.append(kind.rebuild(template, values))
             except Exception as error:
                 self.report.misfits.append(f"{name or 'the state'} refuses its values: {error}")
@@ -242,7 +242,7 @@ class Matcher(SavedValueMatcher):
             saved=leaves,
             peers=self._peers,
             tree=saved,
-            notes=self._notes(name),
+            notes=self._notes.get(name),
             may_lack=may_lack,
             before_filling=self.before_filling.append,
             unseen=self._reads.mark_unseen,

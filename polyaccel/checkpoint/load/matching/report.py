@@ -6,11 +6,12 @@ import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Any
 
 from polyaccel.checkpoint.load.pairing import prefixes
 from polyaccel.checkpoint.state.kinds import holds_tensors
-from polyaccel.errors import CheckpointMismatchError, InvalidTypeError, printable
+from polyaccel.errors import CheckpointMismatchError, InvalidTypeError, abridged, printable
 
 logger = logging.getLogger("polyaccel")
 
@@ -26,11 +27,6 @@ def check_patterns(patterns: str | Iterable[str]) -> list[str]:
             f'allow_missing takes dotted names or patterns, such as "model.head", not {wrong[0]!r}.'
         )
     return result
-
-
-def _listed(names: Sequence[str], separator: str = ", ") -> str:
-    more = [f"and {len(names) - _LISTED} more"] if len(names) > _LISTED else []
-    return separator.join([*names[:_LISTED], *more])
 
 
 @dataclass
@@ -61,11 +57,16 @@ class Report:
 
     def allows(self, name: str) -> bool:
         """Whether it is expected that nothing was saved under the name."""
+        exact, wild = self._by_kind
         return name in self.frozen or any(
-            part == pattern or fnmatchcase(part, pattern)
-            for pattern in self.patterns
-            for part in (name, f"{name}.", *prefixes(name))
+            part in exact or any(fnmatchcase(part, pattern) for pattern in wild)
+            for part in ((name, f"{name}.", *prefixes(name)) if exact else ())
         )
+
+    @cached_property
+    def _by_kind(self) -> tuple[set[str], list[str]]:
+        """All patterns, to look a name up, and those with a wildcard, which must each be tried."""
+        return set(self.patterns), [p for p in self.patterns if not set(p).isdisjoint("*?[")]
 
     def lacks(self, name: str, template: Any, remark: str = "") -> None:
         """Record that nothing was saved for a part of the template."""
@@ -83,7 +84,7 @@ class Report:
 
     def check(self) -> None:
         """Raise `CheckpointMismatchError` unless the load may go ahead."""
-        lines = [_listed(self.misfits, "\n  ")] if self.misfits else []
+        lines = [abridged(self.misfits, _LISTED, "\n  ")] if self.misfits else []
         advice = "Rename, transpose or drop entries with mapping="
         if self.strict and (self.missing or self.left_over):
             lines += self._differences()
@@ -100,9 +101,9 @@ class Report:
 
     def warn(self, casts: Sequence[str], *, is_resume: bool) -> None:
         """Log what a load that is not strict has let pass, and what a resume has not read."""
-        lines = self._differences() + ([f"converted: {_listed(casts)}"] if casts else [])
+        lines = self._differences() + ([f"converted: {abridged(casts, _LISTED)}"] if casts else [])
         if is_resume and self.skipped and not self.missing:
-            lines.append(f"not asked for: {_listed(self.skipped)}")
+            lines.append(f"not asked for: {abridged(self.skipped, _LISTED)}")
         if lines:
             logger.warning(
                 "Loaded %s in part.\n  %s",
@@ -113,7 +114,7 @@ class Report:
 
     def _differences(self) -> list[str]:
         return [
-            f"{label}: {_listed(names)}"
+            f"{label}: {abridged(names, _LISTED)}"
             for label, names in (
                 ("missing from the checkpoint", self.missing),
                 ("left over in the checkpoint", self.left_over),

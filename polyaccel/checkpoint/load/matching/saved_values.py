@@ -54,7 +54,8 @@ class SavedValueMatcher(TensorMatcher):
         in_place: bool,
     ) -> None:
         super().__init__(into, reads, report, in_place=in_place)
-        self._source, self._renames = source, renames
+        self._source = source
+        self._notes = {} if into is None else renames.moved_notes(source.notes)
         self._classes = {} if into is None else renames.renamed(source.classes)
         self._owners: list[Any] = []
 
@@ -140,7 +141,7 @@ class SavedValueMatcher(TensorMatcher):
     def _was_object(self, saved: Any, name: str) -> bool:
         label = self._classes.get(name, "")
         return label.startswith(classes.OBJECT) or migrations.looks_like_an_object(
-            saved, self._notes(name)
+            saved, self._notes.get(name)
         )
 
     def _not_plain_data(self, saved: Any, name: str, mode: Mode) -> Build | None:
@@ -171,9 +172,6 @@ class SavedValueMatcher(TensorMatcher):
         own = dict(vars(template)) if type(template) is cls and kind_of(template) is None else None
         contents = self.match(own, saved["contents"], name, Mode.HINT)
         return lambda: helpers.put_together(cls, contents())
-
-    def _notes(self, name: str) -> Any:
-        return self._renames.notes_for(name, self._source.notes)
 
 
 def _is_unreadable(saved: Any) -> bool:
