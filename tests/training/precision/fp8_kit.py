@@ -8,6 +8,7 @@ import polyaccel as pa
 
 # A language that a small model can learn: each token decides the next. 7 x 9 is no multiple of 16.
 TOKENS = (torch.randint(48, (420, 1), generator=torch.manual_seed(0)) + 5 * torch.arange(9)) % 48
+X = torch.randn(3, 7, 32, generator=torch.manual_seed(0))
 
 
 class Casts(TorchDispatchMode):
@@ -38,6 +39,13 @@ class Block(nn.Module):
 def blocks(count=2):
     torch.manual_seed(0)
     return nn.Sequential(*(Block() for _ in range(count)))
+
+
+def output_and_gradients(model, x=X):
+    with pa.autocast():
+        output = model(x)
+    output.square().sum().backward()
+    return output, [parameter.grad for parameter in model.parameters()]
 
 
 def language_model(kind="llama"):

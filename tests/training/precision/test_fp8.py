@@ -11,10 +11,17 @@ from polyaccel import errors
 from polyaccel.training.precision import regions
 from polyaccel_torch.devices import CUDA
 from polyaccel_torch.layouts import float8
-from tests.processes import ROOT, launch
-from tests.training.precision.fp8_kit import TOKENS, Casts, adam, blocks, language_model, losses
-
-X = torch.randn(3, 7, 32, generator=torch.manual_seed(0))
+from tests.processes import ROOT, launch, run
+from tests.training.precision.fp8_kit import (
+    TOKENS,
+    Casts,
+    X,
+    adam,
+    blocks,
+    language_model,
+    losses,
+    output_and_gradients,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -40,13 +47,6 @@ def in_fp8(model, *inputs):
     with Casts() as casts, pa.autocast():
         model(*inputs)
     return list(names)
-
-
-def output_and_gradients(model, x=X):
-    with pa.autocast():
-        output = model(x)
-    output.square().sum().backward()
-    return output, [parameter.grad for parameter in model.parameters()]
 
 
 @pytest.mark.parametrize(("kind", "converted"), [("llama", 13), ("gpt2", 7)])
@@ -228,9 +228,9 @@ def test_a_missing_torchao_is_named(monkeypatch):
         pa.parallelize(blocks())
 
 
-@pytest.mark.parametrize("backend", [("torch", "simnpu"), ("jax", "cpu"), ("numpy", "cpu")])
-def test_a_device_or_framework_without_fp8_is_refused(backend):
-    pa.set_backend(*backend)
+@pytest.mark.parametrize("name", ["jax", "numpy"])
+def test_a_framework_without_fp8_is_refused(name):
+    pa.set_backend(name, "cpu")
     assert not pa.supports("fp8")
     calls = (pa.autocast, pa.compute_dtype, pa.LossScaler)
     for call in (*calls, lambda: pa.parallelize({}), lambda: pa.data_parallel({})):
@@ -271,16 +271,7 @@ def test_doctor_says_that_the_cpu_emulates_it():
     assert doctor._details(report).endswith("; fp8: emulated")
 
 
-def test_offloading_changes_nothing(monkeypatch):
-    """On simnpu, made to claim fp8. It lacks the float64 in which torchao finds a scale."""
-    monkeypatch.setitem(vars(pa.set_backend("torch", "simnpu").row), "fp8", True)
-    monkeypatch.setattr(
-        "torchao.float8.float8_utils.amax_to_scale",
-        lambda largest, dtype, *_, **__: torch.finfo(dtype).max / largest.float(),
-    )
-    wanted = output_and_gradients(pa.parallelize(blocks()), pa.to_device(X))
-    monkeypatch.setenv("POLYACCEL_PARALLEL", "offload")
-    model = pa.parallelize(blocks())
-    got = output_and_gradients(model, pa.to_device(X))
-    assert all(parameter.is_cpu for parameter in model.parameters())
-    torch.testing.assert_close(got, wanted, atol=0, rtol=0, check_device=False)
+@pytest.mark.integration
+def test_simnpu_is_refused_and_offloading_changes_nothing():
+    command = [sys.executable, "-m", "tests.training.precision.fp8_on_simnpu"]
+    assert "right" in run(command, {"SIMNPU_LACKS": "none"}, cwd=ROOT).stdout
