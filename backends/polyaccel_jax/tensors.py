@@ -54,7 +54,7 @@ def _put(value: Any, device: Any, **options: Any) -> Any:
 def _spread(tensor: Any, sharding: Any) -> Any:
     try:
         sharding.shard_shape(tensor.shape)
-    except (ValueError, IndexError) as error:
+    except (ValueError, IndexError, AssertionError) as error:  # Which, depends on the release.
         raise errors.InvalidValueError(
             f"An array of shape {tensor.shape} cannot take the sharding {sharding}. Place each "
             "array with one that divides it, or let parallelize choose."

@@ -148,7 +148,9 @@ def graph(seed):
 def test_sparse_tensors_load_as_torch_loads_them(save):
     path, model = save(graph(0).state_dict()), graph(1)
     load_checkpoint(path, into=model)
-    torch.testing.assert_close(model.state_dict(), torch.load(path), rtol=0, atol=0)
+    torch.testing.assert_close(
+        model.state_dict(), torch.load(path, weights_only=False), rtol=0, atol=0
+    )
 
 
 @pytest.mark.parametrize("config", ["default_dynamic_qconfig", "per_channel_dynamic_qconfig"])
