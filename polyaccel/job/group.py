@@ -44,11 +44,14 @@ class WorldSize:
     """
 
     def __init__(self, framework: str) -> None:
-        self._framework = framework
+        self._framework = table.get_framework(framework)
         self._launched: int | None = None
 
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return WorldSize, (self._framework.name,)
+
     def __call__(self) -> int:
-        if JOB.group or table.get_framework(self._framework).collectives.running():
+        if JOB.group or self._framework.collectives.running():
             return get_world_size()
         self._launched = self._launched or get_world_size()
         return self._launched
