@@ -13,6 +13,7 @@ matter which is meant. If they are not, the reader gets an error.
 
 from __future__ import annotations
 
+import gc
 import itertools
 import threading
 import weakref
@@ -192,7 +193,7 @@ _clock = itertools.count(1)
 _lock = threading.RLock()  # The collector may end a loop while another is being ended.
 _running: list[BatchLoop] = []  # In the order of their last yields.
 _ended: list[BatchLoop] = []
-_last_yield = 0
+_last_yield = _collected_at = 0
 _last_to_run_out = (0, 0)
 _share_is_applied = _has_padded = False
 
@@ -207,14 +208,27 @@ def _unused_beside(last: BatchLoop, others: list[BatchLoop], in_backward: bool) 
     return [loop for loop in others if not loop.is_used and loop.yielded > since]
 
 
+def _kept(ended: list[BatchLoop]) -> list[BatchLoop]:
+    """The ended loops whose batches the script holds, if one of them was uneven."""
+    global _collected_at
+    kept = [loop for loop in ended if loop.may_be_in_use()]
+    if not any(loop.was_uneven() for loop in kept):
+        return []
+    if any(loop.taken > 1 and loop.yielded > _collected_at for loop in kept):
+        # Garbage may be all that holds a batch: a compiler leaves its first input in a cycle.
+        _collected_at = next(_clock)
+        gc.collect()
+        return _kept(kept)
+    return kept
+
+
 def _loops_in_use(in_backward: bool) -> tuple[list[BatchLoop], str]:
     """The loops whose batches the script may be working on, and the doubt, if there is one."""
     running, ended = _running, _ended
     if ended and ended[-1].is_draining():
         return [*running[-1:], ended[-1]], _READ_AHEAD
     if not running:
-        kept = [loop for loop in ended if loop.may_be_in_use()]
-        return kept if any(loop.was_uneven() for loop in kept) else [], KEPT
+        return _kept(ended), KEPT
     last = running[-1]
     last.note_reader()
     beside = _unused_beside(last, running[:-1], in_backward)

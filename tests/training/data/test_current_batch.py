@@ -194,6 +194,14 @@ def test_cycle_is_refused_once_it_repeats_uneven_batches():
         share_to_apply()
 
 
+def test_a_batch_that_only_garbage_holds_is_not_kept():
+    for batch in loader(7):
+        cycle = [batch]
+        cycle.append(cycle)
+    del batch, cycle
+    assert share_to_apply() == 1
+
+
 def test_a_script_that_carries_the_weights_itself_is_left_alone():
     data, mean = loader(9), pa.Mean()
     for wrap in (one_ahead, list):
