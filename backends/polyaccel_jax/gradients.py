@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from polyaccel.plugin.gradients import Axes, Differentiated, Gradients, Kind, Reduction, T, Tensor
 from polyaccel_jax import models
 from polyaccel_jax.meshes import is_key, is_off_mesh, without_mesh
+from polyaccel_jax.offload import in_memory_of, to_device_memory
 
 
 def _widen(x: Tensor) -> Tensor:
@@ -59,6 +60,18 @@ class JaxGradients(Gradients):
         if jnp.issubdtype(dtype, jnp.floating):
             return "real"
         return "complex" if jnp.issubdtype(dtype, jnp.complexfloating) else "other"
+
+    def values(self, grad: Tensor) -> Tensor:
+        return to_device_memory(grad)
+
+    def with_values(self, grad: Tensor, values: Tensor) -> Tensor:
+        return in_memory_of(grad, values)
+
+    def whole(self, grad: Tensor) -> Tensor:
+        return to_device_memory(grad)
+
+    def with_whole(self, grad: Tensor, whole: Tensor) -> Tensor:
+        return in_memory_of(grad, whole)
 
     def magnitude(self, x: Tensor) -> Tensor:
         return jnp.abs(_widen(x))

@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 
 from polyaccel.plugin import DeviceSpec, errors, is_numeric
 from polyaccel.plugin.layouts import AXES, BatchMesh, DataSplit, Layouts, Options, Setup
-from polyaccel_jax import meshes, plans
+from polyaccel_jax import meshes, offload, plans
 from polyaccel_jax.models import is_nnx, named_leaves, with_states
 from polyaccel_keras import keras_parallelizer
 
@@ -96,6 +96,7 @@ class JaxLayouts(Layouts):
 
     def parallelize(self, model: Any, setup: Setup, options: Options) -> Any:
         if parallelize := keras_parallelizer(model):
+            setup.refuse_offload("a Keras model")
             return parallelize(model, setup, options)
         if options.blocks is not None or options.recompute or options.compile:
             raise errors.UnsupportedError(
@@ -106,6 +107,8 @@ class JaxLayouts(Layouts):
             raise errors.UnsupportedError(
                 "per_rank_statistics is for torch. A jit step over a global batch sees all rows."
             )
+        if setup.offload:
+            offload.check_device(setup.device)
         mesh = setup.core.get_mesh()
         entries = named_leaves(model)
         named = [(name, leaf) for name, leaf in entries if _is_array(leaf)]
@@ -117,6 +120,13 @@ class JaxLayouts(Layouts):
                 "module, or a tree such as the result of a Linen module's init."
             )
         shardings = plans.shardings(named, options.plan, mesh)
+        if setup.offload:
+            chosen = zip(entries, offload.prepare(model), strict=True)
+            on_host = (is_chosen for (_, leaf), is_chosen in chosen if _is_array(leaf))
+            shardings = [
+                each.with_memory_kind(offload.HOST_KIND) if is_chosen else each
+                for each, is_chosen in zip(shardings, on_host, strict=True)
+            ]
         arrays = [leaf for _, leaf in named]
         with meshes.without_mesh():
             values = _from_rank_zero(arrays, setup) if setup.ranks > 1 else arrays

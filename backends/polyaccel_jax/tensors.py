@@ -21,6 +21,7 @@ from polyaccel_jax.meshes import (
     without_mesh,
 )
 from polyaccel_jax.models import hide_functions, is_standard
+from polyaccel_jax.offload import HOST_KIND, to_device_memory
 
 
 def _split_registered(value: Any) -> Node:
@@ -157,7 +158,10 @@ class JaxTensors(Tensors):
             if to.sharding is not None:
                 return jax.device_put(tensor, to.sharding)
             # A compiled function runs where its inputs are, and cannot move them.
-            return jax.device_put(tensor, to.device) if to.keep_graph else tensor
+            return jax.device_put(tensor, to.device) if to.keep_graph else to_device_memory(tensor)
+        if to.sharding is None and tensor.sharding.memory_kind == HOST_KIND:
+            to.allow_copy("bring an offloaded array to its device")
+            tensor, copy = to_device_memory(tensor), False
         if to.sharding is not None:
             is_placed = tensor.sharding == to.sharding and tensor.committed
         elif len(devices := tensor.sharding.device_set) > 1:

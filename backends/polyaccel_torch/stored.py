@@ -20,6 +20,8 @@ from polyaccel_torch import private
 # By a host parameter's id, what must `drop()` its copy on the device once the parameter is touched.
 COPIED: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
+# They are about the very tensors that they are given, and not about their values.
+DIFFERENTIATION = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
 _FACTS = (bool, int, torch.dtype, torch.device, torch.Size, torch.layout)
 
 
@@ -102,6 +104,8 @@ class _OnHost(Stored):
         if any(issubclass(each, Stored) and not issubclass(each, _OnHost) for each in types):
             return NotImplemented  # A sharded operand's class decides.
         with private.without_subclasses():
+            if function in DIFFERENTIATION:
+                return function(*args, **kwargs)
             operands = [*tensors_in(args), *tensors_in(kwargs.values())]
             for tensor in operands:
                 if not (tensor.is_cpu or tensor.is_meta or isinstance(tensor, Stored)):

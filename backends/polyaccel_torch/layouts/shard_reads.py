@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 from polyaccel.plugin import errors
 from polyaccel_torch import private, shards
 from polyaccel_torch.stored import (
+    DIFFERENTIATION,
     HostTensor,
     Stored,
     gives_stored,
@@ -79,7 +80,7 @@ class ShardedWeight(Stored, DTensor):
     ) -> Any:
         kwargs = kwargs or {}
         with private.without_subclasses():
-            if function in _QUICK:
+            if function in _QUICK or function in DIFFERENTIATION:
                 return function(*args, **kwargs)
             operands = [*tensors_in(args), *tensors_in(kwargs.values())]
             plain = [each for each in operands if not isinstance(each, ShardedWeight)]

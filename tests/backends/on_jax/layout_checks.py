@@ -210,6 +210,57 @@ def check_what_cannot_work_is_refused_on_every_rank():
             pa.parallelize({"w": np.ones((4, 4 + 4 * WORLD.rank))})
 
 
+def kinds_of(tree):
+    return {leaf.sharding.memory_kind for leaf in jax.tree.leaves(tree) if leaf.ndim == 2}
+
+
+def check_offloaded_trees_train_and_resume_on_the_host():
+    @jax.jit
+    def step(params, adam, x, y, mask):
+        grads = jax.grad(lambda p: sample_losses(pa.to_device(p), x, y).mean(where=mask))(params)
+        updates, adam = ADAM.update(pa.clip_grad(grads, 0.5).grads, adam)
+        return optax.apply_updates(params, updates), adam
+
+    for number, layout in enumerate(("offload", "shard,offload")):
+        os.environ["POLYACCEL_PARALLEL"] = layout
+        if number == 0:
+            params = pa.parallelize(initial(WORLD.rank))
+            state = params, pa.parallelize(ADAM.init(params))
+        else:
+            shapes = jax.eval_shape(lambda: (initial(), ADAM.init(initial())))
+            state = pa.load_checkpoint(FOLDER / "host", into=pa.parallelize(shapes))
+        assert kinds_of(state) == {"pinned_host"}
+        for batch in pa.Loader((X, Y), 7, pad=True):
+            (x, y), mask = pa.global_batch(batch)
+            state = step(*state, x, y, mask)
+        assert kinds_of(state) == {"pinned_host"}
+        assert kinds_of(pa.to_device(state)) == {"device"}
+        expect_close(pa.full_state_dict(state[0]), PLAIN[number][0])
+        pa.save_checkpoint(FOLDER / "host", state, step=number)
+
+
+def check_an_offloaded_nnx_model_needs_no_change():
+    @nnx.jit
+    def step(model, optimizer, x):
+        grads = nnx.grad(lambda model: (model(x) ** 2).mean())(model)
+        optimizer.update(model, pa.clip_grad(grads, 0.1).grads)
+
+    def trained(place, x):
+        rngs = nnx.Rngs(0)
+        layers = nnx.Linear(4, 8, rngs=rngs), nnx.BatchNorm(8, rngs=rngs), jnp.tanh
+        model = place(nnx.Sequential(*layers, nnx.Linear(8, 4, rngs=rngs)))
+        optimizer = place(nnx.Optimizer(model, ADAM, wrt=nnx.Param))
+        for _ in range(2):
+            step(model, optimizer, x)
+        return model, optimizer
+
+    plain, _ = trained(lambda tree: tree, Y)
+    os.environ["POLYACCEL_PARALLEL"] = "shard,offload"
+    model, optimizer = trained(pa.parallelize, Y)
+    assert kinds_of([nnx.state(model), nnx.state(optimizer)]) == {"pinned_host"}
+    expect_close(pa.full_state_dict(model), pa.full_state_dict(plain))
+
+
 for name, check in list(globals().items()):
     if name.startswith("check_"):
         os.environ["POLYACCEL_PARALLEL"] = "replicate"

@@ -256,6 +256,17 @@ def test_a_plain_loop_with_a_graph_that_is_kept(options):
     assert_same_state(model, plain_steps(Net(), batches, twice_backward))
 
 
+def test_gradients_may_be_taken_without_being_stored():
+    model, plain = pa.parallelize(Net()), Net()
+    got, wanted = (
+        torch.autograd.grad(square_loss(each, ROWS), list(each.parameters()))
+        for each in (model, plain)
+    )
+    torch.testing.assert_close(got, wanted)
+    square_loss(model, ROWS).backward(inputs=[model.scale])
+    assert [name for name, p in model.named_parameters() if p.grad is not None] == ["scale"]
+
+
 def test_code_may_ask_its_parameters_for_the_device():
     class Asks(Net):
         def forward(self, x):
