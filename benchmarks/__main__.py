@@ -23,6 +23,7 @@ MODULES = (
     "training",
     "loading",
     "sharding",
+    "offloading",
     "fp8",
     "redirect",
     "compare",

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import sys
+from functools import cache
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from polyaccel.plugin import errors
-from polyaccel_jax.models import with_states
+from polyaccel_jax.models import is_nnx, with_states
 
 HOST_KIND = "pinned_host"
 
@@ -27,12 +28,21 @@ def in_memory_of(like: Any, array: Any) -> Any:
     return jax.device_put(array, jax.memory.Space.Host) if _is_offloaded(like) else array
 
 
-def _on_read(variable: Any, value: Any) -> Any:
-    return to_device_memory(value)
+@cache
+def _offloaded_kind(kind: type) -> type:
+    """A subclass of an NNX parameter's class, whose value is on the device when it is read."""
 
+    def get_value(self: Any, **options: Any) -> Any:
+        whole = to_device_memory(kind.get_value(self))  # type: ignore[attr-defined]
+        return whole[options["index"]] if options.get("index", ...) is not ... else whole
 
-def _on_write(variable: Any, value: Any) -> Any:
-    return jax.device_put(value, jax.memory.Space.Host)
+    def set_value(self: Any, value: Any, **options: Any) -> None:
+        if "index" in options:
+            value = get_value(self).at[options["index"]].set(value)
+        kind.set_value(self, in_memory_of(self.get_raw_value(), value))  # type: ignore[attr-defined]
+
+    members = {"get_value": get_value, "set_value": set_value, "is_offloaded": True}
+    return type(kind)(kind.__name__, (kind,), members)
 
 
 def check_device(device: Any) -> None:
@@ -59,19 +69,12 @@ def prepare(model: Any) -> list[bool]:
 
     for holder in filter(is_nnx, jax.tree.leaves(model, is_nnx)):
         for _, node in nnx.iter_graph(holder):
-            if isinstance(node, nnx.Param) and any(choose(node)):
-                _add_hook(node, "on_get_value", _on_read)
-                _add_hook(node, "on_set_value", _on_write)
+            is_new = isinstance(node, nnx.Param) and not hasattr(type(node), "is_offloaded")
+            if is_new and any(choose(node)):
+                object.__setattr__(node, "__class__", _offloaded_kind(type(node)))
     nodes = jax.tree.leaves(with_states(model), is_variable)
     return [each for node in nodes for each in choose(node)]
 
 
 def _is_weight(leaf: Any) -> bool:
     return getattr(leaf, "ndim", 0) > 0 and jnp.issubdtype(leaf.dtype, jnp.inexact)
-
-
-def _add_hook(variable: Any, name: str, hook: Any) -> None:
-    earlier = variable.get_metadata().get(name, ())
-    earlier = earlier if isinstance(earlier, tuple) else (earlier,)
-    if hook not in earlier:
-        variable.set_metadata(name, (hook, *earlier) if hook is _on_read else (*earlier, hook))

@@ -252,6 +252,7 @@ def check_an_offloaded_nnx_model_needs_no_change():
         optimizer = place(nnx.Optimizer(model, ADAM, wrt=nnx.Param))
         for _ in range(2):
             step(model, optimizer, x)
+        model.layers[0].kernel[1] = model.layers[0].kernel[0] * 2
         return model, optimizer
 
     plain, _ = trained(lambda tree: tree, Y)
