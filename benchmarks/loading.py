@@ -57,7 +57,7 @@ def _epoch_case(
             "DataLoader": contender(make(), lambda tensor: tensor.to(device)),
             "accelerate": contender(accelerator.prepare(make())),
         },
-        [Target(PEERS, 1, "behind neither")],
+        [Target(PEERS, 1, "behind neither") if workers else Target(PEERS, 1.1, "1.1x")],
         rounds=11,
         wait=polyaccel.synchronize,
     )

@@ -8,23 +8,25 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
+    Dataset,
     DistributedSampler,
     IterableDataset,
     RandomSampler,
     SequentialSampler,
+    Subset,
     default_collate,
-    get_worker_info,
 )
 
 from polyaccel.plugin import errors
 from polyaccel.plugin.parallel import LoaderSettings
 from polyaccel.plugin.seeding import Seeding
 from polyaccel_torch import private
+from polyaccel_torch.collation import collate as collate
+from polyaccel_torch.collation import read_batch
 from polyaccel_torch.tensors import TENSORS, as_tensor, numpy_dtype
 
 
@@ -40,6 +42,9 @@ class TorchGenerator(Seeding):
 
     def set_state(self, state: bytes) -> None:
         self._generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+    def set_aside(self) -> Callable[[], object]:
+        return partial(self._generator.set_state, self._generator.get_state())
 
 
 class _Undistributed:
@@ -77,7 +82,19 @@ def open_loader(settings: LoaderSettings) -> LoaderSettings:
         settings = _unpacked(settings.data, settings)
     if settings.shard:
         settings = _undistributed(settings)
+    is_default = settings.collate_fn is collate or (
+        settings.collate_fn is None and isinstance(settings.data, Dataset)
+    )
+    if is_default and _reads_one_by_one(settings.data):
+        settings = replace(settings, read_batch=read_batch)
     return replace(settings, is_stream=isinstance(settings.data, IterableDataset))
+
+
+def _reads_one_by_one(data: Any) -> bool:
+    """Whether it has no quicker way to a batch's samples than to take each key in turn."""
+    while type(data) is Subset:
+        data = data.dataset
+    return not hasattr(data, "__getitems__")
 
 
 def _undistributed(settings: LoaderSettings) -> LoaderSettings:
@@ -138,27 +155,6 @@ def _is_plain(sampler: Any, data: Any) -> bool:
         size = len(sampler.data_source)
         return not (is_seeded or sampler.replacement) and len(sampler) == size == len(data)
     return type(sampler) is SequentialSampler and len(sampler) == len(data)
-
-
-def _stack(tensors: list[torch.Tensor], **_: Any) -> torch.Tensor:
-    return torch.stack(tensors)
-
-
-def collate(samples: Any) -> Any:
-    """`default_collate`, quicker for the usual types, and with no shared memory in a worker."""
-    first = samples[0]
-    if type(first) is torch.Tensor and first.layout is torch.strided and not first.is_nested:
-        return torch.stack(samples)
-    if type(first) is int and (numbers := np.array(samples)).dtype == np.int64:
-        return torch.from_numpy(numbers)
-    if type(first) is tuple and len(set(map(len, samples))) == 1:
-        return [collate(column) for column in zip(*samples, strict=True)]
-    if type(first) is dict:
-        return {key: collate([sample[key] for sample in samples]) for key in first}
-    if get_worker_info() is None:
-        return default_collate(samples)
-    functions = {**private.COLLATE_FUNCTIONS, torch.Tensor: _stack}
-    return private.collate(samples, collate_fn_map=functions)
 
 
 def enter_worker(index: int, count: int, seed: int, data: Any) -> Callable[[], bool]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 
@@ -27,6 +29,10 @@ class Seeding(ABC):
     @abstractmethod
     def set_state(self, state: Any) -> None:
         """Restore what `get_state` returned."""
+
+    def set_aside(self) -> Callable[[], object]:
+        """Return a call that brings back the present state. `Loader` makes one for each batch."""
+        return partial(self.set_state, self.get_state())
 
     def set_deterministic(self, enabled: bool) -> None:
         """Ask for kernels that give the same bits on every run, or stop asking."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -23,12 +23,12 @@ class Collation:
     A batch with fewer rows than samples may as well be packed, or have time as its first axis. So
     a sample counts as left out only if it is None, or if it makes no batch by itself either.
 
-    Args:
-        may_drop: The `collate_fn` is the script's own.
+    Attributes:
+        is_scripts_own: The script wrote `collate`, which may leave out samples or draw numbers.
     """
 
-    def __init__(self, collate: Collate, may_drop: bool) -> None:
-        self.collate, self._may_drop = collate, may_drop
+    def __init__(self, collate: Collate, is_scripts_own: bool) -> None:
+        self.collate, self.is_scripts_own = collate, is_scripts_own
         self._has_row_per_sample: bool | None = None  # Known once a batch has had fewer rows.
 
     def __call__(
@@ -38,7 +38,7 @@ class Collation:
 
         If all of them are None, the first of `spares` that is not becomes a filler.
         """
-        if not self._may_drop:
+        if not self.is_scripts_own:
             return self.collate(samples), count, len(samples)
         if samples[0] is None and all(sample is None for sample in samples):
             for spare in spares:
@@ -57,6 +57,13 @@ class Collation:
             elif self._has_row_per_sample is None:
                 self._has_row_per_sample = False
         return batch, sum(kept[:count]), sum(kept)
+
+    def empty_batch(self, get_samples: Callable[[int], Any]) -> Any:
+        """A batch of no samples. Its axis is the one on which batches of one and two differ."""
+        one, two = (flatten(self.collate(get_samples(n)), is_row_list) for n in (1, 2))
+        if len(one.leaves) != len(two.leaves):
+            raise _no_empty_batch("its structure depends on the number of samples")
+        return one.rebuild(list(map(_emptied, one.leaves, two.leaves)))
 
     def _makes_a_batch(self, sample: Any) -> bool:
         with suppress(Exception):  # Most fail once they have nothing left to stack.
@@ -132,16 +139,6 @@ def collate_columns(collate: Collate, samples: list[Mapping[str, Any]]) -> Any:
         else:
             batch[key] = values
     return batch
-
-
-def empty_batch(one: Any, two: Any) -> Any:
-    """A batch of no samples. Its axis is the one on which batches of `one` and `two` differ."""
-    single, double = flatten(one, is_row_list), flatten(two, is_row_list)
-    if len(single.leaves) != len(double.leaves):
-        raise _no_empty_batch("its structure depends on the number of samples")
-    return single.rebuild(
-        [_emptied(*pair) for pair in zip(single.leaves, double.leaves, strict=True)]
-    )
 
 
 def _emptied(one: Any, two: Any) -> Any:

@@ -15,9 +15,9 @@ from polyaccel.plugin import Array
 from polyaccel.registry.dispatch import framework_of
 from polyaccel.tree import flatten
 
-LENGTH = 8
-_VALUES = 4096
-_WAVES = np.cos(np.outer(np.arange(1, LENGTH + 1), np.arange(_VALUES) ** 2 * 0.618))
+SAMPLES_COMPARED = 8
+_FIELDS, _SUMS, _VALUES = 8, 8, 4096
+_WEIGHTS = np.cos(np.outer(np.arange(1, _SUMS + 1), np.arange(_VALUES) ** 2 * 0.618))
 
 
 def _leaves(sample: Any) -> Iterator[Array | str | bytes]:
@@ -46,7 +46,7 @@ def magnitude(sample: Any) -> float:
 
 
 def summarize(samples: Sequence[Any]) -> list[Any]:
-    """A checksum of the samples' integers and text, and then `LENGTH` sums of their floats.
+    """A checksum of the samples' integers and text, and then a few sums of their floats.
 
     The floats get weights of both signs, so that unlike data gives unlike sums and rounding does
     not.
@@ -63,7 +63,7 @@ def summarize(samples: Sequence[Any]) -> list[Any]:
                 floats.append(_spread(leaf).real.astype(np.float64))
     values = _spread(np.concatenate(floats)) if floats else np.empty(0)
     values = np.where(np.abs(values) < 1e30, values, 0)
-    return [checksum, *np.abs((_WAVES[:, : len(values)] * values).sum(1)).tolist()]
+    return [checksum, *np.abs((_WEIGHTS[:, : len(values)] * values).sum(1)).tolist()]
 
 
 def floats_agree(one: Sequence[Any], other: Sequence[Any]) -> bool:
@@ -82,9 +82,9 @@ def has_labels(samples: Sequence[Any]) -> bool:
     return len(texts) > 1 or any(array.ndim and (array != array[:1]).any() for array in arrays)
 
 
-def fields(sample: Any) -> list[list[Any]]:
+def summarize_fields(sample: Any) -> list[list[Any]]:
     """A summary of each of a sample's first fields. A path counts by its last part alone."""
-    leaves = islice(_leaves(sample), LENGTH)
+    leaves = islice(_leaves(sample), _FIELDS)
     return [summarize([x.rpartition("/")[2] if isinstance(x, str) else x]) for x in leaves]
 
 

@@ -23,16 +23,16 @@ _COUNT_ADVICE = (
 )
 
 
-class Part(NamedTuple):
-    """This rank's part of a batch.
+class OwnRows(NamedTuple):
+    """The rows of this rank's part of a batch.
 
     Attributes:
-        samples: Its real rows, which come first.
+        real: Those of its samples, which come first.
         rows: Those, and any filler or padding.
         is_shared: The other ranks have parts of the same batch.
     """
 
-    samples: int
+    real: int
     rows: int
     is_shared: bool
     interleaved: bool
@@ -46,7 +46,7 @@ def one_per_part(data_ranks: Sequence[int]) -> list[int]:
     return [first[data_rank] for data_rank in sorted(first)]
 
 
-def gather(tree: Any, part: Part, pad_value: float | None) -> Any:
+def gather(tree: Any, part: OwnRows, pad_value: float | None) -> Any:
     """`Loader.gather`."""
     flat = flatten(tree, batch_rows.is_row_list)
     names = list(map(format_path, flat.paths()))
@@ -90,7 +90,7 @@ def _describe(leaf: Any) -> Any:
     return np.asarray(leaf) if framework_of(leaf) else leaf
 
 
-def _real_rows(name: str, leaf: Any, part: Part) -> Any:
+def _real_rows(name: str, leaf: Any, part: OwnRows) -> Any:
     if leaf is None:
         return None
     length = batch_rows.length(leaf)
@@ -110,21 +110,21 @@ def _real_rows(name: str, leaf: Any, part: Part) -> Any:
     if arrays and part.is_shared and length == part.rows * topology.data_size != part.rows:
         values = arrays.local_values(leaf).values  # It spans the ranks.
         first = topology.data_rank * part.rows if len(values) == length else 0
-        return to_device(values[first : first + part.samples])
+        return to_device(values[first : first + part.real])
     if arrays and get_world().size > 1 and topology.data_size == 1:
         leaf = to_device(arrays.local_values(leaf).values)
-    if part.samples in (length, part.rows) and part.samples:
+    if part.real in (length, part.rows) and part.real:
         return leaf
-    if part.samples and length != part.rows:
+    if part.real and length != part.rows:
         raise InvalidValueError(
             f"gather cannot tell which rows of {name} are padding: it has {length}, and this "
             f"rank's part of the batch has {part.rows}."
         )
-    return batch_rows.take(leaf, np.arange(part.samples))
+    return batch_rows.take(leaf, np.arange(part.real))
 
 
 def _join(
-    leaves: dict[str, Any], answers: list[Any], part: Part, pad_value: float | None
+    leaves: dict[str, Any], answers: list[Any], part: OwnRows, pad_value: float | None
 ) -> dict[str, Any]:
     data_ranks, failures, described = zip(*answers, strict=True)
     for rank, (failure, theirs) in enumerate(zip(failures, described, strict=True)):

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from polyaccel.devices import seed_replay
 from polyaccel.devices.seeding import checksum, owns_generators
-from polyaccel.distributed.collectives import broadcast_object
-from polyaccel.job.batch_check import LOOP_ADVICE
-from polyaccel.job.calls import named
 from polyaccel.plugin.seeding import Seeding
 from polyaccel.registry.table import imported_frameworks
 from polyaccel.tree import map_leaves
@@ -24,52 +23,6 @@ _np_random: Any = np.random  # Its stubs lack the functions that swap the bit ge
 def mix(seed: int, *stream: int) -> int:
     """A 64-bit seed for one purpose, unrelated to that of any other."""
     return int(np.random.SeedSequence(seed, spawn_key=stream).generate_state(1, np.uint64)[0])
-
-
-class LoaderSeed:
-    """A `Loader`'s seed: the one that it was given, or else a new one that follows `set_seed`.
-
-    Without either it is 0, and so is that of the first `Loader` after `set_seed(0)`.
-
-    Args:
-        is_shared: All ranks make this `Loader`. One that a rank makes alone is counted apart.
-    """
-
-    def __init__(self, given: int | None, is_shared: bool) -> None:
-        self._value, self._is_shared = given, is_shared
-        record = seed_replay.current()
-        self._calls, self._number = record.calls, record.loaders[is_shared]
-        record.loaders[is_shared] += given is None
-        self._taken_at: int | None = None  # The call of `set_seed` that gave the value.
-
-    def set(self, value: int) -> None:
-        self._value, self._taken_at = value, None
-
-    def follow_set_seed(self) -> None:
-        """A run starts, so forget a seed that came from an earlier call of `set_seed`."""
-        if self._taken_at not in (None, seed_replay.current().calls):
-            self._value = self._taken_at = None
-
-    def provisional(self) -> int:
-        """The seed, as far as this rank can tell alone."""
-        if self._value is not None:
-            return self._value
-        record = seed_replay.current()
-        if record.value is None:
-            return 0
-        # The numbers start again at each set_seed, so those of older Loaders are kept apart.
-        stream = (self._number, not self._is_shared, record.calls != self._calls)
-        return mix(record.given, *stream) >> 1 if record.given or any(stream) else 0
-
-    def settle(self) -> int:
-        """The seed from now on. If the `Loader` is shared, all ranks call."""
-        if self._value is None:
-            value = self.provisional()
-            if self._is_shared and seed_replay.last() is not None:
-                with named("Loader", LOOP_ADVICE):  # A script may call set_seed(seed + rank).
-                    value = broadcast_object(value)
-            self._value, self._taken_at = value, seed_replay.current().calls
-        return self._value
 
 
 class _Python(Seeding):
@@ -84,6 +37,9 @@ class _Python(Seeding):
 
     def set_state(self, state: Any) -> None:
         self._generator.setstate(state)
+
+    def set_aside(self) -> Callable[[], object]:
+        return partial(self._generator.setstate, self._generator.getstate())
 
 
 class _NumPy(Seeding):
@@ -105,6 +61,41 @@ class _NumPy(Seeding):
             self._generator.bit_generator.state = state
         else:
             self._generator.set_state(state)
+
+
+class _GlobalNumPy(_NumPy):
+    """Copying its state takes over 100 us, so it is set aside by swapping its bit generator."""
+
+    def __init__(self) -> None:
+        super().__init__(np.random)
+        self._spare, self._stateless = (
+            np.random.MT19937(0),
+            SimpleNamespace(state={"bit_generator": "none"}),
+        )
+
+    def seed(self, seed: int) -> None:
+        np.random.seed(seed % 2**32)  # It is much slower to take all 64 bits.
+
+    def set_aside(self) -> Callable[[], object]:
+        bits = _np_random.get_bit_generator()
+        whole = np.random.get_state(legacy=False) if self._holds_normal(bits) else None
+        _np_random.set_bit_generator(self._spare)
+
+        def bring_back() -> None:
+            _np_random.set_bit_generator(bits)
+            if whole is not None:  # The swap has dropped the normal variate.
+                np.random.set_state(whole)
+
+        return bring_back
+
+    def _holds_normal(self, bits: Any) -> bool:
+        """Whether it has a normal variate in store. Only `get_state` tells, which copies `bits`."""
+        owner = _np_random.get_state.__self__
+        owner._bit_generator = self._stateless
+        try:
+            return bool(owner.get_state(legacy=False)["has_gauss"])
+        finally:
+            owner._bit_generator = bits
 
 
 def as_generator(value: Any) -> Seeding | None:
@@ -131,7 +122,7 @@ class FirstDraws:
         self._noted_at: tuple[int, bool] | None = None
         self._is_undone = False
 
-    def undo(self) -> None:
+    def undo_peek(self) -> None:
         self._is_undone = True
 
     @contextmanager
@@ -165,64 +156,45 @@ class GlobalGenerators:
 
     def __init__(self, offsets: Mapping[str, int] | None = None, in_worker: bool = False) -> None:
         self._offsets, self._in_worker = offsets or {}, in_worker
-        self._numpy = _NumPy(np.random)
-        self._others: dict[str, Seeding] = {"python": _Python(random)}
+        self._generators: dict[str, Seeding] = {"numpy": _GlobalNumPy(), "python": _Python(random)}
         for framework in imported_frameworks():
             if generator := framework.parallel.host_generator():
-                self._others[framework.name] = generator
-        self._spare, self._small = np.random.MT19937(0), np.random.PCG64(0)
+                self._generators[framework.name] = generator
 
     def offsets(self) -> dict[str, int]:
         """Offsets that are equal on two ranks for the generators that the script keeps in step."""
-        generators = {"numpy": self._numpy, **self._others}
-        now = {name: checksum(generator.get_state()) for name, generator in generators.items()}
+        now = {name: checksum(one.get_state()) for name, one in self._generators.items()}
         return now | seed_replay.current().before_split
 
     def states(self) -> list[Any]:
-        return [generator.get_state() for generator in (self._numpy, *self._others.values())]
+        return [generator.get_state() for generator in self._generators.values()]
 
     def set_states(self, states: list[Any]) -> None:
         # A framework that was imported since has none.
-        for generator, state in zip((self._numpy, *self._others.values()), states, strict=False):
+        for generator, state in zip(self._generators.values(), states, strict=False):
             generator.set_state(state)
 
-    def seed(self, seed: int, *, is_wide: bool = False) -> None:
-        """Seed them all. NumPy is much slower to take all 64 bits, as it does if `is_wide`."""
-        if not (self._in_worker or owns_generators()):
-            return
-        own = (seed + self._offsets.get("numpy", 0)) % 2**64
-        if is_wide:
-            self._numpy.seed(own)
-        else:
-            np.random.seed(own % 2**32)
-        for name, generator in self._others.items():
-            generator.seed((seed + self._offsets.get(name, 0)) % 2**64)
+    def seed(self, seed: int) -> None:
+        if self._in_worker or owns_generators():
+            for name, generator in self._generators.items():
+                generator.seed((seed + self._offsets.get(name, 0)) % 2**64)
 
-    def _holds_normal(self, bits: Any) -> bool:
-        """Whether NumPy has a normal variate in store, which it keeps outside of `bits`."""
-        # Only get_state tells, and it takes over 100 us to copy an MT19937's state as well.
-        owner = _np_random.get_state.__self__
-        owner._bit_generator = self._small
-        try:
-            return bool(owner.get_state(legacy=False)["has_gauss"])
-        finally:
-            owner._bit_generator = bits
-
-    @contextmanager
-    def borrowed(self) -> Iterator[None]:
+    def borrowed(self) -> AbstractContextManager[None]:
         """A region whose draws and seeds leave the script's random numbers as they were."""
-        if not (self._in_worker or owns_generators()):
-            yield
-            return
-        states = [generator.get_state() for generator in self._others.values()]
-        bits = _np_random.get_bit_generator()
-        whole = np.random.get_state(legacy=False) if self._holds_normal(bits) else None
-        _np_random.set_bit_generator(self._spare)  # Much faster than restoring its state.
-        try:
-            yield
-        finally:
-            _np_random.set_bit_generator(bits)
-            if whole is not None:  # The swap has dropped a normal variate that was in store.
-                np.random.set_state(whole)
-            for generator, state in zip(self._others.values(), states, strict=True):
-                generator.set_state(state)
+        if self._in_worker or not owns_generators():  # A worker seeds them before each use.
+            return _Loan([])
+        return _Loan([generator.set_aside() for generator in self._generators.values()])
+
+
+class _Loan:
+    """Makes the calls as its block ends. An `ExitStack` would cost a stream a few percent."""
+
+    def __init__(self, calls: list[Callable[[], object]]) -> None:
+        self._calls = calls
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        for call in self._calls:
+            call()

@@ -18,14 +18,14 @@ from polyaccel.job.group import announce, get_topology, get_world
 from polyaccel.plugin.parallel import Collate, LoaderSettings
 from polyaccel.registry.dispatch import framework_of
 from polyaccel.tensors.placement import to_device
-from polyaccel.training.data import gathering
-from polyaccel.training.data import presharded as lockstep
-from polyaccel.training.data.generators import GlobalGenerators, LoaderSeed
-from polyaccel.training.data.prefetch import Placed, placed
+from polyaccel.training.data import gathering, lockstep
+from polyaccel.training.data.generators import GlobalGenerators
+from polyaccel.training.data.prefetch import PartsOnDevice, to_selected_device
 from polyaccel.training.data.progress import Progress
 from polyaccel.training.data.schedule import Share
+from polyaccel.training.data.seed import LoaderSeed
 from polyaccel.training.data.sources import open_source
-from polyaccel.training.data.sources.base import Loop, Step
+from polyaccel.training.data.sources.base import BatchPart, LoopSettings
 from polyaccel.training.precision.regions import warn_if_precision_unused
 from polyaccel.tree import flatten
 
@@ -141,13 +141,12 @@ class Loader:
         self._pad, self._shard = bool(pad), bool(shard)
         self.fill = fill is None or bool(fill)
         opened = open_source(settings, presharded)
-        self._source, self._interleaved, self._is_split, is_random, self._may_drop = opened
-        if seed is not None or not is_random:
+        self._source, self._interleaved = opened.source, opened.interleaved
+        self._is_split, self._may_drop = opened.is_split, opened.may_drop
+        if seed is not None or not opened.is_random:
             seed = check_integer("Loader's seed", 0 if seed is None else seed)
         self._seed = LoaderSeed(seed, self._shard)
-        self._presharded = (
-            self._shard and not opened.interleaved and (presharded or opened.is_split)
-        )
+        self._presharded = self._shard and not self._interleaved and (presharded or self._is_split)
         # Ranks that shuffle alike and then take a slice each must go on shuffling alike.
         is_many = self._presharded and get_topology().data_size > 1
         self._offsets = GlobalGenerators().offsets() if is_many else {}
@@ -221,35 +220,29 @@ class Loader:
         try:
             yield None
             if self._last_loop is not None and self._last_loop.is_running:
+                # This loop is inside another, whose batch is current again after it.
                 outer = self._last_loop, self._batch, self.count, self.index, self.is_last
             elif self._last_loop is not None:
                 loop.follow(self._last_loop)
             start = progress.begin(loop)
             if not (start.order or start.index):
                 self._seed.follow_set_seed()
-            steps, ranks = self._open(start.order)
-            backend, masks = get_backend(), dict[tuple[int, int], Any]()
+            parts, ranks = self._open(start.order)
+            parallel, masks = get_backend().impl.parallel, dict[tuple[int, int], Any]()
             if ranks > 1:
-                guard.enter_context(backend.impl.parallel.guard_split_loop(ranks))
-            may_lose = self._may_drop and ranks > 1 and not self._presharded
-            find_total = gathering.total_count if may_lose else None
-            for step, batch in steps:
-                if step.check or step.compare:
-                    self._compare_ranks(step)
-                self.count, self.index, self.is_last = step.count, step.index, step.is_last
-                total = step.total if ranks > 1 else step.count
-                may_be_filled = self._pad or self._presharded or total < ranks
-                self._batch = CurrentBatch(step.count, step.rows, total, ranks, may_be_filled)
-                self._batch.find_total, self._last_loop = find_total, loop
-                progress.advance(start, step)
-                loop.publish(self._batch)
+                guard.enter_context(parallel.guard_split_loop(ranks))
+            for part, batch in parts:
+                if part.check or part.compare:
+                    self._compare_ranks(part)
+                progress.advance(start, part)
+                self._make_current(part, loop, ranks)
                 if loop.taken <= 2 or loop.may_be_ahead:
                     loop.watch(filter(framework_of, flatten(batch).leaves))
                 if self._pad:
-                    if (shape := (step.count, step.rows)) not in masks:
-                        masks[shape] = to_device(np.arange(step.rows) < step.count)
+                    if (shape := (part.count, part.rows)) not in masks:
+                        masks[shape] = to_device(np.arange(part.rows) < part.count)
                     # A copy, since the step may change or donate what it is given.
-                    yield batch, backend.impl.parallel.snapshot(masks[shape])
+                    yield batch, parallel.snapshot(masks[shape])
                 else:
                     yield batch
             ran_out = True
@@ -262,29 +255,41 @@ class Loader:
         warn_if_precision_unused()
         return None if loop.taken else _NOTHING_LEFT  # The message of `next`'s StopIteration.
 
-    def _open(self, order: int) -> tuple[Placed, int]:
-        """A loop's steps, and the number of parts that each batch has."""
-        backend, topology = get_backend(), get_topology()
+    def _open(self, order: int) -> tuple[PartsOnDevice, int]:
+        """This rank's part of each of a loop's batches, and the number of parts of a batch."""
+        get_backend()  # A first selection may join the ranks, and so change the topology.
+        topology = get_topology()
         has_peers = self._shard and (topology.data_size > 1 or get_world().size > 1)
         ranks = topology.data_size if self._shard else 1
         is_common = has_peers and not self._presharded
-        part = (topology.data_rank, ranks) if is_common else (0, 1)
-        share = Share(*part, self.fill, self._pad, topology.pieces, self._interleaved)
+        place = (topology.data_rank, ranks) if is_common else (0, 1)
+        share = Share(*place, self.fill, self._pad, topology.pieces, self._interleaved)
         seed = self._seed.settle()
         if ranks > 1 and owns_generators():
             start_noise()
-        loop = Loop(order, seed, share, backend, topology.data_rank, is_common, self._offsets)
-        steps = placed(self._source.read(loop), backend, self._prefetch)
+        loop = LoopSettings(order, seed, share, topology.data_rank, is_common, self._offsets)
+        parts = to_selected_device(self._source.read(loop), self._prefetch)
         if self._presharded and has_peers:
-            steps = lockstep.in_step(steps, loop, self._progress.index)
-        return steps, ranks
+            parts = lockstep.in_step(parts, loop, self._progress.index)
+        return parts, ranks
 
-    def _compare_ranks(self, step: Step) -> None:
-        if step.check and self._progress.is_new_to_ranks(step):
-            announce(step.check())
+    def _make_current(self, part: BatchPart, loop: BatchLoop, ranks: int) -> None:
+        """Tell the script, the step and the metrics of the batch that is about to be yielded."""
+        total = part.total if ranks > 1 else part.count
+        may_be_filled = self._pad or self._presharded or total < ranks
+        self._batch = CurrentBatch(part.count, part.rows, total, ranks, may_be_filled)
+        if self._may_drop and ranks > 1 and not self._presharded:
+            self._batch.find_total = gathering.total_count
+        self.count, self.index, self.is_last = part.count, part.index, part.is_last
+        self._last_loop = loop
+        loop.publish(self._batch)
+
+    def _compare_ranks(self, part: BatchPart) -> None:
+        if part.check and self._progress.is_new_to_ranks(part):
+            announce(part.check)
         # From another thread, a collective would cross those of the training step.
-        if step.compare and owns_generators():
-            step.compare()
+        if part.compare and owns_generators():
+            part.compare()
 
     @public_call
     def gather(self, tree: Any, *, pad_value: float | None = None) -> Any:
@@ -302,8 +307,8 @@ class Loader:
                 "Loader.gather joins the results of a batch: call it in a loop."
             )
         self._last_loop.note_reader()
-        part = gathering.Part(self.count, self._batch.rows, self._shard, self._interleaved)
-        return gathering.gather(tree, part, pad_value)
+        own = gathering.OwnRows(self.count, self._batch.rows, self._shard, self._interleaved)
+        return gathering.gather(tree, own, pad_value)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next loop's epoch. A position just loaded for that epoch is kept.

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from polyaccel.job.current_batch import BatchLoop
-from polyaccel.training.data.sources.base import BatchSource, Step
+from polyaccel.training.data.sources.base import BatchPart, BatchSource
 
 _PEEKS_IN_A_ROW = 2
 
@@ -27,7 +27,7 @@ class LoopStart:
     """A loop, and the `Progress` with which it began.
 
     Attributes:
-        steps_taken: Those that moved the position.
+        batches_taken: Those that moved the position.
         took_last: One of them was the epoch's last.
     """
 
@@ -37,7 +37,7 @@ class LoopStart:
     was_left: bool
     step: int
     index: int
-    steps_taken: int = 0
+    batches_taken: int = 0
     took_last: bool = False
 
     @property
@@ -60,26 +60,27 @@ class Progress:
         self._uncounted = 0  # The passes that were left early, and were no epochs.
         self._was_left = False  # The last pass was left early.
         self._peeks = 0
-        self._owner: LoopStart | None = None
-        self._announced: set[int] = set()
+        self._owner: LoopStart | None = None  # The loop that may move the position.
+        self._checked: set[int] = set()
 
     def begin(self, loop: BatchLoop) -> LoopStart:
-        """Close the account of the last loop, and hand the position to this one."""
+        """Hand the position to this loop."""
         if (last := self._owner) is not None:
-            self._settle(last, loop)
+            self._close(last, loop)
         self._owner = LoopStart(
             loop, self.epoch, self._uncounted, self._was_left, self.step, self.index
         )
         return self._owner
 
-    def _settle(self, last: LoopStart, loop: BatchLoop) -> None:
+    def _close(self, last: LoopStart, loop: BatchLoop) -> None:
+        """Count the last loop, which was left early, as a peek, an epoch or a break."""
         is_before = last.loop.yielded < loop.began  # Not so in zip(loader, loader).
-        may_be_peek = last.steps_taken == 1 and is_before and self._peeks < _PEEKS_IN_A_ROW
-        if not last.steps_taken:
+        may_be_peek = last.batches_taken == 1 and is_before and self._peeks < _PEEKS_IN_A_ROW
+        if not last.batches_taken:
             return
         if last.loop.partner_ran_out() and not may_be_peek:
             self._next_pass(self.epoch + 1)
-        elif may_be_peek and self._source.undo():
+        elif may_be_peek and self._source.undo_peek():
             self.step, self.index = last.step, last.index
             self._peeks += 1
         elif last.took_last:
@@ -91,10 +92,10 @@ class Progress:
     def _next_pass(self, epoch: int, *, was_left: bool = False) -> None:
         self._source.rewind()
         self.epoch, self.index, self._was_left, self._owner = epoch, 0, was_left, None
-        self._announced.clear()
+        self._checked.clear()
 
-    def advance(self, start: LoopStart, step: Step) -> None:
-        """Move past a step of this loop, unless a later loop has taken over."""
+    def advance(self, start: LoopStart, part: BatchPart) -> None:
+        """Move past a batch of this loop, unless a later loop has taken over."""
         if (owner := self._owner) is not start:
             if owner is None or owner.loop.is_running or owner.loop.began < start.loop.yielded:
                 return
@@ -104,15 +105,15 @@ class Progress:
                 start.uncounted,
                 start.was_left,
             )
-            self.step, self._owner = start.step + start.steps_taken, start
-        if step.position is not None:  # A presharded rank's filler has none.
-            self._source.advance(step)
-        if start.steps_taken:
+            self.step, self._owner = start.step + start.batches_taken, start
+        if part.position is not None:  # A presharded rank's filler has none.
+            self._source.advance(part)
+        if start.batches_taken:
             self._peeks = 0
-        start.steps_taken += 1
-        start.took_last = step.is_last
+        start.batches_taken += 1
+        start.took_last = part.is_last
         self.step += 1
-        self.index = step.index + 1
+        self.index = part.index + 1
 
     def end(self, loop: BatchLoop, *, ran_out: bool) -> None:
         """A loop has run out, or has been dropped."""
@@ -127,16 +128,16 @@ class Progress:
             self._next_pass(self.epoch + 1)
             self._peeks = 0
 
-    def is_new_to_ranks(self, step: Step) -> bool:
-        """False for a step that a peek has shown the other ranks already."""
-        is_new = step.index not in self._announced
-        self._announced.add(step.index)
+    def is_new_to_ranks(self, part: BatchPart) -> bool:
+        """False for a batch that a peek has shown the other ranks already."""
+        is_new = part.index not in self._checked
+        self._checked.add(part.index)
         return is_new
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next loop's epoch, and so its order. A loaded position in it is kept."""
         owner = self._owner
-        is_peek = owner is not None and owner.steps_taken == 1 and self._peeks < _PEEKS_IN_A_ROW
+        is_peek = owner is not None and owner.batches_taken == 1 and self._peeks < _PEEKS_IN_A_ROW
         if epoch != self.epoch or (owner is not None and not is_peek):
             self._next_pass(epoch)
             self._uncounted = 0
@@ -151,4 +152,4 @@ class Progress:
         self.epoch, self.step, self.index = epoch, step, index
         self._uncounted, self._was_left = left_early or (0, False)
         self._owner, self._peeks = None, 0
-        self._announced.clear()
+        self._checked.clear()

@@ -33,6 +33,11 @@ class Share:
     pieces: int = 1
     interleaved: bool = False
 
+    @property
+    def must_fill(self) -> bool:
+        """Whether a part needs a row even if none of its samples can be read."""
+        return self.fill and self.ranks > 1
+
     def choose(self, items: Any, batch_size: int) -> tuple[Any, int]:
         """The rank's part of a list or an array, and how many of its items are real."""
         rank, ranks = self.rank, self.ranks

@@ -105,6 +105,11 @@ class Pool:
             raise result
         return result
 
+    def call(self, index: int, method: str, *arguments: Any) -> Any:
+        """Ask an idle worker, and wait for its answer."""
+        self.send(index, method, *arguments)
+        return self.receive(index)
+
     def is_busy(self) -> bool:
         return any(worker.sent > worker.received for worker in self._workers)
 

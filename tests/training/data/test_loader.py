@@ -1,5 +1,6 @@
 import math
 import random
+import weakref
 from collections import namedtuple
 
 import numpy as np
@@ -183,6 +184,48 @@ def test_a_torch_dataset_gives_the_batches_of_a_dataloader(torch, workers):
     expected = torch.utils.data.DataLoader(dataset, 3, collate_fn=collate)
     loader = pa.Loader(dataset, 3, collate_fn=collate, workers=workers)
     torch.testing.assert_close(list(loader), list(expected), rtol=0, atol=0)
+
+
+LARGE = 2**16
+LARGE_SAMPLES = {
+    "bare": lambda torch, i: torch.full((LARGE,), i / 2),
+    "nested": lambda torch, i: (torch.full((2, LARGE), i), {"y": torch.arange(LARGE) + i, "n": i}),
+    "promoted": lambda torch, i: (torch.full((LARGE,), 0.5 if i % 2 else i), i or True),
+    "strided later": lambda torch, i: torch.arange(2 * LARGE)[:: 1 + i % 2][:LARGE],
+    "a list later": lambda torch, i: (list if i % 2 else tuple)([torch.full((LARGE,), i)]),
+    "tracked later": lambda torch, i: torch.full((LARGE,), i / 2, requires_grad=i % 2 == 1),
+    "channels last": lambda torch, i: torch.full((256, 256, 3), i).permute(2, 0, 1),
+}
+
+
+@pytest.mark.parametrize("name", LARGE_SAMPLES)
+def test_large_samples_give_the_batches_of_a_dataloader(torch, name):
+    samples = [LARGE_SAMPLES[name](torch, index) for index in range(5)]
+    plain = torch.utils.data.DataLoader(torch.utils.data.Subset(samples, range(5)), 4)
+    got, expected = list(pa.Loader(plain)), list(plain)
+    torch.testing.assert_close(got, expected, rtol=0, atol=0, check_stride=True)
+    assert getattr(got[0], "requires_grad", None) == getattr(expected[0], "requires_grad", None)
+
+
+def test_large_samples_of_unequal_shapes_are_refused(torch):
+    samples = [torch.ones(2, LARGE), torch.ones(1, LARGE)]
+    with pytest.raises(RuntimeError, match="equal size"):
+        list(pa.Loader(torch.utils.data.DataLoader(samples, 2)))
+
+
+def test_large_samples_and_their_batch_are_not_kept(torch):
+    class Images(torch.utils.data.Dataset):
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            assert not any(image() is not None for image in images)
+            images.append(weakref.ref(image := torch.ones(LARGE)))
+            return image, index
+
+    images = []
+    batches = [weakref.ref(x) for x, _ in pa.Loader(Images(), 4)]
+    assert len(images) == 8 and [batch() for batch in batches] == [None, None]
 
 
 def test_a_torch_dataset_with_workers_feeds_another_framework(torch):

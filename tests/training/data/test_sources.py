@@ -317,6 +317,33 @@ def test_a_stream_leaves_numpys_next_normal_variate_as_it_was(drawn):
     assert np.random.randn() == np.random.RandomState(4).randn(2)[drawn]
 
 
+@pytest.mark.parametrize("batch_size", [None, 2])
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.integration)])
+def test_a_streams_collate_fn_draws_new_numbers_that_a_resumed_run_repeats(batch_size, workers):
+    import torch
+
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(range(8))
+
+    def mask(_):
+        return np.array([random.random(), np.random.rand(), torch.rand(()).item()])
+
+    def make():
+        stream = Stream()
+        return pa.Loader(
+            torch.utils.data.DataLoader(stream, batch_size, collate_fn=mask, num_workers=workers)
+        )
+
+    whole, broken, resumed = make(), make(), make()
+    first, second = epoch_of(whole), epoch_of(whole)
+    assert len(np.unique([first, second])) == np.size([first, second])
+    list(itertools.islice(broken, 2))
+    resumed.load_state_dict(broken.state_dict())
+    random.random(), np.random.rand(), torch.rand(())
+    assert epoch_of(resumed) == first[2:]
+
+
 def test_a_large_dataloaders_shuffle_needs_no_table(monkeypatch):
     from torch.utils.data import DataLoader
 

@@ -3,83 +3,97 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Set, Sized
-from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from polyaccel.devices.selection import get_backend
 from polyaccel.errors import InvalidTypeError, InvalidValueError
 from polyaccel.plugin.parallel import Collate, LoaderSettings, Parallel
 from polyaccel.registry.dispatch import framework_of
-from polyaccel.training.data.collation import collate_columns, stack
+from polyaccel.training.data.collation import Collation, collate_columns, stack
 from polyaccel.training.data.sources.base import BatchSource, parallel_of
 from polyaccel.training.data.sources.datasets import Arrays, Samples
 from polyaccel.training.data.sources.indexed import IndexedSource
-from polyaccel.training.data.sources.samplers import nested
+from polyaccel.training.data.sources.samplers import attributes_of
 from polyaccel.training.data.sources.streams import StreamSource
 
 _BATCHING = ("batch_size", "shuffle", "drop_last", "sampler", "batch_sampler", "collate_fn")
 
 
-class Opened(NamedTuple):
+class OpenedSource(NamedTuple):
     """A source, and what its kind implies.
 
     Attributes:
-        is_split: Its sampler gives each rank samples of its own.
-        is_random: Its order or its samples depend on a seed.
         may_drop: Its `collate_fn` may leave out samples.
+        is_random: Its order or its samples depend on a seed.
+        interleaved: As in `LoaderSettings`.
+        is_split: Its sampler gives each rank samples of its own.
     """
 
     source: BatchSource
-    interleaved: bool
-    is_split: bool
-    is_random: bool
     may_drop: bool
+    is_random: bool
+    interleaved: bool = False
+    is_split: bool = False
 
 
-def open_source(given: LoaderSettings, presharded: bool) -> Opened:
+def open_source(given: LoaderSettings, presharded: bool) -> OpenedSource:
     """The source for `Loader`'s arguments."""
     settings = _take_apart(given)
-    data = settings.data
-    parallel = parallel_of(data)
+    _check_batching(settings)
+    data, collation = settings.data, _collation_for(settings, given)
+    may_drop = collation is not None and collation.is_scripts_own
     sampler = settings.sampler if settings.batch_sampler is None else settings.batch_sampler
-    if settings.batch_sampler is not None:
-        _refuse(settings, _BATCHING[:4], "a batch_sampler, which makes the batches")
-    elif settings.batch_size is None:
-        _refuse(settings, ["drop_last"], "data whose items are batches. Pass batch_size")
-    if sampler is not None:
-        _refuse(settings, ["shuffle"], "a sampler, which decides the order")
-    has_batches = settings.batch_size is None and settings.batch_sampler is None
-    is_table = hasattr(data, "column_names") and hasattr(data, "with_format")  # Hugging Face's.
-    is_stacked = settings.collate_fn is None and not has_batches
-    collating = settings
-    if is_stacked:
-        collate = _DefaultCollate(parallel)
-        collating = replace(
-            settings, collate_fn=partial(collate_columns, collate) if is_table else collate
-        )
-    own_collate = (parallel_of(given.data) or Parallel()).collate
-    may_drop = not has_batches and settings.collate_fn not in (None, own_collate)
-    is_tree = framework_of(data) is not None or isinstance(
-        data, tuple | Mapping | str | bytes | Set
-    )
-    has_index = hasattr(data, "__getitem__") and (hasattr(data, "__len__") or sampler is not None)
-    if settings.is_stream or (is_table and not hasattr(data, "__len__")):
-        has_index = False
-    if data is not given.data and not settings.is_stream:
-        is_tree, has_index = False, True  # A DataLoader indexes whatever it is given.
-    if not (is_tree or has_index) and (isinstance(data, Iterable) or callable(data)):
-        _check_stream(settings, parallel)
-        return Opened(StreamSource(collating, presharded, may_drop), False, False, True, may_drop)
-    rows = Samples(data, is_stacked) if has_index and not is_tree else _arrays(settings)
+    kind = _kind_of(settings, is_from_loader=data is not given.data, has_keys=sampler is not None)
+    if kind == "stream":
+        _check_stream(settings)
+        return OpenedSource(StreamSource(settings, collation, presharded), may_drop, is_random=True)
+    indexed = Samples(settings, collation) if kind == "samples" else _arrays(settings)
     if sampler is None and not presharded:
-        _check_size(rows.size, settings)
-    split = None if settings.interleaved else next(filter(_splits_by_rank, nested(sampler)), None)
-    if split is not None and given.shard and not presharded:
+        _check_size(indexed.size, settings)
+    split = next(filter(_splits_by_rank, attributes_of(sampler)), None)
+    is_split = split is not None and not settings.interleaved
+    if is_split and given.shard and not presharded:
         _refuse_repeats(split, data)
     is_random = settings.shuffle or sampler is not None or settings.workers > 0
-    source = IndexedSource(rows, collating, may_drop)
-    return Opened(source, settings.interleaved, split is not None, is_random, may_drop)
+    source = IndexedSource(indexed, settings)
+    return OpenedSource(source, may_drop, is_random, settings.interleaved, is_split)
+
+
+def _kind_of(
+    settings: LoaderSettings, *, is_from_loader: bool, has_keys: bool
+) -> Literal["stream", "samples", "arrays"]:
+    """How the data is read. What is none of these counts as arrays, whose check refuses it."""
+    data = settings.data
+    if settings.is_stream:
+        return "stream"
+    if is_from_loader:  # A DataLoader indexes whatever it is given.
+        return "samples"
+    if framework_of(data) is not None or isinstance(data, tuple | Mapping | str | bytes | Set):
+        return "arrays"
+    # A streaming table has a `__getitem__` too, which gives a column.
+    has_keys = hasattr(data, "__len__") or (has_keys and not _is_table(data))
+    if has_keys and hasattr(data, "__getitem__"):
+        return "samples"
+    return "stream" if isinstance(data, Iterable) or callable(data) else "arrays"
+
+
+def _is_table(data: Any) -> bool:
+    """Whether it is one of Hugging Face's datasets."""
+    return hasattr(data, "column_names") and hasattr(data, "with_format")
+
+
+def _collation_for(settings: LoaderSettings, given: LoaderSettings) -> Collation | None:
+    """None if the items of the data are batches already."""
+    if settings.batch_size is None and settings.batch_sampler is None:
+        return None
+    if settings.collate_fn is not None:
+        frameworks_own = (parallel_of(given.data) or Parallel()).collate
+        return Collation(settings.collate_fn, settings.collate_fn != frameworks_own)
+    collate: Collate = _DefaultCollate(parallel_of(settings.data))
+    if _is_table(settings.data):
+        collate = partial(collate_columns, collate)
+    return Collation(collate, is_scripts_own=False)
 
 
 class _DefaultCollate:
@@ -109,6 +123,15 @@ def _take_apart(given: LoaderSettings) -> LoaderSettings:
     if settings.data is not given.data:
         _refuse(given, _BATCHING, f"a {type(given.data).__name__}, which has its own")
     return settings
+
+
+def _check_batching(settings: LoaderSettings) -> None:
+    if settings.batch_sampler is not None:
+        _refuse(settings, _BATCHING[:4], "a batch_sampler, which makes the batches")
+    elif settings.batch_size is None:
+        _refuse(settings, ["drop_last"], "data whose items are batches. Pass batch_size")
+    if settings.sampler is not None:
+        _refuse(settings, ["shuffle"], "a sampler, which decides the order")
 
 
 def _refuse_repeats(sampler: Any, data: Any) -> None:
@@ -154,14 +177,14 @@ def _check_size(size: int, settings: LoaderSettings) -> None:
         )
 
 
-def _check_stream(settings: LoaderSettings, parallel: Parallel | None) -> None:
+def _check_stream(settings: LoaderSettings) -> None:
     data = settings.data
     name = type(data).__name__
     what = f"a {name}, which has no index. Shuffle the stream itself, with a fixed seed"
     _refuse(settings, ["shuffle", "sampler", "batch_sampler"], what)
     if not settings.workers or settings.is_stream:
         return
-    if parallel is not None:  # A framework's own pipeline, whose threads do not survive a fork.
+    if parallel_of(data):  # A framework's own pipeline, whose threads do not survive a fork.
         raise InvalidValueError(
             f"A {name} reads ahead by its own means, and cannot run in Loader's workers. Leave "
             "out workers."

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from polyaccel.devices.selection import Backend
 from polyaccel.errors import CheckpointMismatchError
 from polyaccel.job.batch_check import Batch
 from polyaccel.plugin.parallel import LoaderSettings, Parallel
@@ -15,7 +14,7 @@ from polyaccel.training.data.schedule import Share
 
 
 @dataclass(slots=True)
-class Step:
+class BatchPart:
     """One rank's part of one batch.
 
     Attributes:
@@ -23,8 +22,8 @@ class Step:
         rows: Those, and any filler or padding.
         total: The real samples of all ranks.
         index: The batch's number in the epoch.
-        position: What `advance` needs in order to go on after this batch.
-        check: For an epoch's first two steps, what the ranks compare in the background.
+        position: What the source's `advance` needs in order to go on after this batch.
+        check: What the ranks compare in the background. Only a loop's first parts have one.
         compare: Once in a `Loader`'s life, a collective that raises if the ranks' samples differ.
     """
 
@@ -35,16 +34,16 @@ class Step:
     index: int
     is_last: bool
     position: Any
-    check: Callable[[], Batch] | None = None
+    check: Batch | None = None
     compare: Callable[[], None] | None = None
 
 
-class Loop(NamedTuple):
-    """The circumstances of one loop over the data.
+class LoopSettings(NamedTuple):
+    """What decides the batches of one loop over the data, and this rank's part of them.
 
     Attributes:
-        data_rank: The rank's own, even where `share` gives it whole batches.
         epoch: The number that decides the order.
+        data_rank: The rank's own, even where `share` gives it whole batches.
         is_common: Other ranks run this loop over the same data.
         offsets: For `GlobalGenerators`.
     """
@@ -52,22 +51,26 @@ class Loop(NamedTuple):
     epoch: int
     seed: int
     share: Share
-    backend: Backend
     data_rank: int
     is_common: bool
     offsets: Mapping[str, int]
 
+    @property
+    def checked_batches(self) -> int:
+        """How many get a `check`. Two, because `next(iter(loader))` reads only one."""
+        return 2 if self.is_common else 0
 
-class Steps(NamedTuple):
-    """The steps of a loop.
+
+class LoopParts(NamedTuple):
+    """This rank's part of each batch of a loop.
 
     Attributes:
-        are_placed: The batches are on the device already.
+        are_on_device: They need no copy.
         may_read_ahead: Reading a batch before the last one's step has run changes no result.
     """
 
-    steps: Iterator[Step]
-    are_placed: bool = False
+    parts: Iterator[BatchPart]
+    are_on_device: bool = False
     may_read_ahead: bool = False
 
 
@@ -75,15 +78,15 @@ class BatchSource(Protocol):
     """Makes this rank's part of each batch, and knows a position among them."""
 
     def __len__(self) -> int:
-        """The steps in an epoch. `TypeError` if that is unknown."""
+        """The batches in an epoch. `TypeError` if that is unknown."""
 
-    def read(self, loop: Loop) -> Steps:
+    def read(self, loop: LoopSettings) -> LoopParts:
         """The rest of the epoch. Reading does not move the position."""
 
-    def advance(self, step: Step) -> None:
-        """Move the position past a step."""
+    def advance(self, part: BatchPart) -> None:
+        """Move the position past a batch, which the script is being given."""
 
-    def undo(self) -> bool:
+    def undo_peek(self) -> bool:
         """Go back to where the last loop began, which has taken one batch. False if it cannot."""
 
     def rewind(self) -> None:
@@ -115,25 +118,31 @@ def enter_worker(settings: LoaderSettings, index: int, seed: int) -> Callable[[]
     return lambda: any(was_asked() for was_asked in asked)
 
 
-def details(state: Mapping[str, Any], kind: str | None) -> Any:
+def saved_source(state: Mapping[str, Any], kind: str | None) -> Any:
     """What a state holds for this kind of source. None if another kind saved it between epochs."""
     source = state.get("source") or {}
     if source.get("kind") == kind:
         return source
     if state["position"]:
         saved, own = (name or "data with an index" for name in (source.get("kind"), kind))
-        raise mismatch(f"it read {saved}, and this one reads {own}")
+        raise cannot_resume(f"it read {saved}, and this one reads {own}")
     return None
 
 
-def mismatch(reason: str) -> CheckpointMismatchError:
+def batches_in(size: int, settings: LoaderSettings) -> int:
+    """How many batches `size` items make."""
+    batch_size = settings.batch_size or 1
+    return size // batch_size if settings.drop_last else -(-size // batch_size)
+
+
+def cannot_resume(reason: str) -> CheckpointMismatchError:
     return CheckpointMismatchError(
         f"The Loader was saved inside an epoch, and cannot go on from there: {reason}. Resume as "
         "it was saved, or leave the loader out of what is loaded."
     )
 
 
-def other_order(what: str) -> CheckpointMismatchError:
+def order_changed(what: str) -> CheckpointMismatchError:
     return CheckpointMismatchError(
         f"The Loader cannot resume its epoch: the {what} now gives other samples than when it was "
         "saved. Use the same data, and give its shuffle a fixed seed; or skip the rest of this "

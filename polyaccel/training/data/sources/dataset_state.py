@@ -11,7 +11,7 @@ from polyaccel.errors import CheckpointMismatchError
 from polyaccel.job.group import get_topology
 from polyaccel.tensors.placement import to_numpy
 from polyaccel.training.data.gathering import one_per_part
-from polyaccel.training.data.sources.base import Loop
+from polyaccel.training.data.sources.base import LoopSettings
 
 
 class DatasetState:
@@ -29,7 +29,7 @@ class DatasetState:
         self._loaded: list[list[Any]] | None = None
         self._at_start: tuple[list[list[Any]] | None, list[Any]] = (None, [])
 
-    def begin(self, loop: Loop, position: int) -> None:
+    def begin(self, loop: LoopSettings, position: int) -> None:
         """Call as a loop starts."""
         loaded, ranks = self._loaded, loop.share.ranks
         if loaded and position and (len(loaded), len(loaded[0]) - 1) != (ranks, self._workers):
@@ -43,17 +43,17 @@ class DatasetState:
                 )
         self._ranks, self._loaded = ranks, None
         if self._workers:
-            self.of_workers = self._valid(position)
+            self.of_workers = self._of_next_workers(position)
             self._copied = _checksum(self._dataset.state_dict())
         self._at_start = loaded, list(self.of_workers)
 
-    def undo(self) -> None:
+    def undo_peek(self) -> None:
         """Go back to where the last loop began, if that was a saved state or the workers'."""
         loaded, self.of_workers = self._at_start
         if loaded:
             self.load(loaded)
 
-    def _valid(self, position: int) -> list[Any]:
+    def _of_next_workers(self, position: int) -> list[Any]:
         """The workers' states, unless new workers are to copy a state that the script changed."""
         if position or not self.of_workers:
             return self.of_workers
@@ -63,7 +63,7 @@ class DatasetState:
         """None if there is nothing to save. All ranks call."""
         if self._loaded is not None or not self._ranks:
             return self._loaded
-        own = [copy.deepcopy(self._dataset.state_dict()), *self._valid(position)]
+        own = [copy.deepcopy(self._dataset.state_dict()), *self._of_next_workers(position)]
         if self._ranks == 1:
             return [own]
         data_ranks, states = zip(*all_gather_object((get_topology().data_rank, own)), strict=True)

@@ -11,7 +11,7 @@ from polyaccel.errors import InvalidTypeError, InvalidValueError
 from polyaccel.plugin.parallel import Indexer, LoaderSettings
 from polyaccel.plugin.tensors import Array
 from polyaccel.registry.dispatch import framework_of
-from polyaccel.training.data.collation import Collation, empty_batch
+from polyaccel.training.data.collation import Collation
 from polyaccel.tree import flatten, format_path
 
 Read = Callable[[Any], Any]
@@ -60,46 +60,37 @@ class Arrays:
 
 
 class Samples:
-    """A dataset that gives one sample for each key."""
+    """A dataset that gives one sample for each key. It can be sent to a worker.
 
-    def __init__(self, dataset: Any, is_stacked: bool) -> None:
-        if is_stacked and isinstance(dataset, list):
-            _refuse_columns(dataset)
-        self.dataset = dataset
-        self.size = len(dataset) if hasattr(dataset, "__len__") else 0
+    Args:
+        collation: None if each item of the dataset is a batch, so that there is one key at a time.
+    """
+
+    def __init__(self, settings: LoaderSettings, collation: Collation | None) -> None:
+        self._dataset, self._collation = settings.data, collation
+        self._convert, self._read_batch = settings.collate_fn, settings.read_batch
+        self.size = len(settings.data) if hasattr(settings.data, "__len__") else 0
+        if collation is not None and self._convert is None and isinstance(self._dataset, list):
+            _refuse_columns(self._dataset)
 
     def peek(self, index: int) -> Any:
         """A sample or its index, or None: a dataset's own code may be slow or random."""
-        if type(self.dataset) is list:
-            return self.dataset[index]
+        if type(self._dataset) is list:
+            return self._dataset[index]
         # The subset that a random split makes lists the samples that it drew.
-        drawn = getattr(self.dataset, "indices", None)
+        drawn = getattr(self._dataset, "indices", None)
         return drawn[index] if isinstance(drawn, list) and len(drawn) == self.size else None
-
-
-class SampleReader:
-    """Reads a rank's part of a batch on the host. It can be sent to a worker.
-
-    Args:
-        holds_batches: Each item of the dataset is a batch, so there is one key at a time.
-    """
-
-    def __init__(self, settings: LoaderSettings, holds_batches: bool, may_drop: bool) -> None:
-        self._dataset, self._collate = settings.data, settings.collate_fn
-        self._collation = None
-        if not holds_batches:
-            assert settings.collate_fn is not None
-            self._collation = Collation(settings.collate_fn, may_drop)
 
     def read(self, keys: Any, count: int, must_fill: bool) -> tuple[Any, int, int]:
         """The batch, its real samples and its rows. The first `count` of `keys` are real."""
         keys = keys if isinstance(keys, list) else keys.tolist()
         if self._collation is None:
             batch = self._dataset[keys[0]]
-            return batch if self._collate is None else self._collate(batch), 1, 1
-        if not keys:  # Only samples can tell the shapes and dtypes of an empty batch.
-            one, two = (self._collation.collate(self._samples([0] * n)) for n in (1, 2))
-            return empty_batch(one, two), 0, 0
+            return batch if self._convert is None else self._convert(batch), 1, 1
+        if not keys:
+            return self._collation.empty_batch(lambda n: self._samples([0] * n)), 0, 0
+        if self._read_batch is not None:
+            return self._read_batch(self._dataset, keys), count, len(keys)
         samples = self._samples(keys)
         if type(samples) is not list or len(samples) != len(keys):  # __getitems__ has joined them.
             return self._collation.collate(samples), count, len(keys)

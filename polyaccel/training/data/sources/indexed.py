@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from itertools import chain, islice
@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from polyaccel.devices.selection import get_backend
 from polyaccel.errors import CheckpointMismatchError, InvalidValueError
 from polyaccel.job.batch_check import Batch
 from polyaccel.plugin.parallel import LoaderSettings
@@ -19,9 +20,16 @@ from polyaccel.training.data.generators import FirstDraws, GlobalGenerators, mix
 from polyaccel.training.data.rows import part_of
 from polyaccel.training.data.schedule import MAX_TABLE, Schedule
 from polyaccel.training.data.sources import sample_check
-from polyaccel.training.data.sources.base import Loop, Step, Steps, details, enter_worker, has_state
+from polyaccel.training.data.sources.base import (
+    BatchPart,
+    LoopParts,
+    LoopSettings,
+    enter_worker,
+    has_state,
+    saved_source,
+)
 from polyaccel.training.data.sources.dataset_state import DatasetState
-from polyaccel.training.data.sources.datasets import Arrays, Read, SampleReader, Samples
+from polyaccel.training.data.sources.datasets import Arrays, Read, Samples
 from polyaccel.training.data.sources.samplers import SamplerOrder
 from polyaccel.training.data.workers import Workers
 
@@ -30,7 +38,13 @@ _COMPUTED = "computed"
 
 @dataclass(slots=True)
 class _Position:
-    """The samples consumed before and after a batch, and the states that go with it."""
+    """Where a batch lies in its epoch.
+
+    Attributes:
+        start, end: The samples consumed before it, and after it.
+        sampler: The sampler's state as the epoch began.
+        worker: The dataset's own state after it, in the worker that read it.
+    """
 
     start: int
     end: int
@@ -42,12 +56,9 @@ class IndexedSource:
     """Arrays or a dataset, in a `Schedule`'s order or a sampler's.
 
     Its position is a number of samples, which holds at any world size and batch size.
-
-    Args:
-        may_drop: The `collate_fn` may leave out samples.
     """
 
-    def __init__(self, data: Arrays | Samples, settings: LoaderSettings, may_drop: bool) -> None:
+    def __init__(self, data: Arrays | Samples, settings: LoaderSettings) -> None:
         self._data, self._settings = data, settings
         has_sampler = settings.sampler is not None or settings.batch_sampler is not None
         self._sampler = SamplerOrder(settings) if has_sampler else None
@@ -59,42 +70,41 @@ class IndexedSource:
         self._position = self._first_position = 0
         self._own_state: DatasetState | None = None
         self._is_compared, self._first_draws = False, FirstDraws()
-        if isinstance(data, Samples):
-            self._reader = SampleReader(settings, self._holds_batches, may_drop)
-            if has_state(data.dataset):
-                self._own_state = DatasetState(data.dataset, settings.workers)
+        if isinstance(data, Samples) and has_state(settings.data):
+            self._own_state = DatasetState(settings.data, settings.workers)
 
     def __len__(self) -> int:
         return len(self._schedule.starts() if self._sampler is None else self._sampler)
 
-    def read(self, loop: Loop) -> Steps:
-        data, backend = self._data, loop.backend
+    def read(self, loop: LoopSettings) -> LoopParts:
+        data, backend = self._data, get_backend()
         self._schedule = replace(self._schedule, seed=loop.seed)
         self._first_position = self._position
-        steps = self._plan(loop)
+        parts = self._plan(loop)
         if isinstance(data, Arrays):
             indexer = partial(backend.impl.parallel.indexer, row=backend.row, device=backend.device)
             if read := data.reader(indexer):
-                return Steps(_index_each(steps, read), are_placed=True)
+                return LoopParts(_index_each(parts, read), are_on_device=True)
             if not backend.row.is_host and backend.supports("pinned_memory"):
                 read = data.reader(partial(indexer, pinned=True))
-            return Steps(_index_each(steps, read or data.read), may_read_ahead=True)
+            return LoopParts(_index_each(parts, read or data.read), may_read_ahead=True)
         if self._own_state is not None:
             self._own_state.begin(loop, self._position)
-        steps = (self._in_workers if self._settings.workers else self._in_process)(steps, loop)
+        read_each = self._in_workers if self._settings.workers else self._in_process
+        parts = read_each(data, parts, loop)
         if self._holds_batches:
-            steps = _split_each(steps, loop)
+            parts = _split_each(parts, loop)
         # In this process a dataset draws from the same generators as the training step.
-        return Steps(steps, may_read_ahead=self._settings.workers > 0)
+        return LoopParts(parts, may_read_ahead=self._settings.workers > 0)
 
-    def _plan(self, loop: Loop) -> Iterator[Step]:
-        """The steps, each with its keys in the place of its batch."""
+    def _plan(self, loop: LoopSettings) -> Iterator[BatchPart]:
+        """The parts, each with its keys in the place of its batch."""
         if (sampler := self._sampler) is None:
             batches = self._schedule.batches(loop.epoch, self._position)
         else:
             batches = sampler.batches(loop, self._position)
         choose, batch_size = loop.share.choose, self._settings.batch_size
-        unchecked = 2 if loop.is_common else 0  # Two, because `next(iter(loader))` reads one.
+        unchecked = loop.checked_batches
         as_array = isinstance(self._data, Arrays) and self._sampler is not None
         is_whole = self._holds_batches or (loop.share.ranks == 1 and not loop.share.pad)
         for keys, start, index, is_last in batches:
@@ -104,10 +114,10 @@ class IndexedSource:
             if as_array:
                 keys = self._as_rows(keys)
             position = _Position(start, start + total, None if sampler is None else sampler.start)
-            step = Step(keys, count, len(keys), total, index, is_last, position)
+            part = BatchPart(keys, count, len(keys), total, index, is_last, position)
             if unchecked:
-                step.check, unchecked = partial(self._check, loop, start), unchecked - 1
-            yield step
+                part.check, unchecked = self._check(loop, start), unchecked - 1
+            yield part
 
     def _as_rows(self, keys: Any) -> Any:
         rows, size = np.array(keys, np.int64), self._data.size
@@ -118,26 +128,26 @@ class IndexedSource:
             )
         return rows
 
-    def _in_process(self, steps: Iterator[Step], loop: Loop) -> Iterator[Step]:
-        read, must_fill = self._reader.read, loop.share.fill and loop.share.ranks > 1
-        is_unchecked, summary = loop.is_common and not self._is_compared, None
-        for number, step in enumerate(steps):
-            if is_unchecked:
-                summary = sample_check.summarize(self._settings.data, self._keys_to_compare())
-                is_unchecked = False
+    def _in_process(
+        self, samples: Samples, parts: Iterator[BatchPart], loop: LoopSettings
+    ) -> Iterator[BatchPart]:
+        read, must_fill = samples.read, loop.share.must_fill
+        parts = self._compared(parts, loop, partial(sample_check.summarize, self._settings.data))
+        for number, part in enumerate(parts):
             if number:
-                step.batch, step.count, step.rows = read(step.batch, step.count, must_fill)
+                part.batch, part.count, part.rows = read(part.batch, part.count, must_fill)
             else:
                 with self._first_draws.reading():
-                    step.batch, step.count, step.rows = read(step.batch, step.count, must_fill)
-            if summary is not None and self._is_due(step):
-                step.compare, summary = partial(self._compare, summary), None
-            yield step
+                    part.batch, part.count, part.rows = read(part.batch, part.count, must_fill)
+            yield part
 
-    def _in_workers(self, steps: Iterator[Step], loop: Loop) -> Iterator[Step]:
-        own, must_fill = self._own_state, loop.share.fill and loop.share.ranks > 1
-        first = list(islice(steps, 1))
-        with self._workers.pool(_Task(self._reader, self._settings), finishes_reads=True) as pool:
+    def _in_workers(
+        self, samples: Samples, parts: Iterator[BatchPart], loop: LoopSettings
+    ) -> Iterator[BatchPart]:
+        own, must_fill = self._own_state, loop.share.must_fill
+        # The sampler starts its epoch before the workers copy the dataset, which it may change.
+        parts = chain(iter(list(islice(parts, 1))), parts)
+        with self._workers.pool(_WorkerTask(samples, self._settings), finishes_reads=True) as pool:
             seed = mix(loop.seed, loop.epoch, loop.data_rank + 1) >> 2
             states = own.of_workers if own is not None else []
             for worker in range(len(pool)):
@@ -145,48 +155,56 @@ class IndexedSource:
             states = [pool.receive(worker) for worker in range(len(pool))]
             if own is not None:
                 own.of_workers = states
-            summary = None
-            if loop.is_common and not self._is_compared:
-                pool.send(0, "summarize", self._keys_to_compare())
-                summary = pool.receive(0)
-            waiting: deque[Step] = deque()
+            parts = self._compared(parts, loop, partial(pool.call, 0, "summarize"))
+            waiting: deque[BatchPart] = deque()
 
-            def request(steps: Iterable[Step]) -> None:
-                for step in steps:
-                    seed = mix(loop.seed, loop.epoch, step.position.start, loop.data_rank)
-                    worker = step.index % len(pool)
-                    pool.send(worker, "read", step.batch, step.count, must_fill, seed)
-                    waiting.append(step)
+            def request(count: int) -> None:
+                for part in islice(parts, count):
+                    seed = mix(loop.seed, loop.epoch, part.position.start, loop.data_rank)
+                    worker = part.index % len(pool)
+                    pool.send(worker, "read", part.batch, part.count, must_fill, seed)
+                    waiting.append(part)
 
-            request(chain(first, islice(steps, len(pool) * pool.depth - 1)))
+            request(len(pool) * pool.depth)
             while waiting:
-                step = waiting.popleft()
-                part, step.position.worker = pool.receive(step.index % len(pool))
-                step.batch, step.count, step.rows = part
-                request(islice(steps, 1))
-                if summary is not None and self._is_due(step):
-                    step.compare, summary = partial(self._compare, summary), None
-                yield step
+                part = waiting.popleft()
+                result, part.position.worker = pool.receive(part.index % len(pool))
+                part.batch, part.count, part.rows = result
+                request(1)
+                yield part
+
+    def _compared(
+        self,
+        parts: Iterator[BatchPart],
+        loop: LoopSettings,
+        summarize: Callable[[list[Any]], sample_check.Summary],
+    ) -> Iterator[BatchPart]:
+        """`parts`, with a `compare` on the second, since one rank alone may peek at the first."""
+        if loop.is_common and not self._is_compared and (part := next(parts, None)):
+            summary = summarize(self._keys_to_compare())
+            if not part.is_last:
+                yield part
+                part = next(parts)
+            part.compare = partial(self._compare, summary)
+            yield part
+            del part  # It would keep its batch for the whole loop.
+        yield from parts
 
     def _keys_to_compare(self) -> list[Any]:
         if self._sampler is not None:
-            return self._sampler.first_keys[: fingerprint.LENGTH]
+            return self._sampler.first_keys[: fingerprint.SAMPLES_COMPARED]
         return sorted(set(self._spread_indices()))
 
     def _spread_indices(self) -> list[int]:
-        last = max(self._data.size - 1, 0)
-        indices: list[int] = np.linspace(0, last, fingerprint.LENGTH, dtype=np.int64).tolist()
+        last, count = max(self._data.size - 1, 0), fingerprint.SAMPLES_COMPARED
+        indices: list[int] = np.linspace(0, last, count, dtype=np.int64).tolist()
         return indices
-
-    def _is_due(self, step: Step) -> bool:
-        """The ranks compare samples at a loop's second step, since one rank alone may peek."""
-        return bool(step.is_last or step.position.start > self._first_position)
 
     def _compare(self, summary: sample_check.Summary) -> None:
         sample_check.compare(summary)
         self._is_compared = True
 
-    def _check(self, loop: Loop, start: int) -> Batch:
+    def _check(self, loop: LoopSettings, start: int) -> Batch:
         sampler = None if self._sampler is None else self._sampler.start
         settings = asdict(self._schedule) | {
             "pad": loop.share.pad,
@@ -201,23 +219,23 @@ class IndexedSource:
         """The magnitudes of samples that are spread over the data."""
         return [fingerprint.magnitude(self._data.peek(index)) for index in self._spread_indices()]
 
-    def advance(self, step: Step) -> None:
-        position = step.position
+    def advance(self, part: BatchPart) -> None:
+        position = part.position
         self._position = position.end
         if self._sampler is not None:
             self._sampler.start = position.sampler
             if position.start != self._first_position:
-                self._sampler.commit()
+                self._sampler.forget_peek()
         if self._own_state is not None and self._settings.workers:
-            self._own_state.of_workers[step.index % self._settings.workers] = position.worker
+            self._own_state.of_workers[part.index % self._settings.workers] = position.worker
 
-    def undo(self) -> bool:
+    def undo_peek(self) -> bool:
         self._position = self._first_position
-        self._first_draws.undo()
+        self._first_draws.undo_peek()
         if self._sampler is not None:
-            self._sampler.undo()
+            self._sampler.undo_peek()
         if self._own_state is not None:
-            self._own_state.undo()
+            self._own_state.undo_peek()
         return True
 
     def rewind(self) -> None:
@@ -240,7 +258,7 @@ class IndexedSource:
 
     def load(self, state: Mapping[str, Any]) -> None:
         schedule, position, shuffle = self._schedule, state["position"], bool(state["shuffle"])
-        saved = details(state, None if self._sampler is None else "a sampler")
+        saved = saved_source(state, None if self._sampler is None else "a sampler")
         is_same = (state["size"], shuffle) == (schedule.size, schedule.shuffle)
         if position and not is_same:
             raise CheckpointMismatchError(
@@ -260,23 +278,23 @@ class IndexedSource:
             self._sampler.load(saved)
 
 
-def _index_each(steps: Iterator[Step], read: Read) -> Iterator[Step]:
-    for step in steps:
-        step.batch = read(step.batch)
-        yield step
+def _index_each(parts: Iterator[BatchPart], read: Read) -> Iterator[BatchPart]:
+    for part in parts:
+        part.batch = read(part.batch)
+        yield part
 
 
-def _split_each(steps: Iterator[Step], loop: Loop) -> Iterator[Step]:
-    for step in steps:
-        step.batch, step.count, step.rows, step.total = part_of(step.batch, loop.share)
-        yield step
+def _split_each(parts: Iterator[BatchPart], loop: LoopSettings) -> Iterator[BatchPart]:
+    for part in parts:
+        part.batch, part.count, part.rows, part.total = part_of(part.batch, loop.share)
+        yield part
 
 
-class _Task:
+class _WorkerTask:
     """What a worker does. Each batch has its own seed, so it is the same in whichever worker."""
 
-    def __init__(self, reader: SampleReader, settings: LoaderSettings) -> None:
-        self._reader = reader
+    def __init__(self, samples: Samples, settings: LoaderSettings) -> None:
+        self._samples = samples
         self._settings = replace(
             settings, sampler=None, batch_sampler=None, on_epoch=None, worker_context=None
         )
@@ -295,8 +313,9 @@ class _Task:
         return self._state()
 
     def read(self, keys: Any, count: int, must_fill: bool, seed: int) -> tuple[Any, Any]:
-        self._generators.seed(seed, is_wide=True)
-        return self._reader.read(keys, count, must_fill), self._state()
+        self._generators.seed(seed)
+        np.random.seed(divmod(seed, 2**32))  # With 32 bits, a long run would repeat a batch's.
+        return self._samples.read(keys, count, must_fill), self._state()
 
     def summarize(self, keys: list[Any]) -> sample_check.Summary:
         return sample_check.summarize(self._settings.data, keys, in_worker=True)

@@ -33,7 +33,9 @@ def summarize(dataset: Any, keys: list[Any], *, in_worker: bool = False) -> Summ
     with generators.borrowed():
         for _ in range(2):
             generators.seed(0)
-            samples = [fingerprint.fields(read([key]) if read else dataset[key]) for key in keys]
+            samples = [
+                fingerprint.summarize_fields(read([key]) if read else dataset[key]) for key in keys
+            ]
             readings.append(list(zip(*filter(None, samples), strict=False)))
     if state is not None:
         dataset.load_state_dict(state)

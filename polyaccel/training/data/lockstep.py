@@ -7,28 +7,34 @@ from typing import Any
 
 import numpy as np
 
+from polyaccel.devices.selection import get_backend
 from polyaccel.distributed.collectives import all_gather_object, broadcast_object, gather_values
 from polyaccel.job.calls import named
 from polyaccel.job.group import get_topology
 from polyaccel.registry import table
 from polyaccel.tensors.placement import to_device
 from polyaccel.training.data.gathering import one_per_part
-from polyaccel.training.data.prefetch import Placed
+from polyaccel.training.data.prefetch import PartsOnDevice
 from polyaccel.training.data.rows import Rows
-from polyaccel.training.data.sources.base import Loop, Step, details, mismatch
+from polyaccel.training.data.sources.base import (
+    BatchPart,
+    LoopSettings,
+    cannot_resume,
+    saved_source,
+)
 
 _KIND = "presharded data"
 _ADVICE = "With presharded data, all ranks must leave a loop at the same step."
 
 
-def in_step(own: Placed, loop: Loop, index: int) -> Placed:
-    """This rank's steps and then fillers, until every rank has run out. `index` is the first's.
+def in_step(own: PartsOnDevice, loop: LoopSettings, index: int) -> PartsOnDevice:
+    """This rank's parts and then fillers, until every rank has run out. `index` is the first's.
 
     The ranks exchange a few integers on the host, so no step waits for the device.
     """
     while True:
-        step, batch = next(own, (None, None))
-        mine = (step.count, step.rows, not step.is_last) if step else (0, 0, False)
+        part, batch = next(own, (None, None))
+        mine = (part.count, part.rows, not part.is_last) if part else (0, 0, False)
         with named("Loader", _ADVICE):
             everyone = gather_values(np.array([[*mine, loop.data_rank]], np.int64))
             counts, rows, has_more, data_ranks = everyone.T.tolist()
@@ -38,32 +44,32 @@ def in_step(own: Placed, loop: Loop, index: int) -> Placed:
             lent = None
             if any(rows) and not all(rows):
                 lender = next(rank for rank, length in enumerate(rows) if length)
-                lent = broadcast_object(_sample(step, loop) if step and step.rows else None, lender)
+                lent = broadcast_object(_first_sample(part) if part and part.rows else None, lender)
         if not any(rows):  # Each collate_fn has left out all of its samples.
             continue
         least = max(rows) if loop.share.pad else int(loop.share.fill)
-        if step is None or not step.rows:
-            position = None if step is None else step.position
-            step, filler = Step(None, 0, least, 0, 0, True, position), Rows(lent)
+        if part is None or not part.rows:
+            position = None if part is None else part.position
+            part, filler = BatchPart(None, 0, least, 0, 0, True, position), Rows(lent)
             batch = to_device(lent if least == 1 else filler.take(np.zeros(least, np.int64)))
-        elif step.rows < least:
-            batch = to_device(Rows(step.batch).take(np.arange(least) % (step.count or step.rows)))
-            step.rows = least
-        step.total = sum(counts[rank] for rank in one_per_part(data_ranks))
-        step.index, step.is_last = index, not any(has_more)
-        yield step, batch
-        if step.is_last:
+        elif part.rows < least:
+            batch = to_device(Rows(part.batch).take(np.arange(least) % (part.count or part.rows)))
+            part.rows = least
+        part.total = sum(counts[rank] for rank in one_per_part(data_ranks))
+        part.index, part.is_last = index, not any(has_more)
+        yield part, batch
+        if part.is_last:
             next(own, None)  # Lets the source finish its epoch.
             return
         index += 1
 
 
-def _sample(step: Step, loop: Loop) -> Any:
+def _first_sample(part: BatchPart) -> Any:
     """A batch's first sample on the host, or all of the batch if it cannot be taken apart."""
-    rows = Rows(step.batch)
-    is_whole = not rows.is_regular or rows.count != step.rows
-    host = next(row.kind for row in table.rows(loop.backend.impl) if row.is_host)
-    return to_device(step.batch if is_whole else rows.take(np.zeros(1, np.int64)), f"{host}:0")
+    rows = Rows(part.batch)
+    is_whole = not rows.is_regular or rows.count != part.rows
+    host = next(row.kind for row in table.rows(get_backend().impl) if row.is_host)
+    return to_device(part.batch if is_whole else rows.take(np.zeros(1, np.int64)), f"{host}:0")
 
 
 def save(own: Mapping[str, Any], steps: int) -> dict[str, Any]:
@@ -76,12 +82,12 @@ def save(own: Mapping[str, Any], steps: int) -> dict[str, Any]:
 
 def own_state(state: Mapping[str, Any]) -> Mapping[str, Any] | None:
     """This rank's share of what `save` returned; None if an epoch is to start afresh."""
-    saved, topology = details(state, _KIND), get_topology()
+    saved, topology = saved_source(state, _KIND), get_topology()
     if saved is not None and len(saved["ranks"]) == topology.data_size:
         own: Mapping[str, Any] = saved["ranks"][topology.data_rank]
         return own
     if saved is not None and state["position"]:
-        raise mismatch(
+        raise cannot_resume(
             f"its data was presharded for a world size of {len(saved['ranks'])}, and there are "
             f"now {topology.data_size} ranks that read data"
         )
