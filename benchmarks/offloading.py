@@ -10,6 +10,7 @@ import gc
 import multiprocessing
 import os
 import re
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -78,18 +79,9 @@ def _job(task: str, who: str, model: nn.Module) -> Callable[[], Any]:
     model = _offloaded(who, model)
     tokens = pa.to_device(torch.arange(16).view(1, 16))
 
-    @torch.no_grad()
-    def generate() -> list[int]:
-        """`generate` itself would send FSDP2's inputs to the host, where its parameters are."""
-        cache, last, found = None, tokens, []
-        for _ in range(16):
-            output = model(last, past_key_values=cache)
-            cache, last = output.past_key_values, output.logits[:, -1:].argmax(-1)
-            found.append(last)
-        return torch.cat(found).flatten().tolist()
-
     if task.startswith("generating"):
-        return generate
+        warnings.filterwarnings("ignore", "You are calling .generate")  # It asks the peers' device.
+        return lambda: model.generate(tokens, max_new_tokens=16, do_sample=False).tolist()
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
 
     def step() -> list[float]:

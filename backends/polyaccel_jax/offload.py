@@ -29,20 +29,21 @@ def in_memory_of(like: Any, array: Any) -> Any:
 
 
 @cache
-def _offloaded_kind(kind: type) -> type:
+def _offloaded_kind(kind: Any) -> type:
     """A subclass of an NNX parameter's class, whose value is on the device when it is read."""
 
     def get_value(self: Any, **options: Any) -> Any:
-        whole = to_device_memory(kind.get_value(self))  # type: ignore[attr-defined]
+        whole = to_device_memory(kind.get_value(self))
         return whole[options["index"]] if options.get("index", ...) is not ... else whole
 
     def set_value(self: Any, value: Any, **options: Any) -> None:
         if "index" in options:
             value = get_value(self).at[options["index"]].set(value)
-        kind.set_value(self, in_memory_of(self.get_raw_value(), value))  # type: ignore[attr-defined]
+        kind.set_value(self, in_memory_of(self.get_raw_value(), value))
 
     members = {"get_value": get_value, "set_value": set_value, "is_offloaded": True}
-    return type(kind)(kind.__name__, (kind,), members)
+    subclass: type = type(kind)(kind.__name__, (kind,), members)
+    return subclass
 
 
 def check_device(device: Any) -> None:
@@ -71,7 +72,7 @@ def prepare(model: Any) -> list[bool]:
         for _, node in nnx.iter_graph(holder):
             is_new = isinstance(node, nnx.Param) and not hasattr(type(node), "is_offloaded")
             if is_new and any(choose(node)):
-                object.__setattr__(node, "__class__", _offloaded_kind(type(node)))
+                object.__setattr__(node, "__class__", _offloaded_kind(node.type))
     nodes = jax.tree.leaves(with_states(model), is_variable)
     return [each for node in nodes for each in choose(node)]
 

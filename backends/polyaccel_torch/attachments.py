@@ -26,6 +26,10 @@ class NotCopied:
         return type(None), ()
 
 
+def has_forward(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward or "forward" in vars(module)
+
+
 class ForwardWrapper:
     """Stands in for a module's `forward`. No wrapper module is added, so no name changes."""
 

@@ -82,11 +82,10 @@ def mesh_all_reduce(tensor: torch.Tensor, op: str, mesh: Any, axis: int) -> torc
 def grad_version(grad: Any) -> int:
     """How often a tensor was written in place. FSDP writes to a DTensor's local part directly."""
     version: int = grad._version
-    return version if type(grad) is torch.Tensor else version + _local_version(grad)
-
-
-def _local_version(tensor: Any) -> int:
-    return int(getattr(tensor, "_local_tensor", tensor)._version)
+    if type(grad) is not torch.Tensor and hasattr(grad, "to_local"):
+        with torch.no_grad():
+            version += grad.to_local()._version
+    return version
 
 
 def nll_divisor(node: Any) -> Any:

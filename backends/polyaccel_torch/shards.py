@@ -35,7 +35,7 @@ def from_local(like: Any, local: torch.Tensor, placements: Any = None) -> Any:
     mesh = like.device_mesh
     # torch would move an offloaded part to the mesh's device, unless it has no memory.
     is_offloaded = local.is_cpu and mesh.device_type != local.device.type
-    made = DTensor.from_local(
+    made: Any = DTensor.from_local(
         local.to("meta") if is_offloaded else local,
         mesh,
         placements or like.placements,

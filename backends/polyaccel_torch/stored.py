@@ -131,11 +131,11 @@ def _mover_to(device: torch.device) -> Callable[[Tensor], Tensor]:
     return lambda tensor: tensor.to(device)
 
 
-class HostTensor(_OnHost, Tensor):  # type: ignore[misc]
+class HostTensor(_OnHost, Tensor):
     """A value that was computed on the host, from offloaded weights."""
 
 
-class HostParameter(_OnHost, nn.Parameter):  # type: ignore[misc]
+class HostParameter(_OnHost, nn.Parameter):
     """An offloaded parameter. It is on the host, as its gradient and its optimizer's state are."""
 
     @property

@@ -38,7 +38,7 @@ class TorchLayouts(Layouts):
                 "POLYACCEL_PARALLEL=replicate."
             )
         # Ops on offloaded shards, such as a norm, communicate from the host.
-        both = dict.fromkeys(AXES, f"cpu:gloo,{setup.device.type}:{engine}")
+        both: Any = dict.fromkeys(AXES, f"cpu:gloo,{setup.device.type}:{engine}")
         mesh = init_device_mesh(
             setup.device.type,
             tuple(setup.layout),

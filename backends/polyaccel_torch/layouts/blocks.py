@@ -14,11 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from polyaccel.plugin import errors
 from polyaccel.plugin.layouts import Options
 from polyaccel_torch import private
-from polyaccel_torch.attachments import ForwardWrapper
-
-
-def has_forward(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward or "forward" in vars(module)
+from polyaccel_torch.attachments import ForwardWrapper, has_forward
 
 
 def find_blocks(model: nn.Module, options: Options) -> list[nn.Module]:

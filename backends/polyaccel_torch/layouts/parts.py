@@ -14,8 +14,7 @@ from torch import nn
 
 from polyaccel.plugin import errors
 from polyaccel_torch import private
-from polyaccel_torch.attachments import ForwardWrapper, attach
-from polyaccel_torch.layouts.blocks import has_forward
+from polyaccel_torch.attachments import ForwardWrapper, attach, has_forward
 
 
 class _ModelForward(ForwardWrapper):

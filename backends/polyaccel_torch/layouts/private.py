@@ -1,5 +1,6 @@
 """The private names of torch's that only the layouts use."""
 
+import sys
 from typing import Any
 
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -9,4 +10,6 @@ BatchNorm = _BatchNorm
 
 def is_flattened_by_fsdp1(parameter: Any) -> bool:
     """The first FSDP holds its shards in plain tensors."""
-    return getattr(parameter, "_fsdp_flattened", False) or hasattr(parameter, "_is_flat_param")
+    fsdp = sys.modules.get("torch.distributed.fsdp")  # It is slow to import.
+    is_flat = fsdp is not None and isinstance(parameter, fsdp.FlatParameter)
+    return is_flat or getattr(parameter, "_fsdp_flattened", False)

@@ -39,7 +39,8 @@ class _AsPlainTensors:
             if isinstance(parameter, DTensor):  # Or an enclosing module has done it.
                 self._taken.append((slot, parameter))
                 with private.without_subclasses():
-                    local = slot.store[slot.name] = parameter.to(self._kind).to_local()
+                    on_device: Any = parameter.to(self._kind)
+                local = slot.store[slot.name] = on_device.to_local()
                 if slot.sum_over is not None and local.requires_grad:
                     local.register_hook(partial(_sum, slot.sum_over))
 

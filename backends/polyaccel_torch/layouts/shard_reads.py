@@ -29,7 +29,7 @@ from polyaccel_torch.stored import (
 # What an optimizer asks of each parameter, several times in a step.
 _ATTRIBUTES = ("grad", "requires_grad", "dtype", "device", "shape", "layout", "is_sparse")
 _QUICK = {getattr(Tensor, name).__get__ for name in _ATTRIBUTES}
-_QUICK |= {Tensor.grad.__set__, torch.is_complex, Tensor.is_complex}  # type: ignore[attr-defined]
+_QUICK |= {Tensor.grad.__set__, torch.is_complex, Tensor.is_complex}  # type: ignore[union-attr]
 
 
 class _Job:

@@ -21,7 +21,7 @@ from torch.distributed.fsdp import (
 from polyaccel.plugin import errors
 from polyaccel.plugin.layouts import Setup
 from polyaccel_torch import private
-from polyaccel_torch.layouts.blocks import has_forward
+from polyaccel_torch.attachments import has_forward
 from polyaccel_torch.layouts.entries import Entry
 from polyaccel_torch.layouts.fsdp import ShardSync
 from polyaccel_torch.layouts.parts import allow_calls_of_parts

@@ -19,8 +19,7 @@ from torch import Tensor, nn
 
 from polyaccel.plugin.layouts import Setup
 from polyaccel_torch import private
-from polyaccel_torch.attachments import ForwardWrapper, NotCopied, attach
-from polyaccel_torch.layouts.blocks import has_forward
+from polyaccel_torch.attachments import ForwardWrapper, NotCopied, attach, has_forward
 from polyaccel_torch.offload.link import link_to
 from polyaccel_torch.offload.private import has_saved_tensor_hooks
 from polyaccel_torch.offload.room import Room, report_device
@@ -144,8 +143,8 @@ class Schedule(NotCopied):
                 order.append(group)
         for group, following in pairwise(order):
             group.follower[False] = following
-        self._window = max((group.nbytes for group in order), default=0)
-        self._window = min(self._window, self._room.largest_group)
+        largest = max((group.nbytes for group in order), default=0)
+        self._window = int(min(largest, self._room.largest_group))
         self._link.window = max(self._link.window, self._window)
 
     @private.eagerly
@@ -162,7 +161,7 @@ class Schedule(NotCopied):
                 args, kwargs = self._placed(args, kwargs)
                 first = next(tensors_in((*args, *kwargs.values())), None)
                 stack.enter_context(self._room.for_pass(module, first))
-                stack.callback(self._end_order)
+                stack.callback(self._note_order, None)
                 this.last, self._for_backward = None, []
             if torch.is_grad_enabled() and not has_saved_tensor_hooks():
                 stack.enter_context(SaveOrigins(self._room.fetch_ahead, self._window))
@@ -178,10 +177,16 @@ class Schedule(NotCopied):
         device = self._setup.device
         return private.tree_map_only(Tensor, lambda tensor: tensor.to(device), (args, kwargs))
 
-    def _end_order(self) -> None:
-        if self._pass.last is not None:
-            self._pass.last.follower[False] = None
-        self._pass.last = None
+    def _note_order(self, group: _Group | None) -> None:
+        """`group` runs next, or the pass ends. What was fetched for another is not needed."""
+        this = self._pass
+        if this.last is not None:
+            expected = this.last.follower.get(this.is_recomputing)
+            if expected is not None and expected is not group:
+                for weight in set(expected.weights).difference(group.weights if group else ()):
+                    self._room.keep_or_drop(weight)
+            this.last.follower[this.is_recomputing] = group
+        this.last = group
 
     def _with_weights(
         self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any
@@ -202,7 +207,7 @@ class Schedule(NotCopied):
             with ExitStack() as stack:
                 this.sees_casts = True
                 stack.callback(setattr, this, "sees_casts", False)
-                stack.enter_context(NoteCasts())
+                stack.enter_context(NoteCasts())  # type: ignore[no-untyped-call]
                 return forward(*args, **kwargs)
         finally:
             for store, name, weight in slots:
@@ -218,9 +223,7 @@ class Schedule(NotCopied):
     def _bring(self, group: _Group, slots: list[_Slot]) -> dict[Weight, Tensor]:
         """The stand-ins for these slots. The next group's copies are started behind theirs."""
         this = self._pass
-        if this.last is not None:
-            this.last.follower[this.is_recomputing] = group
-        this.last = group
+        self._note_order(group)
         following = group.follower.get(this.is_recomputing)
         # The last weights of a pass take the place of the ones that would be fetched ahead.
         if self._for_backward and (following or not self._room.has_space(group.nbytes)):

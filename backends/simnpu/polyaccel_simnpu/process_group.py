@@ -93,7 +93,9 @@ def register_collectives(name: str, memory: Memory) -> None:
 
         @property
         def _device_types(self) -> list[torch.device]:
-            return [torch.device(memory.device.type)]
+            # While it makes a group, torch 2.16 takes any device for a C++ backend to record.
+            is_made = self in dist.distributed_c10d._world.pg_map
+            return [torch.device(memory.device.type)] if is_made else []
 
     def collective(in_gloo: str) -> Callable[..., Any]:
         def run(self: Group, *args: Any, **kwargs: Any) -> Any:

@@ -138,6 +138,21 @@ def test_the_next_block_is_fetched_before_this_one_computes():
     assert backward.order == ["mm", *["up", "mm"] * 3, "mm"]  # The last two blocks have stayed.
 
 
+def test_what_was_fetched_for_a_block_that_did_not_run_is_freed():
+    class Skips(nn.Sequential):
+        def forward(self, x):
+            return nn.Sequential(*list(self)[::2])(x)
+
+    model, rows = pa.parallelize(Skips(*stack(8))), pa.to_device(torch.ones(2, 256))
+    rows @ rows.T  # A GPU's first product takes memory for good.
+    gc.collect()
+    pa.empty_cache()
+    before = pa.memory_stats().allocated
+    with torch.no_grad():
+        model(rows)
+    assert pa.memory_stats().allocated == before
+
+
 @simulated
 def test_inference_keeps_what_fits_and_training_frees_it(capacity):
     model, rows = stack(16), pa.to_device(torch.randn(2, 256))
