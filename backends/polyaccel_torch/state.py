@@ -204,7 +204,7 @@ class TorchState(State):
         is_host = like.is_cpu or (like.is_meta and type(like) is torch.Tensor)
         if type(like) not in PLAIN or not (is_host and like.is_contiguous()):
             return None
-        new = torch.empty(shape, dtype=torch_dtype(dtype), device="cpu")
+        new = torch.empty_like(like, dtype=torch_dtype(dtype), device="cpu").resize_(shape)
         return Blank(_bytes_of(new), lambda: new)
 
     def mutability(self, tensor: Any) -> Mutability:

@@ -55,7 +55,7 @@ class Blob(ABC):
     def view(self, offset: int, length: int) -> memoryview:
         """Bytes that lie within the file, perhaps a copy. It may raise `FileChangedError`.
 
-        A load asks for each range twice, to verify it and then to use it. So a remote file keeps
+        A load may ask for a range twice, to verify it and then to use it. So a remote file keeps
         what it fetched, on disk and not in memory.
         """
 

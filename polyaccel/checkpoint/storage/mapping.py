@@ -1,6 +1,6 @@
 """Maps a file into memory, but only for as long as nobody can shorten it.
 
-A mapping saves a copy in each of a load's two passes. But touching a page that another process has
+A mapping saves a copy in each pass that a load makes. But touching a page that another process has
 truncated away is SIGBUS, which Python cannot catch. A Linux lease prevents it: whoever opens the
 file for writing waits until the lease is given back, here after a tensor, or 16 MB of them.
 """

@@ -98,6 +98,16 @@ def test_a_tensor_saved_once_fills_two_that_are_not_tied(tmp_path):
     loaded[1].resize_(300, 300)  # It is torch's own memory.
 
 
+def test_a_new_tensor_has_its_templates_strides(tmp_path):
+    weights = [torch.rand(200, 100, size, size) for size in (1, 2)]
+    save_checkpoint(tmp_path, weights)
+    like = [torch.empty(w.shape, memory_format=torch.channels_last) for w in weights]
+    torch.testing.assert_close(
+        loaded := load_checkpoint(tmp_path, into=like), weights, rtol=0, atol=0
+    )
+    assert [each.stride() for each in loaded] == [each.stride() for each in like]
+
+
 def test_a_new_tree_is_freed_with_its_last_reference(tmp_path):
     model = torch.nn.Linear(2, 2)
     state = {"model": model, "optimizer": torch.optim.Adam(model.parameters()), **arrays(0)}

@@ -108,11 +108,8 @@ class ReadPlan:
         self._unseen.add(id(tensor))
 
     def _unseen_fills(self) -> list[Fill]:
-        return [
-            f
-            for f in self._fills
-            if id(f.tensor) in self._unseen and id(f) not in self.reading.repeats
-        ]
+        fills = (fill for fill in self._fills if id(fill.tensor) in self._unseen)
+        return [fill for fill in fills if id(fill) not in self.reading.repeats]
 
     def fill_unseen(self) -> None:
         """Fill the unseen tensors that still lack values. Call it once all is verified."""

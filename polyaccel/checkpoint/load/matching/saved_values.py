@@ -25,17 +25,9 @@ from polyaccel.checkpoint.load.matching.report import Report
 from polyaccel.checkpoint.load.matching.tensors import TensorMatcher, kind_saved
 from polyaccel.checkpoint.load.renames import Renames
 from polyaccel.checkpoint.state import classes, helpers
-from polyaccel.checkpoint.state.kinds import (
-    UNSAVED,
-    PerRank,
-    kind_of,
-    split,
-    state_parts,
-)
+from polyaccel.checkpoint.state.kinds import UNSAVED, PerRank, kind_of, split, state_parts
 from polyaccel.errors import InvalidTypeError
-from polyaccel.plugin.state import (
-    KIND,
-)
+from polyaccel.plugin.state import KIND
 
 T = TypeVar("T")
 

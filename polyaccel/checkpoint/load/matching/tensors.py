@@ -7,25 +7,14 @@ from functools import partial
 from typing import Any
 
 from polyaccel.base import dtypes
-from polyaccel.checkpoint.format.source import (
-    LazyTensor,
-)
+from polyaccel.checkpoint.format.source import LazyTensor
 from polyaccel.checkpoint.load.matching.containers import ContainerMatcher, Mode
 from polyaccel.checkpoint.load.matching.fills import Build
 from polyaccel.checkpoint.load.matching.plan import ReadPlan
 from polyaccel.checkpoint.load.matching.report import Report
-from polyaccel.checkpoint.state.kinds import (
-    TensorKind,
-    kind_of,
-)
+from polyaccel.checkpoint.state.kinds import TensorKind, kind_of
 from polyaccel.checkpoint.storage.base import call_borrowing
-from polyaccel.plugin.state import (
-    KIND,
-    NewTensor,
-    Read,
-    State,
-    TensorRef,
-)
+from polyaccel.plugin.state import KIND, NewTensor, Read, State, TensorRef
 
 _OWNED = (Mode.STATE_DICT, Mode.IN_STATE_DICT, Mode.HINT)
 
