@@ -76,6 +76,7 @@ class StepSetup(NamedTuple):
         no_sync: polyaccel's `no_sync`.
         current_batch: Gives the `count`, `total` and `ranks` of the `Loader`'s batch, or None.
         share_applied: A region in which a parallel model leaves the batch's share to the caller.
+            Both take the script's `weight`, or None.
     """
 
     row: DeviceSpec
@@ -90,8 +91,8 @@ class StepSetup(NamedTuple):
     all_reduce: Callable[..., Any]
     averaged: Callable[..., list[bool]]
     no_sync: Callable[[Any, bool], AbstractContextManager[object]]
-    current_batch: Callable[[], Any]
-    share_applied: Callable[[], AbstractContextManager[object]]
+    current_batch: Callable[[Any], Any]
+    share_applied: Callable[[Any], AbstractContextManager[object]]
 
 
 class Steps(ABC):
