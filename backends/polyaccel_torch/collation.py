@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from array import array
+from itertools import repeat
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import default_collate, get_worker_info
 
@@ -12,8 +14,7 @@ from polyaccel_torch import private
 
 # From this size on, a call for each tensor costs less than a second trip through memory.
 _LARGE_BYTES = 2**18
-# By a field's path in a sample.
-_Columns = dict[tuple[Any, ...], "_Column"]
+_ALIGNMENT = 64  # That of torch's own tensors.
 
 
 def collate(samples: Any) -> Any:
@@ -47,54 +48,66 @@ def read_batch(dataset: Any, keys: list[Any]) -> Any:
 
     Such a tensor is then still in the cache, and its memory serves the next sample.
     """
-    columns: _Columns = {}
-    samples = [_store(dataset[keys[0]], columns, 0, len(keys))]
+    columns: list[_Column] = []
+    first = _with_columns(dataset[keys[0]], len(keys), columns)
     if not columns:
-        return collate(samples + [dataset[key] for key in keys[1:]])
-    for row, key in enumerate(keys[1:], 1):
-        samples.append(_store(dataset[key], columns, row, len(keys)))
-    return collate(samples)
+        return collate([first] + [dataset[key] for key in keys[1:]])
+    return collate([first] + [_store(dataset[key], first, i) for i, key in enumerate(keys[1:], 1)])
 
 
-def _store(value: Any, columns: _Columns, row: int, rows: int, path: tuple[Any, ...] = ()) -> Any:
-    """`value`, with its large tensors moved to their columns. The first row makes the columns."""
+def _with_columns(value: Any, rows: int, columns: list[_Column]) -> Any:
+    """The first sample, with a new column in the place of each large tensor. They are listed."""
     if type(value) is tuple:
-        return tuple([_store(x, columns, row, rows, (*path, i)) for i, x in enumerate(value)])
+        return tuple([_with_columns(item, rows, columns) for item in value])
     if type(value) is dict:
-        return {key: _store(x, columns, row, rows, (*path, key)) for key, x in value.items()}
-    if not _is_large(value):
+        return {key: _with_columns(item, rows, columns) for key, item in value.items()}
+    if not _is_plain(value) or value.nbytes < _LARGE_BYTES or value.is_quantized:
         return value
-    if row == 0:
-        columns[path] = _Column(value, rows)
-    return columns[path].put(value, row) if path in columns else value
+    columns.append(_Column(value, rows))
+    return columns[-1]
 
 
-def _is_large(value: Any) -> bool:
-    """Whether it is a large tensor, of the plain kind for which stacking is only copying."""
+def _store(value: Any, first: Any, row: int) -> Any:
+    """A later sample, with each tensor moved to the column that `first` has in its place."""
+    kind = type(first)
+    if kind is _Column:
+        return first.put(value, row)
+    if kind is tuple and type(value) is tuple and len(value) == len(first):
+        return tuple(map(_store, value, first, repeat(row)))
+    if kind is dict and type(value) is dict:
+        return {key: _store(item, first.get(key), row) for key, item in value.items()}
+    return value
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether it is a tensor for which stacking is only copying."""
     if type(value) is not torch.Tensor or value.layout is not torch.strided or value.is_nested:
         return False
-    if value.nbytes < _LARGE_BYTES or value.requires_grad or value.is_quantized:
-        return False
-    return value.is_cpu and value.is_contiguous()
+    return value.is_cpu and not value.requires_grad and value.is_contiguous()
 
 
 class _Column:
     """One tensor of a batch. In a sample, it stands for the tensor that was copied into it."""
 
     def __init__(self, first: torch.Tensor, rows: int) -> None:
-        self._batch = first.new_empty((rows, *first.shape))
+        # NumPy asks for huge pages. With torch's memory, page faults can outlast the copies.
+        memory = np.empty(rows * first.nbytes + _ALIGNMENT, np.uint8)
+        start, count = -memory.ctypes.data % _ALIGNMENT, rows * first.numel()
+        flat = torch.frombuffer(memory, dtype=first.dtype, count=count, offset=start)
+        self._batch = flat.view(rows, *first.shape).detach()
+        self._rows, self._kind = self._batch.unbind(), (first.shape, first.dtype)
+        self._rows[0].copy_(first)
 
-    def put(self, tensor: torch.Tensor, row: int) -> _Column | torch.Tensor:
-        """Copy a sample's tensor into its row. One that does not fit is handed back."""
-        target = self._batch[row]
-        if tensor.shape != target.shape or tensor.dtype != target.dtype:
-            return tensor
-        target.copy_(tensor)
+    def put(self, value: Any, row: int) -> Any:
+        """Copy a sample's tensor into its row. What does not fit is handed back."""
+        if not _is_plain(value) or (value.shape, value.dtype) != self._kind:
+            return value
+        self._rows[row].copy_(value)
         return self
 
-    def complete(self, fields: Any) -> Any:
+    def complete(self, fields: Any) -> torch.Tensor:
         """The batch's tensor, given this field of each sample."""
         if all(field is self for field in fields):
             return self._batch
-        rows = zip(self._batch, fields, strict=True)
-        return torch.stack([row if field is self else field for row, field in rows])
+        pairs = zip(self._rows, fields, strict=True)
+        return torch.stack([row if field is self else field for row, field in pairs])
