@@ -40,6 +40,7 @@ nav:
       - distributed.md
       - launchers.md
       - sharding.md
+      - offloading.md
   - Save and load:
       - checkpoints.md
       - storage.md

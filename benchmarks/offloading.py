@@ -124,6 +124,8 @@ def _footprint(settings: Settings, task: str, who: str, limit: int | None) -> tu
     job = _job(task, who, _llama(settings))
     job()
     host, device = _status("VmHWM") - before, pa.memory_stats().peak
+    if settings.device == "cpu":  # simnpu's memory is the process's too.
+        host -= device
     with _Traffic() as traffic:
         job()
     return traffic.nbytes, device, host
@@ -135,6 +137,13 @@ def _in_own_process(*arguments: Any) -> tuple[int, ...]:
         return fresh.submit(_footprint, *arguments).result()
 
 
+def _footprints(name: str, found: dict[str, tuple[int, ...]]) -> Iterator[Result]:
+    no_more = [Target([who for who in found if who != OURS], 1, "no more")]
+    for index, what in enumerate(("bytes moved", "device memory", "host memory")):
+        samples = {who: [figures[index]] for who, figures in found.items()}
+        yield Result(f"{what}: {name}", samples, no_more, "bytes")
+
+
 def cases(settings: Settings) -> Iterator[Case | Result]:
     _select(settings)
     size = sum(parameter.nbytes for parameter in _llama(settings).parameters())
@@ -142,16 +151,11 @@ def cases(settings: Settings) -> Iterator[Case | Result]:
     for task, peers in PEERS.items():
         found = {OURS: _in_own_process(settings, task, OURS, half)}
         found |= {who: _in_own_process(settings, task, who, None) for who in peers}
-        no_more = [Target(peers, 1, "no more")]
-        for index, what in enumerate(("bytes moved", "device memory", "host memory")):
-            samples = {who: [figures[index]] for who, figures in found.items()}
-            yield Result(f"{what}: {task}, {where}", samples, no_more, "bytes")
-        if ACCELERATE in peers:  # polyaccel uses the room that it is given, so give it the peer's.
-            least = min(found[who][1] for who in peers)
-            tight = _in_own_process(settings, task, OURS, least)
-            for index, what in enumerate(("bytes moved", "device memory", "host memory")):
-                samples = {who: [found[who][index]] for who in peers} | {OURS: [tight[index]]}
-                yield Result(f"{what}: the same, in accelerate's room", samples, no_more, "bytes")
+        yield from _footprints(f"{task}, {where}", found)
+        if ACCELERATE in peers:  # polyaccel fills the room that it has, so give it the peer's.
+            tight = _in_own_process(settings, task, OURS, found[ACCELERATE][1])
+            beside = {OURS: tight, ACCELERATE: found[ACCELERATE]}
+            yield from _footprints(f"{task}, in accelerate's memory", beside)
 
         pa.empty_cache()
         _limit_device(half)

@@ -4,6 +4,8 @@
     python examples/finetune_gpt2.py book.txt
     polyaccel run -n 2 examples/finetune_gpt2.py book.txt --precision bf16
     polyaccel run -n 8 --parallel shard examples/finetune_gpt2.py book.txt --model Qwen/Qwen3-4B
+    POLYACCEL_PARALLEL=offload python examples/finetune_gpt2.py book.txt --stream --recompute
+    POLYACCEL_PRECISION=fp8 python examples/finetune_gpt2.py book.txt
 
 SIGTERM saves and stops. The same command resumes, in any layout and on any number of ranks.
 The finished model is written to OUTPUT/model, for `from_pretrained`.

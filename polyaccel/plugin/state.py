@@ -62,6 +62,9 @@ class TensorRef:
     set: Callable[[Any], object]
 
 
+Held = TensorRef  # Its name in the released guide to new frameworks.
+
+
 @dataclass(frozen=True, slots=True)
 class NewTensor:
     """In a template: make a new tensor with the shape, device and sharding of `tensor`.
