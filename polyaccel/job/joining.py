@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from polyaccel.base.arguments import read_variable
 from polyaccel.errors import DistributedError, UnsupportedError
 from polyaccel.job import exit_policy, sharing
 from polyaccel.job.calls import current_call
@@ -35,7 +36,6 @@ from polyaccel.registry import table
 
 # The watchdog names the rank at fault, so it should time out before the engine.
 ENGINE_SLACK = 2 * POLL_SECONDS
-_WATCH_EXIT_CODES = ("polyaccel", "torchrun")  # These launchers end a job when one rank fails.
 
 
 def join(
@@ -261,7 +261,9 @@ def _needs_exit_code() -> bool:
     group = JOB.own_group()
     if group is None or group.hosts is None or group.world.size == 1:
         return False
-    if group.world.launcher in _WATCH_EXIT_CODES and not group.leaves_together:
+    # These two end a job when one rank fails. "torchrun" also names its variables, set by hand.
+    is_supervised = group.world.launcher == "polyaccel" or read_variable("TORCHELASTIC_RUN_ID")
+    if is_supervised and not group.leaves_together:
         return False
     # The script's own MPI is finalised where `find_exit_code` cannot keep its copy from it.
     others = (one for one in table.imported_frameworks() if one not in group.joined)
