@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import atexit
 import ctypes
+import gc
 import os
 import signal
 import sys
@@ -15,7 +16,7 @@ import time
 import warnings
 from contextlib import suppress
 
-_SECONDS = 3.0  # The copy has no threads, and may wait for a lock that one of them held.
+_SECONDS = 10.0  # The copy has no threads, and may wait for a lock that one of them held.
 
 
 def find_exit_code() -> int:
@@ -46,6 +47,7 @@ def _disarm(libc: ctypes.CDLL) -> None:
         os.closerange(0, os.sysconf("SC_OPEN_MAX"))
         kept = dict(sys.modules), dict(vars(sys))
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))
+        gc.freeze()  # Garbage stays too, which also saves most of the exit's time.
         sys.stdout = sys.stderr = None
         atexit._clear()
         libc.on_exit(libc["_exit"], None)  # It is given the code, ahead of C's other handlers.
