@@ -27,8 +27,12 @@ def collate(samples: Any) -> Any:
             return torch.frombuffer(array("q", samples), dtype=torch.int64)
         except (TypeError, OverflowError):
             return default_collate(samples)
-    if type(first) is tuple and len(set(map(len, samples))) == 1:
-        return [*map(collate, zip(*samples, strict=True))]
+    if type(first) is tuple:
+        try:
+            fields = [*zip(*samples, strict=True)]
+        except ValueError:
+            return default_collate(samples)  # It says that their lengths differ.
+        return [*map(collate, fields)]
     if type(first) is dict:
         return {key: collate([sample[key] for sample in samples]) for key in first}
     if type(first) is _Column:

@@ -3,6 +3,7 @@
 import itertools
 import random
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -461,3 +462,23 @@ def test_a_large_run_that_shuffled_by_table_goes_on_by_table(monkeypatch):
     loader.load_state_dict(loader.state_dict() | {"position": 4, "shuffle": True})
     assert next(iter(loader)).tolist() == [104, 105]
     assert loader.state_dict()["shuffle"] is True
+
+
+def test_a_stream_lets_go_of_a_batchs_samples_before_it_reads_the_next():
+    alive, counts = weakref.WeakValueDictionary(), []
+
+    def samples():
+        for number in range(12):
+            alive[number] = sample = np.full(2, number)
+            counts.append(len(alive))
+            yield sample
+
+    assert len(epoch_of(pa.Loader(samples, 4))) == 3
+    assert max(counts) <= 5
+
+
+def test_an_iterator_that_fails_while_it_is_read_ahead_loses_no_whole_batch():
+    loader = pa.Loader(map(int, ["0", "1", "bad", "2", "3"]), 2)
+    with pytest.raises(ValueError, match="bad"):
+        epoch_of(loader)
+    assert epoch_of(loader) == [[0, 1], [2, 3]]

@@ -155,6 +155,7 @@ class StreamEpoch:
         self._generators = GlobalGenerators(loop.offsets, in_worker=worker is not None)
         self._checks_left = loop.checked_batches
         self._ahead: list[Any] | None = None
+        self._due: BatchPart | None = None  # It is kept if reading ahead fails.
         self._items: Any = None
         self._chunks: int = 0
         self._widest: int = 0
@@ -168,12 +169,15 @@ class StreamEpoch:
         """The next batch, which the caller must number; None if there is none."""
         if self._ahead is None:
             return None
-        check = self._check(self._ahead) if self._checks_left else None
         with self._generators.borrowed():
-            batch, count, rows, total = self._make_batch(self._ahead)
-            self._widest = max(self._widest, total)
+            if (part := self._due) is None:
+                check = self._check(self._ahead) if self._checks_left else None
+                part = self._due = BatchPart(*self._make_batch(self._ahead), 0, False, None, check)
+                self._widest = max(self._widest, part.total)
+                self._ahead = []  # The samples' memory serves the next ones.
             self._read_ahead()
-        return BatchPart(batch, count, rows, total, 0, self._ahead is None, self.position, check)
+        self._due, part.is_last, part.position = None, self._ahead is None, self.position
+        return part
 
     def _check(self, chunk: list[Any]) -> Batch:
         self._checks_left -= 1
@@ -201,7 +205,7 @@ class StreamEpoch:
         if collation.is_scripts_own:
             self._seed_collation(share.rank)
         if share.ranks == 1 and not share.pad:
-            return *collation(chunk[:], len(chunk)), len(chunk)
+            return *collation(chunk, len(chunk)), len(chunk)
         samples, count = share.choose(chunk, self._settings.batch_size or 1)
         if not samples:
             empty = collation.empty_batch(lambda n: [copy.copy(chunk[0]) for _ in range(n)])
