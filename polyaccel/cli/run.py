@@ -12,7 +12,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from polyaccel.base.variables import check_variables
+from polyaccel.base.variables import check_variables, parse_precision
 from polyaccel.errors import DeviceUnavailableError, InvalidValueError, UnsupportedError
 
 _REDIRECT = ("-m", "polyaccel.redirect")
@@ -120,10 +120,8 @@ def _environment(args: argparse.Namespace) -> dict[str, str]:
     if args.device:
         environment["POLYACCEL_DEVICE"] = args.device
     if args.precision is not None:
-        from polyaccel.training.precision import regions
-
-        regions.parse(args.precision, f"--precision {args.precision}")
-        environment[regions.VARIABLE] = args.precision
+        parse_precision(args.precision, f"--precision {args.precision}")
+        environment["POLYACCEL_PRECISION"] = args.precision
     if args.parallel is not None:
         from polyaccel.job import layout
 

@@ -25,6 +25,10 @@ def test_a_switch_takes_the_usual_words(text, is_on, monkeypatch):
         ("polyaccel_precision", "mean POLYACCEL_PRECISION"),
         ("POLYACCEL_HOSTOPS", "mean POLYACCEL_HOST_OPS"),
         ("POLYACCEL_TRITON", "on or off"),
+        ("POLYACCEL_PRECISION", "maybe is not a precision"),
+        ("POLYACCEL_OFFLOAD", "mean POLYACCEL_PARALLEL=offload"),
+        ("POLYACCEL_FP8", "mean POLYACCEL_PRECISION=fp8"),
+        ("POLYACCEL_MIXED_PRECISION", "mean POLYACCEL_PRECISION"),
     ],
 )
 def test_a_mistake_is_refused_at_the_start(name, hint, monkeypatch):
@@ -38,5 +42,5 @@ def test_no_variable_of_ours_or_of_a_strangers_is_taken_for_a_typo(monkeypatch):
     names = {n for path in sources for n in re.findall(r"\bPOLYACCEL_\w+", path.read_text())}
     assert "POLYACCEL_DEVICE" in names
     for name in (*names, "POLYACCEL_SERVICE_HOST"):
-        monkeypatch.setenv(name, "1")
+        monkeypatch.setenv(name, "bf16" if name == "POLYACCEL_PRECISION" else "1")
     check_variables()
