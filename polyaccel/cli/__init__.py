@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -37,15 +38,17 @@ def main(argv: Sequence[str] | None = None) -> int:
             module.configure(command)
             command.set_defaults(_run=module.run)
     args = parser.parse_args(words)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name may have letters that the terminal lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         code: int = args._run(args)
         sys.stdout.flush()
-    except PolyaccelError as error:
-        print(f"polyaccel: {error}", file=sys.stderr)
-        return 1
     except BrokenPipeError:  # The reader, such as `head`, has left.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except (PolyaccelError, OSError) as error:
+        print(f"polyaccel: {error}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return 130
     return code

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import json
 import reprlib
-import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -55,9 +54,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _printable(text: object) -> str:
-    """Names from a file may hold control characters, and letters that the terminal lacks."""
-    encoding = sys.stdout.encoding or "utf-8"
-    return printable(text, keep="").encode(encoding, "backslashreplace").decode(encoding)
+    """Names from a file may hold control characters."""
+    return printable(text, keep="")
 
 
 def _size(nbytes: float) -> str:

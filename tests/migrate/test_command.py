@@ -1,5 +1,6 @@
 """The command on real files: it harms none, and what it writes computes what the original did."""
 
+import io
 import json
 import os
 import subprocess
@@ -209,3 +210,17 @@ def test_a_migrated_program_trains_as_the_original_did(folder, capfdbinary):
     assert report(capfdbinary, ".", "--write")["counts"]["needs-person"] == 0
     assert train("cpu") == original
     assert train("simnpu") == ["simnpu", "torch.float16", pytest.approx(original[2], rel=2e-3)]
+
+
+def test_a_name_that_the_terminal_lacks_is_escaped(tmp_path, monkeypatch):
+    (tmp_path / "漢.py").write_text(BEFORE, "utf-8")
+    terminal = io.TextIOWrapper(io.BytesIO(), "ascii")
+    monkeypatch.setattr(sys, "stdout", terminal)
+    assert main(["migrate", "--write", str(tmp_path)]) == 0
+    assert rb"\u6f22.py:" in terminal.buffer.getvalue()
+
+
+def test_a_name_that_the_system_refuses_gets_one_line(capsys):
+    assert main(["migrate", "x" * 300]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "too long" in line

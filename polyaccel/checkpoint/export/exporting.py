@@ -25,7 +25,7 @@ from polyaccel.checkpoint.format.manifest import MANIFEST
 from polyaccel.checkpoint.format.source import LazyTensor, Source, entries, named_leaves
 from polyaccel.checkpoint.save.saving import await_background
 from polyaccel.checkpoint.storage.local import expand_user
-from polyaccel.checkpoint.storage.locations import Location
+from polyaccel.checkpoint.storage.locations import Location, open_storage
 from polyaccel.checkpoint.team import Team
 from polyaccel.errors import (
     CheckpointError,
@@ -85,12 +85,15 @@ class ExportTarget:
         if not isinstance(output, str | os.PathLike):
             raise InvalidTypeError(f"The output is a path, not a {type(output).__name__}.")
         text = os.fspath(output)
-        if not text or "://" in text:
+        is_file_url = text.lower().startswith("file://")
+        if not text or ("://" in text and not is_file_url):
             raise InvalidValueError(
                 "The output must be a local file or folder. Export it, and then upload it."
             )
-        path = expand_user(text)
-        is_folder = text.endswith(("/", os.sep)) or path.is_dir()
+        storage = open_storage(text)  # It refuses what is no path, such as Path("s3://...").
+        path = Path(storage.location) if is_file_url else expand_user(text)
+        # Unlike pathlib, os.path does not raise for a name that is too long. `write` says so.
+        is_folder = text.endswith(("/", os.sep)) or os.path.isdir(path)  # noqa: PTH112
         # A folder's name often has a version in it, as in Qwen2.5-0.5B.
         if not is_folder and path.suffix.lower() not in WRITERS:
             if re.fullmatch(r"\.[a-z][a-z0-9]*", path.suffix):
@@ -101,7 +104,7 @@ class ExportTarget:
             is_folder = True
         if max_shard_size is not None and not is_folder:
             raise InvalidValueError(f"Only a folder has shards, and {path} is a file.")
-        if is_folder and (path / MANIFEST).exists():
+        if is_folder and os.path.exists(path / MANIFEST):  # noqa: PTH110
             raise InvalidValueError(f"{path} holds a checkpoint. Export to another folder.")
         shard_size = _SHARD_SIZE if max_shard_size is None else _parse_size(max_shard_size)
         return cls(path, is_folder, None if dtype is None else _parse_dtype(dtype), shard_size)
@@ -109,7 +112,7 @@ class ExportTarget:
     def would_replace(self) -> Path | None:
         """A file of weights that is there already."""
         paths = [self.path / name for name in USUAL_NAMES] if self.is_folder else [self.path]
-        return next((path for path in paths if path.exists()), None)
+        return next(filter(os.path.exists, paths), None)
 
     def write(
         self,

@@ -113,3 +113,21 @@ def test_a_refused_export_leaves_the_folder_as_it_was(tmp_path):
 def test_sharded_models_load_from_other_tools_and_export(tmp_path):
     launch("polyaccel", 2, Path(__file__).with_name("sharded.py"), tmp_path)
     assert (tmp_path / "exported/config.json").exists()
+
+
+def test_the_output_may_be_a_file_url(tmp_path):
+    output = tmp_path / "my é.safetensors"
+    export_checkpoint({"w": np.eye(2)}, output.as_uri())
+    np.testing.assert_equal(safetensors.numpy.load_file(output), {"w": np.eye(2)})
+
+
+@pytest.mark.parametrize(
+    ("output", "cause"),
+    [("x" * 300, "too long"), ("a\0b", "null character"), (Path("s3://bucket/m"), "one slash")],
+    ids=["long", "null", "url in a Path"],
+)
+def test_an_output_that_is_no_local_path_is_refused(output, cause, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(polyaccel.errors.PolyaccelError, match=cause):
+        export_checkpoint({"w": np.eye(2)}, output)
+    assert names_in(tmp_path) == []
