@@ -288,7 +288,10 @@ def _loop(run: Callable[..., list[Any]], inputs: list[Any], params: Any) -> list
 
 
 def _scan(run: Callable[..., list[Any]], inputs: list[Any], params: Any) -> list[Any]:
-    first, carried = params["num_consts"], params["num_carry"]
+    if "ft_in" in params:  # Newer releases group the inputs, in place of counting them.
+        first, carried, _ = (len(list(group)) for group in params["ft_in"].update(inputs).unpack())
+    else:
+        first, carried = params["num_consts"], params["num_carry"]
     carry, rows, slices = inputs[first : first + carried], inputs[first + carried :], []
     direction = -1 if params["reverse"] else 1
     for step in range(params["length"])[::direction]:

@@ -88,16 +88,15 @@ class _Float8:
     def forward(self, layer: Any, x: Tensor) -> Tensor:
         kind = x.device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
-        output: Tensor
         # An empty batch, as of an expert that got no token, has no scale.
         if dtype is not torch.bfloat16 or not x.numel():
-            output = type(layer).forward(layer, x)
-            _before_backward(output, self._use.require)
-            return output
+            plain: Tensor = type(layer).forward(layer, x)
+            _before_backward(plain, self._use.require)
+            return plain
         self._use.note()
         weight = layer.weight.to(dtype)  # Rounded as a sharded one is, when it is gathered.
         matrix = weight.t() if isinstance(layer, nn.Linear) else weight
-        output = self._matmul.apply(x.to(dtype), matrix, self._kernels, self._config)
+        output: Tensor = self._matmul.apply(x.to(dtype), matrix, self._kernels, self._config)
         _before_backward(output, _refuse_second_order)
         if layer.bias is not None:
             output = output + layer.bias.to(dtype)

@@ -48,7 +48,8 @@ def case_map_location():
 def case_files_saved_on_a_gpu():
     for is_zip in (True, False):
         value = {"x": X[2:], "best": torch.tensor([0.5, 3], dtype=torch.float64)}
-        loaded = torch.load(saved_on_a_gpu(value, _use_new_zipfile_serialization=is_zip))
+        file = saved_on_a_gpu(value, _use_new_zipfile_serialization=is_zip)
+        loaded = torch.load(file, weights_only=is_zip)  # torch 2.16 allows it only for a zip.
         assert is_on_device(*loaded.values())
         assert torch.equal(loaded["x"].cpu(), X[2:]) and loaded["best"].tolist() == [0.5, 3]
     assert torch.load(saved_on_a_gpu(X), map_location="cpu").is_cpu
