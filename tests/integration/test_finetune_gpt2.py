@@ -77,6 +77,34 @@ def test_a_run_stops_in_one_layout_resumes_in_another_and_exports(finetune, tmp_
     assert other < loss_on_the_sentence(tiny) - 0.05
 
 
+def test_a_model_larger_than_the_device_and_fp8_need_no_edit(finetune, tmp_path):
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+
+    small, tokenizer = tmp_path / "small", AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    tokenizer = tokenizer.train_new_from_iterator([SENTENCE], 288)
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 6}  # 26 MB
+    torch.manual_seed(0)
+    config = LlamaConfig(vocab_size=288, num_attention_heads=2, **sizes)
+    AutoModelForCausalLM.from_config(config).save_pretrained(small)
+    tokenizer.save_pretrained(small)
+    (tmp_path / "text.txt").write_text(SENTENCE * 10)
+
+    def losses(name, *options, **settings):
+        output = f"--output={tmp_path / name}"
+        return finetune(f"--model={small}", output, "--recompute", *options, **settings).losses
+
+    plain, device = losses("plain"), {"POLYACCEL_DEVICE": "simnpu", "SIMNPU_MEMORY": "12MB"}
+    one = losses("one", "--stream", POLYACCEL_PARALLEL="offload", **device)
+    two = losses("two", ranks=2, POLYACCEL_PARALLEL="shard,offload", **device)
+    assert len(plain) > 2
+    assert one == pytest.approx(plain, abs=1e-4)
+    assert two == pytest.approx(plain, abs=1e-4)
+    eight = losses("fp8", POLYACCEL_PRECISION="fp8")
+    assert eight != plain
+    assert eight == pytest.approx(plain, rel=0.05)
+
+
 def test_mixed_precision_follows_full_precision(finetune, tmp_path):
     from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 

@@ -72,7 +72,7 @@ def _with_target(source: Tensor, device: torch.device | str) -> tuple[Tensor, Te
     return source, target
 
 
-class _StreamLink(Link):
+class StreamLink(Link):
     """Copies through pinned buffers, on a stream for each direction, while the device computes."""
 
     def __init__(self, device: torch.device) -> None:
@@ -151,4 +151,4 @@ class _StreamLink(Link):
 def link_to(row: DeviceSpec, device: torch.device) -> Link:
     """The one link to a device, which all of its offloaded models share."""
     has_streams = all(row.supports(c, device.index or 0) for c in ("streams", "pinned_memory"))
-    return _StreamLink(device) if has_streams else Link(device)
+    return StreamLink(device) if has_streams else Link(device)

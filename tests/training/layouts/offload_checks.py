@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import polyaccel as pa
 from polyaccel.errors import InvalidValueError, UnsupportedError
+from polyaccel_torch.offload import link, schedule
 from tests.training.layouts.kit import (
     ROWS,
     TOKENS,
@@ -36,9 +37,11 @@ MB = 2**20
 simulated = pytest.mark.skipif(DEVICE != "simnpu", reason="needs a device of a chosen size")
 
 
-@pytest.fixture(autouse=True)
-def offloading(monkeypatch):
+@pytest.fixture(autouse=True, params=[link.Link, link.StreamLink])
+def offloading(monkeypatch, request):
+    """simnpu's row has no streams, but its module has their calls, so it can take both links."""
     pa.set_backend("torch", DEVICE)
+    monkeypatch.setattr(schedule, "link_to", lambda row, device: request.param(device))
     monkeypatch.setenv("POLYACCEL_PARALLEL", "offload")
 
 
@@ -413,9 +416,7 @@ class LateStream:
 
 @simulated
 def test_small_pinned_buffers_carry_large_tensors_whose_copies_come_late(monkeypatch):
-    from polyaccel_torch.offload import link
-
-    streams, real_copy = [LateStream()], torch.Tensor.copy_
+    streams, late, real_copy = [LateStream()], [], torch.Tensor.copy_
 
     @contextlib.contextmanager
     def on(stream):
@@ -429,14 +430,16 @@ def test_small_pinned_buffers_carry_large_tensors_whose_copies_come_late(monkeyp
         assert (target if target.is_cpu else source).is_pinned()
         assert (target if target.is_cpu else source).untyped_storage().nbytes() <= 64
         streams[-1].work.append(partial(real_copy, target, source))
+        late.append(target)
         return target
 
     monkeypatch.setattr(link, "_BUFFER_BYTES", 64)
     monkeypatch.setattr(torch.Tensor, "copy_", late_copy)
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: None)
     for name, value in (("Stream", LateStream), ("stream", on)):
         monkeypatch.setattr(torch.simnpu, name, value)
     monkeypatch.setattr(torch.simnpu, "current_stream", lambda device: streams[-1])
-    carrier = link.link_to.__wrapped__(pa.get_backend().row, pa.get_device())
+    carrier = link.StreamLink(pa.get_device())
     carrier.window = 1000
     tensors = [torch.randn(9, 11), torch.randn(3), torch.randn(8, 9).T, torch.randn(9, 8)[:, ::2]]
     tensors += [torch.randn(0, 2), torch.randn(()), torch.randn(70).bfloat16()]
@@ -447,3 +450,4 @@ def test_small_pinned_buffers_carry_large_tensors_whose_copies_come_late(monkeyp
     for tensor in reversed(returned):
         carrier.complete(tensor)
     torch.testing.assert_close(returned, tensors, atol=0, rtol=0)
+    assert len(late) > 2 * len(tensors)
