@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import inspect
+import sys
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +21,7 @@ Place = Callable[[torch.Tensor], torch.Tensor]
 
 def move_model(model: torch.nn.Module, device: torch.device, place: Place) -> None:
     """Move a model. If that fails, it is left as it was, and the error names the tensor."""
+    drop_foreign_kernels(model, device)
     slots = [
         (store, key, f"{prefix}.{key}".removeprefix("."), tensor)
         for prefix, module in model.named_modules()
@@ -54,6 +57,19 @@ def move_model(model: torch.nn.Module, device: torch.device, place: Place) -> No
             store[key] = old
             originals[id(old)].restore(old)
         raise
+
+
+def drop_foreign_kernels(model: torch.nn.Module, device: torch.device) -> None:
+    """transformers picks hub kernels again in `train`, and raises on a device that has none."""
+    kernels: Any = sys.modules.get("kernels")
+    modules: Any = model.modules() if hasattr(kernels, "kernelize") else ()
+    if users := [m for m in modules if getattr(m, "use_kernels", None) is True]:
+        try:
+            kernels.kernelize(torch.nn.Module(), mode=kernels.Mode.INFERENCE, device=device.type)
+        except ValueError:
+            for module in users:
+                with suppress(ValueError):  # The script has moved it there already.
+                    module.use_kernels = False
 
 
 class _Original(NamedTuple):

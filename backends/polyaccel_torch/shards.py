@@ -53,11 +53,20 @@ def from_whole(like: Any, whole: torch.Tensor) -> Any:
     return from_local(like, own_part(whole, like).to(like.device, copy=True).contiguous())
 
 
+def _is_carried(tensor: torch.Tensor, mesh: Any, axis: int) -> bool:
+    """Whether the mesh's engine takes a tensor from where it is."""
+    if tensor.device.type == mesh.device_type:
+        return True
+    return tensor.is_cpu and "gloo" in dist.get_backend_config(mesh.get_group(axis))
+
+
 def gather(tensor: Any) -> torch.Tensor:
     """All of a DTensor's values, where its parts are. All ranks call."""
     from torch.distributed.tensor import Replicate
 
     values = tensor.detach()
+    if not _is_carried(values, values.device_mesh, 0):  # A script has called its `cpu`.
+        return gather(values.to(values.device_mesh.device_type)).to(values.device)
     # An axis at a time, as torch would do, but without its warning about that.
     for done in range(1, values.device_mesh.ndim):
         values = values.redistribute(placements=(*[Replicate()] * done, *values.placements[done:]))
@@ -102,8 +111,7 @@ def reduce_across(vector: torch.Tensor, grads: Sequence[Any], op: Reduction) -> 
         # An engine's maximum may drop a NaN on some ranks, but never an infinity.
         sent = torch.where(vector.isnan(), math.inf, vector) if op == "max" else vector
         # Offloaded gradients' sums stay on the host, as the device may lack their float64.
-        is_carried = sent.is_cpu and "gloo" in dist.get_backend_config(mesh.get_group(axis))
-        sent = sent if is_carried else sent.to(mesh.device_type)
+        sent = sent if _is_carried(sent, mesh, axis) else sent.to(mesh.device_type)
         reduced = private.mesh_all_reduce(sent, op, mesh, axis).to(vector.device)
         if len(indices) == len(grads):
             vector = reduced.clone()

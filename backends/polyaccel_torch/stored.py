@@ -20,8 +20,11 @@ from polyaccel_torch import private
 # By a host parameter's id, what must `drop()` its copy on the device once the parameter is touched.
 COPIED: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
+IS_ALIASED = "polyaccel_is_aliased"  # A write to its memory may not show, so no copy is kept.
+
 # They are about the very tensors that they are given, and not about their values.
 DIFFERENTIATION = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
+_NOT_SETTERS = ("__index__", "__int__", "__invert__")
 _FACTS = (bool, int, torch.dtype, torch.device, torch.Size, torch.layout)
 
 
@@ -40,14 +43,14 @@ def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
             yield from tensors_in(value)
 
 
-def with_brought(value: Any, bring: Callable[[Any], Tensor]) -> Any:
-    """An op's arguments, with what `bring` gives for each stored one."""
-    if isinstance(value, Stored):
+def with_brought(value: Any, kind: type, bring: Callable[[Any], Tensor]) -> Any:
+    """An op's arguments, with what `bring` gives for each tensor of this kind."""
+    if isinstance(value, kind):
         return bring(value)
     if type(value) is dict:
-        return {key: with_brought(item, bring) for key, item in value.items()}
+        return {key: with_brought(item, kind, bring) for key, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(with_brought(item, bring) for item in value)
+        return type(value)(with_brought(item, kind, bring) for item in value)
     return value
 
 
@@ -56,12 +59,12 @@ def name_of(function: Any) -> str:
     return function.__self__.__name__ if name == "__get__" else name
 
 
-def writes_to_stored(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+def written_by(function: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that an op changes."""
     name = name_of(function)
     is_in_place = name.endswith("_") and not name.endswith("__")
-    is_setter = name.startswith(("__set", "__i")) and name not in ("__index__", "__invert__")
-    written = [*args[: is_in_place or is_setter], kwargs.get("out")]
-    return any(isinstance(tensor, Stored) for tensor in tensors_in(written))
+    is_setter = name.startswith(("__set", "__i")) and name not in _NOT_SETTERS
+    return list(tensors_in([*args[: is_in_place or is_setter], kwargs.get("out")]))
 
 
 def gives_stored(function: Any, operands: list[Tensor]) -> bool:
@@ -107,11 +110,11 @@ class _OnHost(Stored):
             if function in DIFFERENTIATION:
                 return function(*args, **kwargs)
             operands = [*tensors_in(args), *tensors_in(kwargs.values())]
-            for tensor in operands:
-                if not (tensor.is_cpu or tensor.is_meta or isinstance(tensor, Stored)):
-                    if not writes_to_stored(function, args, kwargs):
-                        args, kwargs = with_brought((args, kwargs), _mover_to(tensor.device))
-                    break
+            if away := [each for each in operands if not (each.is_cpu or each.is_meta)]:
+                is_target = any(each.is_cpu for each in written_by(function, args, kwargs))
+                device = torch.device("cpu") if is_target else away[0].device
+                moved = Tensor if is_target else _OnHost
+                args, kwargs = with_brought((args, kwargs), moved, _mover_to(device))
             result = function(*args, **kwargs)
             if isinstance(result, _FACTS):
                 return result
@@ -144,4 +147,8 @@ class HostParameter(_OnHost, nn.Parameter):
 
     @data.setter
     def data(self, values: Any) -> None:
+        """`Module.to` comes here too, and so casts an offloaded model but does not move it."""
+        values = values.cpu()
+        if values.untyped_storage().nbytes() > values.nbytes:  # As of `vector_to_parameters`.
+            vars(self)[IS_ALIASED] = True
         Tensor.data.__set__(self, values)  # type: ignore[attr-defined]

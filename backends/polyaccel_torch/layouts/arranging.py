@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from math import inf
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +26,8 @@ from polyaccel_torch.layouts.syncing import SameBatchSync, Sync
 from polyaccel_torch.layouts.unfilled import UnfilledParameters
 from polyaccel_torch.layouts.values import broadcast_in_place, offloads, reaches_device
 from polyaccel_torch.layouts.wrappers import from_outside_in
+from polyaccel_torch.modules import drop_foreign_kernels
+from polyaccel_torch.narrowing import narrowed_dtype
 from polyaccel_torch.offload.room import capacity_of, largest_group
 from polyaccel_torch.offload.schedule import Schedule
 from polyaccel_torch.shards import is_dtensor
@@ -38,12 +41,14 @@ class _Design(NamedTuple):
     blocks: list[nn.Module]
     plan: plans.Plan
     units: list[sharding.Unit]
+    largest_group: float
 
 
 def arrange(model: Any, setup: Setup, options: Options) -> None:
     """Lay `model` out in place. If it is refused, on any rank, no rank's model has changed."""
     design = _agree_on_design(model, setup, options, _check_for_parallelize)
     entries, layout, is_offloaded = design.entries, setup.layout, offloads(setup)
+    drop_foreign_kernels(model, setup.device)
     mesh = setup.core.get_mesh() if layout.splits_model else None
     waiting = [(entry, recording.find(entry.original)) for entry in entries if entry.is_unfilled]
     # The engines work on meta parameters, so no device ever holds more than one whole tensor.
@@ -67,6 +72,7 @@ def arrange(model: Any, setup: Setup, options: Options) -> None:
     if mesh is not None and design.units:
         data_axes = tuple(axis for axis in replicated.axes_in_use(mesh) if axis != "tensor")
         sync = sharding.shard(model, design.units, entries, mesh[data_axes], setup)
+        sharding.spare_memory(design.units, design.largest_group)
     elif layout.tensor > 1:
         sync = SameBatchSync(model, setup)
     elif setup.ranks > 1:
@@ -144,7 +150,7 @@ def _share_generators(setup: Setup) -> None:
 
 
 def _agree_on_design(model: Any, setup: Setup, options: Options, check: _Check) -> _Design:
-    capacity = min(setup.core.all_gather_object(capacity_of(setup))) if offloads(setup) else 0
+    capacity = min(setup.core.all_gather_object(capacity_of(setup))) if offloads(setup) else inf
     try:
         check(model, setup)
         design = _design(model, setup, options, capacity)
@@ -191,7 +197,7 @@ def _design(model: Any, setup: Setup, options: Options, capacity: float) -> _Des
     if has_units and offloads(setup):
         gathered = sharding.split_large(model, set(blocks), largest_group(capacity))
     units = sharding.find_units(model, gathered, entries) if has_units else []
-    return _Design(entries, blocks, plan, units)
+    return _Design(entries, blocks, plan, units, largest_group(capacity))
 
 
 def _check_for_data_parallel(model: Any, setup: Setup) -> None:
@@ -249,6 +255,12 @@ def _check_entry(entry: Entry, setup: Setup) -> None:
         raise errors.UnsupportedError(
             f"{entry.name} is a {type(tensor).__name__} with layout {tensor.layout}, and only "
             "ordinary dense parameters can be split or offloaded. Set POLYACCEL_PARALLEL=replicate."
+        )
+    is_too_wide = tensor.dtype is not narrowed_dtype(tensor.dtype, setup.row)
+    if is_moved and is_too_wide and tensor.is_floating_point():
+        raise errors.UnsupportedError(
+            f"{entry.name} is of {tensor.dtype}, which {setup.row.kind} does not have. Call the "
+            "model's float() before parallelize."
         )
     if tensor.is_meta and setup.rank == 0 and not entry.is_saved and not recording.find(tensor):
         raise errors.InvalidValueError(

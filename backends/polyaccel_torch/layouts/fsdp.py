@@ -15,6 +15,8 @@ from polyaccel_torch import private
 from polyaccel_torch.layouts.entries import Entry
 from polyaccel_torch.layouts.shard_reads import gather_when_read, was_gathered_for_this_pass
 from polyaccel_torch.layouts.syncing import Sync, accumulator_of
+from polyaccel_torch.layouts.values import offloads
+from polyaccel_torch.stored import HostParameter
 
 
 class ShardSync(Sync):
@@ -68,6 +70,9 @@ class ShardSync(Sync):
 
     def _check_additions(self, new: list[nn.Parameter]) -> None:
         new_ids = set(map(id, new))
+        for parameter in new if offloads(self._setup) else ():
+            if type(parameter) is nn.Parameter and parameter.is_cpu:  # As beside a host's shard.
+                parameter.__class__ = HostParameter
         for entry in self._entries:
             if id(entry.get()) in new_ids:
                 raise errors.InvalidValueError(

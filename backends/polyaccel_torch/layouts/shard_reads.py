@@ -1,12 +1,14 @@
 """The rule of `stored.py`, for a sharded model's weights. All ranks must run such an op.
 
-Ops on shards alone stay sharded, so a penalty on the weights gathers only its sums.
+A rank may index or scale a weight in its own way, so an op mostly gets the whole weight. What stays
+sharded is a penalty's ops, which gather only their sums, and an optimizer's or an EMA's arithmetic.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -23,13 +25,19 @@ from polyaccel_torch.stored import (
     name_of,
     tensors_in,
     with_brought,
-    writes_to_stored,
+    written_by,
 )
 
 # What an optimizer asks of each parameter, several times in a step.
-_ATTRIBUTES = ("grad", "requires_grad", "dtype", "device", "shape", "layout", "is_sparse")
+_ATTRIBUTES = ("requires_grad", "dtype", "device", "shape", "layout", "is_sparse")
 _QUICK = {getattr(Tensor, name).__get__ for name in _ATTRIBUTES}
 _QUICK |= {Tensor.grad.__set__, torch.is_complex, Tensor.is_complex}  # type: ignore[union-attr]
+# Even of a scalar. A script may write to them, and autograd finds a leaf's node by `view_as`.
+_GIVE_SHARDS = {"data", "detach", "grad", "view_as"}
+_PENALTIES = {"abs", "square", "pow", "__pow__", "sum", "mean", "norm", "linalg_vector_norm"}
+_PENALTIES |= {"view_as", "float", "flatten", "clone", "to"}
+_INDEXING = {"__getitem__", "narrow", "select", "expand", "repeat", "split", "chunk", "roll"}
+_LEAVE_TORCH = {"item", "__float__", "tolist", "numpy", "__array__"}
 
 
 class _Job:
@@ -86,23 +94,26 @@ class ShardedWeight(Stored, DTensor):
             plain = [each for each in operands if not isinstance(each, ShardedWeight)]
             if any(isinstance(each, DTensor) for each in plain):  # An optimizer's, or a script's.
                 return function(*args, **kwargs)
-            if writes_to_stored(function, args, kwargs):
+            if any(isinstance(each, ShardedWeight) for each in written_by(function, args, kwargs)):
                 return _write(function, args, kwargs, plain)
-            # A plain scalar is a factor, which DTensor takes, unless it is all that there is.
-            has_data = any(each.dim() for each in plain) or not any(e.dim() for e in operands)
-            if (plain and has_data) or name_of(function) in ("item", "__float__", "tolist"):
+            name = name_of(function)
+            if plain or name in _LEAVE_TORCH:
                 return _on_whole(function, args, kwargs, plain)
+            if name in _INDEXING:
+                return _read_only(_on_whole(function, args, kwargs, plain))
             try:
                 result = function(*args, **kwargs)
             except (NotImplementedError, RuntimeError):  # DTensor has no rule for this op.
                 return _on_whole(function, args, kwargs, plain)
-            if gives_stored(function, operands):
+            if name not in _PENALTIES and any(each.grad_fn for each in tensors_in([result])):
+                return _on_whole(function, args, kwargs, plain)  # Its gradient is each rank's own.
+            if name == "grad" or gives_stored(function, operands):
                 for tensor in tensors_in([result]):
                     if type(tensor) is DTensor:
                         tensor.__class__ = ShardedWeight
             is_new = isinstance(result, ShardedWeight) and all(result is not e for e in operands)
             # A scalar is a term of the loss, or a figure to print.
-            is_term = is_new and not result.dim() and name_of(function) not in ("data", "detach")
+            is_term = is_new and not result.dim() and name not in _GIVE_SHARDS
             return _gathered(result) if is_term else result
 
     @property
@@ -125,13 +136,43 @@ class ShardedWeight(Stored, DTensor):
             return _gathered(self)
 
 
+class _GatheredPart(Tensor):
+    """A copy of a part of a sharded weight, where torch would give a view."""
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if any(type(each) is cls for each in written_by(function, args, kwargs)):
+            _refuse_write(function)
+        with private.without_subclasses():
+            args, kwargs = with_brought((args, kwargs), cls, _as_ordinary)
+        return function(*args, **kwargs)
+
+
+def _read_only(result: Any) -> Any:
+    for tensor in tensors_in([result]):
+        vars(tensor)["ordinary_class"], tensor.__class__ = type(tensor), _GatheredPart
+    return result
+
+
+def _as_ordinary(part: Any) -> Tensor:
+    ordinary: Tensor = part.as_subclass(part.ordinary_class)
+    return ordinary
+
+
+def _refuse_write(function: Any) -> NoReturn:
+    raise errors.UnsupportedError(
+        f"{name_of(function)} cannot write to a part of a sharded weight. Change the weight before "
+        "parallelize, or give its copy_ a whole tensor."
+    )
+
+
 def _on_whole(function: Any, args: Any, kwargs: dict[str, Any], plain: list[Tensor]) -> Any:
     device = next((each.device for each in plain if not each.is_cpu), None)
 
-    def bring(tensor: Any) -> Tensor:
-        return _gathered(tensor, device) if isinstance(tensor, ShardedWeight) else tensor
-
-    args, kwargs = with_brought((args, kwargs), bring)
+    args, kwargs = with_brought((args, kwargs), ShardedWeight, partial(_gathered, device=device))
     return HostTensor.__torch_function__(function, (), args, kwargs)  # They may be on the host.
 
 
@@ -140,10 +181,7 @@ def _write(function: Any, args: Any, kwargs: dict[str, Any], plain: list[Tensor]
     if not any(each.dim() for each in plain) or isinstance(args[0], list | tuple):
         return function(*args, **kwargs)
     if len(args) != 2 or plain[0] is not args[1] or args[1].shape != args[0].shape:
-        raise errors.UnsupportedError(
-            f"{name_of(function)} cannot write an ordinary tensor into a part of a sharded weight. "
-            "Change the weight before parallelize, or give its copy_ a whole tensor."
-        )
+        _refuse_write(function)
     part = shards.own_part(args[1], args[0]).to(args[0].device)
     return function(args[0], shards.from_local(args[0], part), **kwargs)
 

@@ -150,6 +150,13 @@ def shard(
     return sync
 
 
+def spare_memory(units: list[Unit], limit: float) -> None:
+    """Where a unit has more than `limit` bytes, the backward pass gathers none ahead."""
+    if any(sum(entry.get().nbytes for entry in unit.entries) > limit for unit in units):
+        for module in (unit.module for unit in units):
+            module.set_modules_to_backward_prefetch([module])  # type: ignore[operator]
+
+
 def _run_under_autocast(module: nn.Module, kind: str, dtype: torch.dtype) -> None:
     """Weights of 16 bits meet inputs of 32, also where the script has no autocast of its own."""
     regions: list[ExitStack] = []

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from polyaccel.plugin import explain_out_of_memory
 from polyaccel.plugin.layouts import Setup
 from polyaccel_torch.offload.weights import Weight
-from polyaccel_torch.stored import drop_all_copies
+from polyaccel_torch.stored import IS_ALIASED, drop_all_copies
 
 # As shares of the device's memory:
 _GROUP = 1 / 8  # What comes to the device at once, unless it is one layer.
@@ -94,9 +94,11 @@ class Room:
 
     def keep_or_drop(self, weight: Weight) -> None:
         """Call it when a module has finished with a weight."""
-        if weight in self._kept:
+        if IS_ALIASED in vars(weight.parameter):
+            weight.drop()
+        elif weight in self._kept:
             return
-        if self._kept_bytes + weight.nbytes <= self._may_keep:
+        elif self._kept_bytes + weight.nbytes <= self._may_keep:
             self._kept[weight] = weight.nbytes
             self._kept_bytes += weight.nbytes
         else:

@@ -8,6 +8,7 @@ time is fetched meanwhile. What no running module has is brought by the rule in 
 from __future__ import annotations
 
 import copy
+import inspect
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
@@ -41,6 +42,7 @@ class _Group:
         self.slots, self.is_compiled = slots, is_compiled
         self.weights = list(dict.fromkeys(slot.weight for slot in slots))
         self.nbytes = sum(weight.nbytes for weight in self.weights)
+        self.rnns: list[nn.Module] = []
         self.follower: dict[bool, _Group | None] = {}  # Going forward, and when recomputing.
 
 
@@ -62,6 +64,11 @@ class _Forward(ForwardWrapper):
         return self._schedule.run(self._module, self.__wrapped__, args, kwargs)
 
 
+def _is_wrapped(module: nn.Module) -> bool:
+    forward = module.forward
+    return isinstance(inspect.unwrap(forward, stop=lambda f: isinstance(f, _Forward)), _Forward)
+
+
 class Schedule(NotCopied):
     """Offloads a model whose parameters are on the host. `compiled` are its compiled blocks."""
 
@@ -76,7 +83,6 @@ class Schedule(NotCopied):
         self._blocks, self._compiled = set(blocks), set(compiled)
         self._link, self._room = link_to(setup.row, setup.device), Room(setup)
         self._pass = _Pass()
-        self._wrapped: set[nn.Module] = set()
         self._for_backward: list[Weight] = []  # Copies that have stayed, as it may come next.
         self._survey()
         attach(model, "__deepcopy__", self._copy_model)
@@ -92,14 +98,15 @@ class Schedule(NotCopied):
         return twin
 
     def _contents(self) -> list[int]:
-        return list(map(id, chain.from_iterable(self._stores)))
+        """A library may also replace a layer's `forward`, as transformers does for its kernels."""
+        forwards = [vars(module).get("forward") for module in self._groups]
+        return list(map(id, chain(forwards, *self._stores)))
 
     def _survey(self) -> None:
         """Take in the model's modules and parameters as they are now."""
         self._modules = list(self._model.modules())  # Alive, so that their ids stay theirs.
         self._stores = [private.children(module).values() for module in self._modules]
         self._stores += [private.parameters_and_buffers(m)[0].values() for m in self._modules]
-        self._known_contents = self._contents()
         own = {module: list(self._slots_of(module)) for module in self._modules}
 
         def reach(module: nn.Module, through_blocks: bool) -> Iterator[_Slot]:
@@ -121,9 +128,10 @@ class Schedule(NotCopied):
             if group.nbytes > self._room.largest_group and not is_compiled:
                 group = _Group(own[module], False)
             self._groups[module] = group
-            if module not in self._wrapped:
-                self._wrapped.add(module)
+            group.rnns = [each for each in module.modules() if isinstance(each, nn.RNNBase)]
+            if not _is_wrapped(module):
                 _Forward(module, self)
+        self._known_contents = self._contents()
         self._guess_order()
 
     def _slots_of(self, module: nn.Module) -> Iterator[_Slot]:
@@ -213,6 +221,10 @@ class Schedule(NotCopied):
             for store, name, weight in slots:
                 if store.get(name) is stand_ins[weight]:
                     store[name] = weight.parameter
+            for rnn in group.rnns:  # It lists its weights for the kernel, and would keep them.
+                for name, parameter in rnn.named_parameters(recurse=False):
+                    if type(parameter) is HostParameter:
+                        setattr(rnn, name, parameter)
             for weight, stand_in in stand_ins.items():
                 weight.keep_writes(stand_in)
                 if weight.is_saved:
@@ -232,8 +244,8 @@ class Schedule(NotCopied):
             self._for_backward = []
         stand_ins = {weight: weight.stand_in() for weight in dict.fromkeys(s.weight for s in slots)}
         if not group.is_compiled:
-            for stand_in in stand_ins.values():
-                stand_in.__class__ = StandIn
+            for weight, stand_in in stand_ins.items():
+                stand_in.__class__, stand_in.__dict__ = StandIn, vars(weight.parameter)
         if following:
             self._room.fetch_ahead(following.weights)
         return stand_ins

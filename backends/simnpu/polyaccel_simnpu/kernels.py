@@ -228,6 +228,8 @@ def register_kernels(
         elif op.is_view or op._schema.name in ("aten::set_", "aten::is_set_to"):
             # These never touch the values, and their results must share the device's storage.
             kernel = partial(op.redispatch, CPU_KERNEL)
+        elif op is aten.histc.default:  # Unlike the host's, a device's takes integers.
+            kernel = _kernel(op, lambda x, *a, **k: aten.histc(x.double(), *a, **k).to(x), memory)
         elif torch.Tag.nondeterministic_seeded in op.tags:
             kernel = _kernel(op, partial(_with_generator, op, generator), memory)
         else:

@@ -190,6 +190,7 @@ CHANGES = {
     "new data": lambda model, *_: setattr(model.head.weight, "data", torch.ones(1, 4)),
     "earlier data": lambda model, held, _: held.mul_(2),
     "numpy": lambda model, *_: model.head.weight.detach().numpy().fill(1),
+    "from the device": lambda model, *_: model.head.weight.add_(torch.ones_like(model.offset)),
     "state_dict": lambda model, *_: model.load_state_dict(Net(seed=1).state_dict()),
     "assign": lambda model, *_: model.load_state_dict(Net(seed=1).state_dict(), assign=True),
     "checkpoint": lambda model, _, path: _load(model, path),
@@ -222,11 +223,12 @@ class Habits(nn.Module):
         self.image = nn.Conv2d(2, 2, 2, padding="same").to(memory_format=torch.channels_last)
         self.norm = nn.BatchNorm1d(6)
         self.gain = nn.Parameter(torch.full((4,), 2.0))
+        self.gain.factor = 3
         self.unused = nn.Linear(4, 4)
 
     def forward(self, ids):
         self.gain.data.clamp_(max=1.5)
-        x = self.table(ids) + self.sparse(ids) * self.gain
+        x = self.table(ids) + self.sparse(ids) * self.gain * getattr(self.gain, "factor", 1)
         x = checkpoint(self.attention, x, use_reentrant=False)
         x = checkpoint(self.normed, self.norm(x), use_reentrant=True)
         x = self.image(x.view(-1, 2, 3, 4)).reshape(x.shape)
@@ -283,6 +285,48 @@ def test_gradients_may_be_taken_without_being_stored():
     torch.testing.assert_close(got, wanted)
     square_loss(model, ROWS).backward(inputs=[model.scale])
     assert [name for name, p in model.named_parameters() if p.grad is not None] == ["scale"]
+
+
+@torch.no_grad()
+def test_a_weight_that_is_part_of_a_vector_follows_it():
+    model, plain = pa.parallelize(Net()), Net()
+    for each in (model, plain):
+        vector = nn.utils.parameters_to_vector(each.parameters())
+        nn.utils.vector_to_parameters(vector, each.parameters())
+        each(ROWS), each(ROWS)
+        vector.mul_(2)
+    torch.testing.assert_close(model(ROWS).cpu(), plain(ROWS))
+
+
+@pytest.mark.parametrize("move", [pa.to_device, lambda model: model.to(pa.get_device())])
+def test_a_later_move_leaves_the_weights_on_the_host(move):
+    model = train(move(pa.parallelize(Net())), square_loss, ROWS)
+    assert all(parameter.is_cpu for parameter in model.parameters())
+    assert_same_weights(model, train_alone(Net(), square_loss, ROWS))
+
+
+@simulated
+def test_recurrent_layers_let_go_of_their_weights(capacity):
+    class Layers(nn.ModuleList):
+        def forward(self, x):
+            for layer in self:
+                x = layer(x)[0]
+            return x
+
+    plain, rows = Layers(nn.LSTM(64, 64) for _ in range(12)), torch.randn(2, 64)
+    capacity(size_of(plain) / 2)
+    model = pa.parallelize(copy.deepcopy(plain))
+    assert_same_state(*(plain_steps(each, [rows, rows]) for each in (model, plain)))
+
+
+def test_a_pretrained_model_may_change_its_mode(tmp_path):
+    import transformers
+
+    plain = language_model("mixtral", num_local_experts=3)
+    plain.save_pretrained(tmp_path)
+    for place in (pa.parallelize, pa.to_device):
+        model = place(transformers.AutoModelForCausalLM.from_pretrained(tmp_path)).train().eval()
+        torch.testing.assert_close(model(pa.to_device(TOKENS)).logits.cpu(), plain(TOKENS).logits)
 
 
 def test_code_may_ask_its_parameters_for_the_device():

@@ -102,11 +102,30 @@ def stored_weights_may_be_averaged_and_overwritten():
     torch.testing.assert_close(ema(pa.to_device(DATA)).cpu(), wanted(DATA))
 
 
+@case(2, "shard", "shard,offload")
+def stored_weights_may_be_indexed_and_scaled_by_each_rank_in_its_own_way():
+    def loss_of(model, rank, rows):
+        x = rows[: 3 + rank] + model.positions[: 3 + rank] + model.positions[rank] * (rank + 1)
+        return (model.layers[0](x) + model.projection.T.sum(0) * x.mean()).square().mean()
+
+    model, plain, rank = pa.parallelize(Encoder()), Encoder(), pa.get_rank()
+    with torch.no_grad():
+        found = loss_of(model, rank, pa.to_device(DATA)).cpu()
+        torch.testing.assert_close(found, loss_of(plain, rank, DATA))
+    loss_of(model, rank, pa.to_device(DATA)).backward()
+    ((loss_of(plain, 0, DATA) + loss_of(plain, 1, DATA)) / 2).backward()
+    for got, wanted in ((model.positions, plain.positions), (model.projection, plain.projection)):
+        torch.testing.assert_close(got.grad.cpu().numpy(), wanted.grad.numpy())
+        assert got.grad.norm().item() == pytest.approx(wanted.grad.norm().item(), rel=1e-5)
+
+
 @case(2, "shard")
 def a_part_of_a_shard_cannot_be_overwritten():
     model = pa.parallelize(Net())
     with torch.no_grad(), pytest.raises(UnsupportedError, match="before parallelize"):
         model.layers[0].up.weight[1] = torch.ones(4)
+    with pytest.raises(UnsupportedError, match="zero_ cannot write to a part"):
+        model.layers[0].up.weight.data[1].zero_()
 
 
 @case(2, *((layout, tied) for layout in STORED[1:] for tied in (False, True)))
