@@ -28,7 +28,8 @@ def find_exit_code() -> int:
     libc = ctypes.CDLL(None) if sys.platform == "linux" else None
     if libc is None or not hasattr(libc, "on_exit"):
         return 0
-    with suppress(OSError):  # There may be no memory for a copy.
+    # There may be no memory for a copy, and Python 3.12.0 to 3.12.2 refuse to fork this late.
+    with suppress(OSError, RuntimeError):
         with warnings.catch_warnings(action="ignore"):  # They are of a fork that goes on working.
             pid = os.fork()
         if pid == 0:

@@ -34,11 +34,14 @@ REASONS = {
     "raises_exit": ["Rank 1 exited with code 7"],
     "hides": ["Rank 1 raised ZeroDivisionError: a bad batch"],
 }
+FORKS_AT_EXIT = not (3, 12) <= sys.version_info < (3, 12, 3)
+if not FORKS_AT_EXIT:  # These Pythons cannot find the code of a sys.exit.
+    del REASONS["gives_up"], REASONS["raises_exit"]
 SLOW_TO_START = ("jax", "tensorflow")
 FAULTS = {
-    "torch": list(REASONS)[:6],
+    "torch": list(REASONS)[: 5 + FORKS_AT_EXIT],
     "tensorflow": list(REASONS)[:5],
-    "jax": [*list(REASONS)[:6], "leaves_unseen"],
+    "jax": [*list(REASONS)[: 5 + FORKS_AT_EXIT], "leaves_unseen"],
     "numpy": [fault for fault in REASONS if fault != "leaves_unseen"],
 }
 
@@ -159,6 +162,8 @@ slow = functools.partial(pytest.param, marks=pytest.mark.integration)
     ],
 )
 def test_a_failing_rank_ends_the_job_by_pythons_own_exit(tmp_path, name, launcher, fault):
+    if fault == "exits" and not FORKS_AT_EXIT and (name == "jax" or launcher == "mpiexec"):
+        pytest.skip("This Python cannot fork at exit.")
     (script := tmp_path / "job.py").write_text(ENDS_WITH_AN_OPEN_FILE)
     with Process([*launcher_command(launcher, 2), script, tmp_path, name, fault]) as job:
         code = job.wait(100)
