@@ -7,21 +7,14 @@ import logging
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
-from polyaccel.base.arguments import read_variable, suggest
+from polyaccel.base.arguments import read_variable
 from polyaccel.base.tracing import constant, fetch, store, untraced
+from polyaccel.base.variables import PRECISION_ALIASES, PRECISIONS, parse_precision
 from polyaccel.devices.selection import Backend, get_backend
-from polyaccel.errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from polyaccel.errors import InvalidTypeError, UnsupportedError
 from polyaccel.plugin.precision import Fp8Use, Precision
 
 VARIABLE = "POLYACCEL_PRECISION"
-_NAMES = ("fp32", "bf16", "fp16", "fp8", "auto")
-# As torch, Lightning and accelerate spell them.
-_ALIASES = {
-    **dict.fromkeys(("float32", "float", "32", "32-true", "no"), "fp32"),
-    **dict.fromkeys(("bfloat16", "bf16-mixed"), "bf16"),
-    **dict.fromkeys(("float16", "half", "16-mixed", "fp16-mixed"), "fp16"),
-    "float8": "fp8",
-}
 _BEST_FIRST = ("bf16", "fp16")
 _log = logging.getLogger("polyaccel")
 
@@ -62,11 +55,7 @@ class _Request(NamedTuple):
 
 def parse(word: str, text: str) -> _Request:
     """A precision's name. `text` says where the word came from, for the error."""
-    name = word.strip().lower()
-    name = _ALIASES.get(name, name)
-    if name not in _NAMES:
-        raise InvalidValueError(f"{text} is not a precision. {suggest(word, _NAMES)}")
-    return _Request(name, text)
+    return _Request(parse_precision(word, text), text)
 
 
 def _read(argument: str | None, variable: str | None) -> _Request:
@@ -78,7 +67,7 @@ def _read(argument: str | None, variable: str | None) -> _Request:
 
 def _name_of(variable: str | None) -> str:
     name = str(variable).lower()
-    return _ALIASES.get(name, name)
+    return PRECISION_ALIASES.get(name, name)
 
 
 def _has_autocast(backend: Backend) -> bool:
@@ -104,7 +93,7 @@ def _choose(backend: Backend, asked: _Request) -> str:
 def _check_type(precision: object) -> None:
     if precision is not None and not isinstance(precision, str):
         raise InvalidTypeError(
-            f"The precision must be one of the names {', '.join(_NAMES)}, but is {precision!r}."
+            f"The precision must be one of the names {', '.join(PRECISIONS)}, but is {precision!r}."
         )
 
 
