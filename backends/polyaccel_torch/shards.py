@@ -36,7 +36,7 @@ def from_local(like: Any, local: torch.Tensor, placements: Any = None) -> Any:
     # torch would move an offloaded part to the mesh's device, unless it has no memory.
     is_offloaded = local.is_cpu and mesh.device_type != local.device.type
     made: Any = DTensor.from_local(
-        local.to("meta") if is_offloaded else local,
+        local.detach().to("meta") if is_offloaded else local,
         mesh,
         placements or like.placements,
         shape=like.shape,
@@ -44,7 +44,7 @@ def from_local(like: Any, local: torch.Tensor, placements: Any = None) -> Any:
     )
     if is_offloaded:
         made = torch.empty_like(made, device=local.device)
-        made.to_local().copy_(local)
+        made.to_local().copy_(local.detach())
     return made
 
 

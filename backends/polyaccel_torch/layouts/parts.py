@@ -7,6 +7,7 @@ part that is called alone runs in the place of the model's `forward`.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -66,10 +67,22 @@ def _refuse_copy(memo: object) -> NoReturn:
     )
 
 
+def _save_whole_weights(save: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    if options.get("state_dict") is None:
+        raise errors.UnsupportedError(
+            "save_pretrained cannot gather a sharded model. On all ranks, call "
+            "export_checkpoint(model, folder), which from_pretrained opens; or pass "
+            "state_dict=full_state_dict(model)."
+        )
+    return save(*args, **options)
+
+
 def allow_calls_of_parts(model: nn.Module, blocks: Sequence[nn.Module]) -> None:
     """`blocks` are the model's other units, which FSDP gathers by themselves."""
     whole = _ModelForward(model)
     attach(model, "__deepcopy__", _refuse_copy)
+    if callable(save := getattr(model, "save_pretrained", None)):
+        attach(model, "save_pretrained", partial(_save_whole_weights, save))
     for block in blocks:
         block.register_forward_pre_hook(whole.before_block, prepend=True)
     inside = {module for block in blocks for module in block.modules()}

@@ -107,6 +107,9 @@ class ShardedWeight(Stored, DTensor):
                 return _on_whole(function, args, kwargs, plain)
             if name not in _PENALTIES and any(each.grad_fn for each in tensors_in([result])):
                 return _on_whole(function, args, kwargs, plain)  # Its gradient is each rank's own.
+            is_value = type(result) is DTensor and result.dim() and name not in _GIVE_SHARDS
+            if is_value and any(placement.is_partial() for placement in result.placements):
+                result = shards.settle(result)  # No in-place op takes a pending sum.
             if name == "grad" or gives_stored(function, operands):
                 for tensor in tensors_in([result]):
                     if type(tensor) is DTensor:

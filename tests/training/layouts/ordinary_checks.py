@@ -1,6 +1,5 @@
 """A sharded or offloaded model, used as an ordinary one. The reference stays on the host."""
 
-import copy
 from functools import partial
 
 import pytest
@@ -165,14 +164,34 @@ def stored_on_the_host_a_model_trains_in_16_bits(precision):
     assert_same_weights(model, train_alone(Net(), square_loss, ROWS), 1e-2)
 
 
-@case(2, *STORED[1:])
-def stored_on_the_host_adapters_train_and_merge():
+@case(2, "shard")
+def save_pretrained_takes_only_whole_weights():
+    import transformers
+
+    model, path = pa.parallelize(language_model("llama")), folder("pretrained")
+    with pytest.raises(UnsupportedError, match=r"export_checkpoint\(model, folder\)"):
+        model.save_pretrained(path)
+    model.save_pretrained(path, state_dict=pa.full_state_dict(model))
+    pa.barrier()
+    opened = transformers.AutoModelForCausalLM.from_pretrained(path)
+    torch.testing.assert_close(opened.state_dict(), language_model("llama").state_dict())
+
+
+@case(2, *((layout, when) for layout in STORED[1:] for when in ("before", "after")))
+def stored_on_the_host_adapters_train_and_merge(when):
     import peft
 
     config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
-    plain = peft.get_peft_model(language_model("llama"), config)
-    model = train(pa.parallelize(copy.deepcopy(plain)), language_loss, TOKENS)
-    assert_same_weights(model, train_alone(plain, language_loss, TOKENS))
+
+    def adapted(model):
+        torch.manual_seed(0)
+        return peft.get_peft_model(model, config)
+
+    plain, model = adapted(language_model("llama")), language_model("llama")
+    model = pa.parallelize(adapted(model)) if when == "before" else adapted(pa.parallelize(model))
+    train(model, language_loss, TOKENS, torch.optim.SGD(model.parameters(), 0.1))
+    train_alone(plain, language_loss, TOKENS, torch.optim.SGD(plain.parameters(), 0.1))
+    assert_same_weights(model, plain)
     with torch.no_grad():
         got = model.merge_and_unload()(pa.to_device(TOKENS)).logits
         torch.testing.assert_close(got.cpu(), plain.merge_and_unload()(TOKENS).logits)
