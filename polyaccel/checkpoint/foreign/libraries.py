@@ -148,13 +148,15 @@ def read_hdf5(file: File, opened: OpenFiles) -> Contents:
         links: dict[str, Any] = {}
         root.visititems_links(links.__setitem__)
         for path, link in links.items():
-            if isinstance(link, h5py.HardLink):
-                if not isinstance(node := root[path], h5py.Dataset):
-                    continue
+            if not isinstance(link, h5py.HardLink):
+                leaf: Any = Placeholder("an HDF5 link", "which is not followed")
+            elif isinstance(node := root[path], h5py.Dataset):
                 added = _unstored_bytes(node, file.blob.size)
                 leaf = file.expansion.refusal(added, node.shape) or _dataset(h5py, node)
+            elif isinstance(node, h5py.Datatype):  # So appears a dataset that has lost its shape.
+                leaf = Placeholder("an HDF5 type with no data", "as when a tensor is damaged")
             else:
-                leaf = Placeholder("an HDF5 link", "which is not followed")
+                continue
             *groups, name = path.split("/")
             parent = tree
             for group in groups:

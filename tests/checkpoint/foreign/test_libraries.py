@@ -128,9 +128,10 @@ def test_hdf5(tmp_path, monkeypatch):
         file["a/w"], file["name"], file["n"] = X.astype(">f4"), "run", 3
         file.create_dataset("packed", data=X, compression="gzip")
         file["link"] = h5py.ExternalLink("other.h5", "/w")
+        file["shapeless"] = X.dtype  # As a dataset whose shape is damaged appears.
         file.create_dataset("outside", (8,), "u1", external=[(tmp_path / "private", 0, 8)])
     loaded = load_checkpoint(path)
-    assert all("not loaded" in repr(loaded.pop(name)) for name in ("link", "outside"))
+    assert all("not loaded" in repr(loaded.pop(name)) for name in ("link", "outside", "shapeless"))
     np.testing.assert_equal(loaded, {"a": {"w": X}, "name": "run", "n": 3, "packed": X})
     assert_cli_exports(path, "a.w", X, tmp_path)
     path.write_bytes(path.read_bytes()[:1000])
