@@ -59,7 +59,8 @@ def test_a_wrong_primitive_is_found_inside(name):
         np.testing.assert_allclose(got, wanted, rtol=1e-5, atol=1e-6)
 
 
-def test_a_gradient_has_its_forward_line_and_a_reproducer():
+def test_a_gradient_has_its_forward_line_and_a_reproducer(request):
+    request.addfinalizer(lambda: jax.config.update("jax_enable_x64", False))  # It switches that on.
     report = pa.compare(jax.jit(jax.grad(lambda x: layer(x).sum())), X)
     places = [(each.direction, each.where) for each in report.differences]
     assert places == [("forward", LINE), ("backward", LINE)]

@@ -102,7 +102,7 @@ def unlocked(cls: type) -> Iterator[None]:
     # In every CPython 3, nineteen fields of a pointer's size come before a type's flags.
     offset = object.__basicsize__ + 19 * ctypes.sizeof(ctypes.c_void_p)
     flags = ctypes.c_ulong.from_address(id(cls) + offset)
-    if flags.value != cls.__flags__:
+    if cls.__flags__ != flags.value:  # In this order: the look-up may itself set a flag.
         raise errors.UnsupportedError("The redirect needs CPython. Use `polyaccel migrate`.")
     was_locked = flags.value & _IMMUTABLE
     flags.value &= ~_IMMUTABLE
