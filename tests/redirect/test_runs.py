@@ -56,7 +56,7 @@ def test_the_summary_names_what_was_narrowed_run_on_the_host_and_ignored(redirec
         import torch, named, unnamed
         x = torch.rand(3, generator=torch.Generator("cuda"), device="cuda").double().roll(1)
         torch.cuda.nvtx.mark("rolled")
-        @torch.jit.script
+        @getattr(torch.jit, "script", id)  # torch 2.16 has none.
         def is_on_gpu(x):
             return x.is_cuda
         print(named.has_gpu, unnamed.has_gpu, torch.arange(3, device="cuda").dtype)
@@ -70,6 +70,7 @@ def test_the_summary_names_what_was_narrowed_run_on_the_host_and_ignored(redirec
         POLYACCEL_HOST_OPS="roll",
         SIMNPU_LACKS="float64,int64",
     )
+    has_torchscript = hasattr(pytest.importorskip("torch").jit, "script")
     assert done.stdout.startswith("True False torch.int32\n") and "does not fit" in done.stdout
     assert "train.py:2: simnpu has no float64" in done.stderr
     assert done.stderr[done.stderr.index("polyaccel: ") :].splitlines() == [
@@ -77,7 +78,7 @@ def test_the_summary_names_what_was_narrowed_run_on_the_host_and_ignored(redirec
         "  heard that there is no CUDA (see POLYACCEL_REDIRECT_PACKAGES): unnamed",
         "  narrowed from float64 to float32: train.py:2",
         "  ignored: nvtx",
-        f"  not redirected, in TorchScript: {tmp_path / 'train.py'}:6",
+        *[f"  not redirected, in TorchScript: {tmp_path / 'train.py'}:6"] * has_torchscript,
         "  narrowed from int64 to int32: train.py:7, train.py:9",
         "  run on the host: roll",
     ]

@@ -91,7 +91,9 @@ IGNORED: dict[str, object] = {
 IGNORED_BLOCKS = ("nvtx.range", "profiler.profile", "caching_allocator_disabled")
 # What has no equivalent, by the way out.
 REFUSED = {
-    "Run the step directly, without capturing a graph.": "CUDAGraph graph graph_pool_handle",
+    "Run the step directly, without capturing a graph.": (
+        "CUDAGraph graph graph_pool_handle export_dot export_graph_data"
+    ),
     "It reads NVIDIA's driver. Remove the call, or use polyaccel.memory_stats().": (
         "utilization memory_usage temperature power_draw clock_rate list_gpu_processes "
         "memory_stats_as_nested_dict host_memory_stats host_memory_stats_as_nested_dict"
@@ -100,7 +102,7 @@ REFUSED = {
         "ExternalStream get_stream_from_external current_blas_handle current_solver_handle "
         "caching_allocator_alloc caching_allocator_delete CUDAPluggableAllocator MemPool "
         "change_current_allocator use_mem_pool GreenContext jiterator._create_jit_fn "
-        "jiterator._create_multi_output_jit_fn"
+        "jiterator._create_multi_output_jit_fn HostMemPool LocalizedAllocator execute_on_streams"
     ),
     "Use torch.distributed.": (
         "nccl.all_reduce nccl.reduce nccl.broadcast nccl.all_gather nccl.reduce_scatter"

@@ -127,7 +127,7 @@ def case_every_name_of_torch_cuda_is_decided():
     right_as_they_are = (
         *("CudaError", "DeferredCudaCallError", "cudaStatus", "has_half", "has_magma"),
         *("get_arch_list", "get_gencode_flags", "sparse", "amp", "graphs", "jiterator", "memory"),
-        *("nccl", "nvtx", "profiler", "random", "streams", "tunable"),
+        *("nccl", "nvtx", "profiler", "random", "streams", "tunable", "graph_annotations"),
     )
     decided = {*namespace.BY_CALLER, *namespace.MAPPED, *namespace.IGNORED, *legacy_types.NAMES}
     decided |= {*namespace.IGNORED_BLOCKS, *" ".join(namespace.REFUSED.values()).split()}
@@ -203,8 +203,10 @@ def case_torchscript_and_fx():
         nothing = torch.norm(x - x) + torch.sum(x - x)
         return x + torch.ones(4, device=x.device).to(x.dtype) + nothing
 
-    assert_close(torch.jit.script(shift)(X.cuda()).cpu(), X + 1)
     assert_close(torch.fx.symbolic_trace(shift)(X.cuda()).cpu(), X + 1)
+    if not hasattr(torch.jit, "script"):  # torch 2.16 has none.
+        return
+    assert_close(torch.jit.script(shift)(X.cuda()).cpu(), X + 1)
     assert_close(torch.jit.trace(shift, X.cuda())(X.cuda()).cpu(), X + 1)
     assert isinstance(torch.jit.script(network()), torch.jit.ScriptModule)
 
