@@ -168,7 +168,8 @@ def a_copy_is_a_plain_model():
         assert [vars(m).keys() for m in twin.modules()] == [vars(m).keys() for m in plain.modules()]
         if pa.is_main_process():
             square_loss(twin, DATA).backward()
-            torch.testing.assert_close(torch.jit.script(model.eval())(DATA), model(DATA))
+            if hasattr(torch.jit, "script"):  # torch 2.16 has dropped it.
+                torch.testing.assert_close(torch.jit.script(model.eval())(DATA), model(DATA))
 
 
 @case(2, "replicate")
