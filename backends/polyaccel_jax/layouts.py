@@ -72,6 +72,8 @@ def _updated(old: Any, new: Any) -> Any:
 
 
 class JaxLayouts(Layouts):
+    can_offload = True
+
     def devices_per_rank(self, row: DeviceSpec) -> int:
         return row.count()
 
@@ -96,7 +98,6 @@ class JaxLayouts(Layouts):
 
     def parallelize(self, model: Any, setup: Setup, options: Options) -> Any:
         if parallelize := keras_parallelizer(model):
-            setup.refuse_offload("a Keras model")
             return parallelize(model, setup, options)
         if options.blocks is not None or options.recompute or options.compile:
             raise errors.UnsupportedError(

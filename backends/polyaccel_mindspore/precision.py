@@ -18,8 +18,7 @@ def _arguments(primitives: list[type]) -> list[tuple[str, object]]:
 
 
 class MindSporePrecision(Precision):
-    def has_autocast(self) -> bool:
-        return True
+    has_autocast = True
 
     def native_dtype(self, precision: str) -> object:
         return _DTYPES[precision]

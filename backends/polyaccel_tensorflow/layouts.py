@@ -10,7 +10,6 @@ from polyaccel_keras import keras_parallelizer
 
 class TensorFlowLayouts(Layouts):
     def parallelize(self, model: Any, setup: Setup, options: Options) -> Any:
-        setup.refuse_offload("a TensorFlow model")
         parallelize = keras_parallelizer(model) or super().parallelize
         return parallelize(model, setup, options)
 

@@ -45,8 +45,7 @@ class _FullPrecision(ContextDecorator, AbstractContextManager[None]):
 
 
 class TorchPrecision(Precision):
-    def has_autocast(self) -> bool:
-        return True
+    has_autocast = True
 
     def native_dtype(self, precision: str) -> torch.dtype:
         return _DTYPES.get(precision, torch.float32)

@@ -35,9 +35,6 @@ class Layout(NamedTuple):
         """Whether a device holds less than the whole model."""
         return self.shard * self.tensor > 1
 
-    def __str__(self) -> str:
-        return ",".join(f"{axis}={degree}" for axis, degree in zip(AXES, self, strict=True))
-
 
 class DataSplit(NamedTuple):
     """This rank reads part `rank` of `size`, and spreads its rows over `pieces` devices."""
@@ -106,13 +103,6 @@ class Setup:
     precision: str
     core: CoreCalls
 
-    def refuse_offload(self, what: str) -> None:
-        """Raise if offloading was asked for, unless the device is the host itself."""
-        if self.offload and not self.row.is_host:
-            raise UnsupportedError(
-                f"polyaccel cannot offload {what}. Take offload out of POLYACCEL_PARALLEL."
-            )
-
 
 class Options(NamedTuple):
     """The keyword arguments of `parallelize`, as the user gave them."""
@@ -128,7 +118,12 @@ class Layouts:
     """The primitives behind `parallelize`, `data_parallel`, and the calls that go with them.
 
     A layout that splits the model reaches the part only if the row supports "sharding".
+
+    Attributes:
+        can_offload: `parallelize` follows `Setup.offload`. If not, that is refused on accelerators.
     """
+
+    can_offload = False
 
     def devices_per_rank(self, row: DeviceSpec) -> int:
         """How many devices of the mesh each process drives. It must not communicate."""
@@ -149,7 +144,6 @@ class Layouts:
                 f"parallelize cannot apply {' or '.join(given)} to a {setup.row.framework} model. "
                 "Leave it out."
             )
-        setup.refuse_offload(f"a {setup.row.framework} model")
         placed = setup.core.to_device(model)
         return placed if setup.ranks == 1 else self.replicate(placed, setup, options, {})
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager, ContextDecorator
+from contextlib import AbstractContextManager, ContextDecorator, nullcontext
 from typing import Any, NamedTuple
 
 from polyaccel.base.dtypes import by_name
@@ -154,20 +154,21 @@ class Fp8Use(NamedTuple):
     require: Callable[[], None]
 
 
-class _NoAutocast(ContextDecorator, AbstractContextManager[None]):
-    def __exit__(self, *error: object) -> None:
-        return None
+class _NoAutocast(ContextDecorator, nullcontext[None]):
+    """It changes nothing, as a region or as a decorator."""
 
 
 class Precision:
     """The defaults suit a framework with no autocast, whose steps run eagerly.
 
     Attributes:
+        has_autocast: `autocast` can lower the precision.
         instead_of_autocast: How users of the framework lower precision, for the error.
         traced_steps_agree: A compiled step works on global arrays, so that every rank sees an
             overflow with no collective.
     """
 
+    has_autocast = False
     instead_of_autocast = "Cast the arrays yourself, with to_device(tree, dtype=...)."
     traced_steps_agree = False
 
@@ -178,10 +179,6 @@ class Precision:
     def autocast(self, device: str, precision: str) -> AbstractContextManager[object]:
         """A region in "fp32", or in "bf16" or "fp16" on a device that supports it and autocast."""
         return _NoAutocast()
-
-    def has_autocast(self) -> bool:
-        """Whether `autocast` can lower the precision."""
-        return False
 
     def native_dtype(self, precision: str) -> Any:
         """The framework's dtype for "fp32", "bf16" or "fp16". The default is NumPy's."""

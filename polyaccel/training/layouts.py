@@ -11,7 +11,7 @@ from polyaccel.devices.seeding import split_noise_by_rank, start_noise
 from polyaccel.devices.selection import Backend, get_backend
 from polyaccel.distributed.collectives import all_gather_object, all_reduce, broadcast
 from polyaccel.distributed.join import active_group, join_alone
-from polyaccel.errors import DistributedError, InvalidTypeError
+from polyaccel.errors import DistributedError, InvalidTypeError, UnsupportedError
 from polyaccel.job import current_batch
 from polyaccel.job.calls import public_call
 from polyaccel.job.group import get_world
@@ -77,6 +77,10 @@ def parallelize(
         if not isinstance(switch := getattr(options, name), bool):
             raise InvalidTypeError(f"{name} must be True or False, not {switch!r}.")
     setup = agree_on_setup(backend)
+    if setup.offload and not (backend.impl.layouts.can_offload or backend.row.is_host):
+        raise UnsupportedError(
+            f"A {backend.framework} model cannot be offloaded. Take offload out of {VARIABLE}."
+        )
     apply_fp8(model, setup.layout.tensor)
     try:
         laid_out: T = backend.impl.layouts.parallelize(model, setup, options)
@@ -147,7 +151,8 @@ def agree_on_setup(backend: Backend) -> Setup:
     active_group()
     world, layout = get_world(), _layout(backend)
     offload = CHOICE.request().offload
-    layouts = all_gather_object(f"{layout}{',offload' * offload}")
+    terms = [f"{axis}={degree}" for axis, degree in layout._asdict().items()]
+    layouts = all_gather_object(",".join(terms + ["offload"] * offload))
     for rank, theirs in enumerate(layouts):
         if theirs != layouts[0]:
             raise DistributedError(

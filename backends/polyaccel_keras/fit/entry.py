@@ -90,6 +90,10 @@ def parallelize(model: Any, setup: Setup, options: Options) -> Any:
             f"parallelize takes no {' or '.join(given)} for a Keras model. Use Keras's own: "
             "compile(jit_compile=True), and keras.RematScope around the layers to recompute."
         )
+    if setup.offload and not setup.row.is_host:
+        raise errors.UnsupportedError(
+            "A Keras model cannot be offloaded. Take offload out of POLYACCEL_PARALLEL."
+        )
     if REPLICA in vars(model):
         return model
     replica = Replica(model)

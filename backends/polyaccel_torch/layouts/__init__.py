@@ -26,6 +26,8 @@ from polyaccel_torch.stateful import ModuleState
 
 
 class TorchLayouts(Layouts):
+    can_offload = True
+
     def mesh(self, setup: Setup) -> Any:
         from torch.distributed.device_mesh import init_device_mesh
 
@@ -50,7 +52,6 @@ class TorchLayouts(Layouts):
 
     def parallelize(self, model: Any, setup: Setup, options: Options) -> Any:
         if for_keras := keras_parallelizer(model):
-            setup.refuse_offload("a Keras model")
             return for_keras(model, setup, options)
         from polyaccel_torch.layouts.arranging import arrange
 

@@ -71,7 +71,7 @@ def _name_of(variable: str | None) -> str:
 
 
 def _has_autocast(backend: Backend) -> bool:
-    return backend.impl.precision.has_autocast() and backend.supports("autocast")
+    return backend.impl.precision.has_autocast and backend.supports("autocast")
 
 
 def _choose(backend: Backend, asked: _Request) -> str:
@@ -116,7 +116,7 @@ def resolve(backend: Backend, precision: str | None) -> str:
 def _region(backend: Backend, argument: str | None, variable: str | None) -> tuple[str, ...]:
     asked = _read(argument, variable)
     part = backend.impl.precision
-    if asked.name in _BEST_FIRST and not part.has_autocast():
+    if asked.name in _BEST_FIRST and not part.has_autocast:
         raise UnsupportedError(
             f"{asked.text} was asked for, but {backend.framework} has no autocast. "
             f"{part.instead_of_autocast}"

@@ -239,6 +239,14 @@ def check_offloaded_trees_train_and_resume_on_the_host():
         pa.save_checkpoint(FOLDER / "host", state, step=number)
 
 
+def check_a_device_without_the_host_memory_kind_is_refused():
+    os.environ["POLYACCEL_PARALLEL"] = "offload"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("polyaccel_jax.offload.HOST_KIND", "absent")
+        with pytest.raises(pa.PolyaccelError, match=r"memory kind 'absent'.*try shard"):
+            pa.parallelize(initial())
+
+
 def check_an_offloaded_nnx_model_needs_no_change():
     @nnx.jit
     def step(model, optimizer, x):

@@ -428,6 +428,9 @@ def test_what_cannot_be_offloaded_is_refused(monkeypatch):
     sparse[0].weight = nn.Parameter(torch.eye(2).to_sparse())
     with pytest.raises(UnsupportedError, match=r"0.weight .* split or offloaded"):
         pa.parallelize(sparse)
+    with monkeypatch.context() as patch, pytest.raises(UnsupportedError, match="Take offload out"):
+        patch.setattr(pa.get_backend().impl.layouts, "can_offload", False)
+        pa.parallelize(Net())
     for text, error, way_out in (
         ("tensor=2,offload", UnsupportedError, "Write shard,offload"),
         ("offload=1", InvalidValueError, "takes no value"),
