@@ -62,8 +62,10 @@ class ShardSync(Sync):
 
     def after_forward(self, output: Any) -> None:
         super().after_forward(output)
-        if not torch.is_grad_enabled():
-            self._model.reshard()  # FSDP keeps the outermost unit gathered for the backward pass.
+        # FSDP keeps the outermost unit gathered for the backward pass. Under tensor parallelism
+        # those weights are bare DTensors, which no loss term could be made of.
+        if not torch.is_grad_enabled() or self._setup.layout.tensor > 1:
+            self._model.reshard()
 
     def _unknown_parameters(self) -> list[nn.Parameter]:
         return [p for p in super()._unknown_parameters() if id(p) not in self._gathered]
