@@ -31,9 +31,10 @@ from polyaccel_torch.stored import (
 # What an optimizer asks of each parameter, several times in a step.
 _ATTRIBUTES = ("requires_grad", "dtype", "device", "shape", "layout", "is_sparse")
 _QUICK = {getattr(Tensor, name).__get__ for name in _ATTRIBUTES}
-_QUICK |= {Tensor.grad.__set__, torch.is_complex, Tensor.is_complex}  # type: ignore[union-attr]
+_QUICK |= {torch.is_complex, Tensor.is_complex}
+_GRAD: Any = Tensor.grad
 # Even of a scalar. A script may write to them, and autograd finds a leaf's node by `view_as`.
-_GIVE_SHARDS = {"data", "detach", "grad", "view_as"}
+_GIVE_SHARDS = {"data", "detach", "view_as"}
 _PENALTIES = {"abs", "square", "pow", "__pow__", "sum", "mean", "norm", "linalg_vector_norm"}
 _PENALTIES |= {"view_as", "float", "flatten", "clone", "to"}
 _INDEXING = {"__getitem__", "narrow", "select", "expand", "repeat", "split", "chunk", "roll"}
@@ -88,7 +89,7 @@ class ShardedWeight(Stored, DTensor):
     ) -> Any:
         kwargs = kwargs or {}
         with private.without_subclasses():
-            if function in _QUICK or function in DIFFERENTIATION:
+            if function in _QUICK or function in DIFFERENTIATION or _is_optimizers(function, args):
                 return function(*args, **kwargs)
             operands = [*tensors_in(args), *tensors_in(kwargs.values())]
             plain = [each for each in operands if not isinstance(each, ShardedWeight)]
@@ -110,7 +111,7 @@ class ShardedWeight(Stored, DTensor):
             is_value = type(result) is DTensor and result.dim() and name not in _GIVE_SHARDS
             if is_value and any(placement.is_partial() for placement in result.placements):
                 result = shards.settle(result)  # No in-place op takes a pending sum.
-            if name == "grad" or gives_stored(function, operands):
+            if gives_stored(function, operands):
                 for tensor in tensors_in([result]):
                     if type(tensor) is DTensor:
                         tensor.__class__ = ShardedWeight
@@ -118,6 +119,20 @@ class ShardedWeight(Stored, DTensor):
             # A scalar is a term of the loss, or a figure to print.
             is_term = is_new and not result.dim() and name not in _GIVE_SHARDS
             return _gathered(result) if is_term else result
+
+    @property
+    def grad(self) -> Any:
+        """It follows the same rule, so that its norm is the whole gradient's."""
+        with private.without_subclasses():
+            grad = _GRAD.__get__(self)
+        if type(grad) is DTensor:
+            grad.__class__ = ShardedWeight
+        return grad
+
+    @grad.setter
+    def grad(self, grad: Any) -> None:
+        with private.without_subclasses():
+            _GRAD.__set__(self, grad)
 
     @property
     def data(self) -> Any:
@@ -137,6 +152,11 @@ class ShardedWeight(Stored, DTensor):
             return super().full_tensor(grad_placements=grad_placements)
         with private.without_subclasses():
             return _gathered(self)
+
+
+def _is_optimizers(function: Any, args: Any) -> bool:
+    """A quick test for most of a step's ops: weight decay, and those with an optimizer's state."""
+    return DTensor in map(type, args) or (function is Tensor.mul_ and type(args[-1]) is float)
 
 
 class _GatheredPart(Tensor):
