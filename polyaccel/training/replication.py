@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import logging
-from functools import cache
 from typing import Any, TypeVar
 
+from polyaccel.base.log import warn_once
 from polyaccel.devices.seeding import split_noise_by_rank
 from polyaccel.devices.selection import Backend, current, get_backend
 from polyaccel.distributed.collectives import broadcast
@@ -24,7 +23,6 @@ from polyaccel.training.precision.regions import apply_fp8
 from polyaccel.tree import map_leaves
 
 T = TypeVar("T")
-_log = logging.getLogger("polyaccel")
 
 
 @public_call
@@ -99,11 +97,6 @@ def _check_serves_layout(model: object) -> None:
         way_out = f"Start a rank for each with `polyaccel run -n {devices}`, or hide the others"
     else:
         return
-    _warn_once(
+    warn_once(
         f"data_parallel trains on 1 of this process's {devices} {backend.kind} devices. {way_out}."
     )
-
-
-@cache
-def _warn_once(message: str) -> None:
-    _log.warning(message)

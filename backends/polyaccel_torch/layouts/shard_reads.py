@@ -205,8 +205,7 @@ def _write(function: Any, args: Any, kwargs: dict[str, Any], plain: list[Tensor]
         return function(*args, **kwargs)
     if len(args) != 2 or plain[0] is not args[1] or args[1].shape != args[0].shape:
         _refuse_write(function)
-    part = shards.own_part(args[1], args[0]).to(args[0].device)
-    return function(args[0], shards.from_local(args[0], part), **kwargs)
+    return function(args[0], shards.from_whole(args[0], args[1]), **kwargs)
 
 
 def gather_when_read(parameters: Iterable[Any], share_to_apply: Callable[[], float]) -> None:
