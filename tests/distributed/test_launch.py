@@ -146,10 +146,14 @@ def test_in_a_jupyter_kernel(tmp_path):
     env = clean_environment({"IPYTHONDIR": tmp_path / "ipython"})
     manager.start_kernel(env=env, cwd=tmp_path)
     client = manager.client()
+    # By default a kernel drops the cells that reach it just after it has reported an error.
+    keep_going = {"stop_on_error": False}
 
     def cell(code):
         shown = []
-        reply = client.execute_interactive(code, timeout=200, output_hook=shown.append)["content"]
+        options = {"timeout": 200, "output_hook": shown.append, **keep_going}
+        reply = client.execute_interactive(code, **options)["content"]
+        assert reply["status"] != "aborted"
         text = "".join(message["content"].get("text", "") for message in shown)
         return text + "\n".join(reply.get("traceback", []))
 
@@ -169,13 +173,14 @@ print([(type(score) is Score, float(score.value)) for score in pa.launch(train, 
         assert "[0] training" in shown and "[(True, 7.0), (True, 7.0)]" in shown
         shown = cell("def broken():\n    return 1 / 0  # the culprit\npa.launch(broken, ranks=1)")
         assert "ZeroDivisionError" in shown and "in broken\n    return 1 / 0" in shown
-        client.execute("""
+        idles = """
 import os, time
 def idle():
     open(f"{os.getpid()}.pid", "w").close()
     time.sleep(600)
 pa.launch(idle, ranks=2)
-""")
+"""
+        client.execute(idles, **keep_going)
         wait_until(lambda: len(list(tmp_path.glob("*.pid"))) == 2)
         manager.interrupt_kernel()
         assert client.get_shell_msg(timeout=100)["content"]["ename"] == "KeyboardInterrupt"
