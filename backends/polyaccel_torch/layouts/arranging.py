@@ -22,6 +22,7 @@ from polyaccel_torch.layouts import ddp, plans, recording, replicated, sharding
 from polyaccel_torch.layouts.batch_norm import Peers, prepare_batch_norms
 from polyaccel_torch.layouts.entries import Entry, find_entries
 from polyaccel_torch.layouts.guarded import is_plain
+from polyaccel_torch.layouts.shard_reads import gather_when_read
 from polyaccel_torch.layouts.syncing import SameBatchSync, Sync
 from polyaccel_torch.layouts.unfilled import UnfilledParameters
 from polyaccel_torch.layouts.values import broadcast_in_place, offloads, reaches_device
@@ -90,6 +91,8 @@ def arrange(model: Any, setup: Setup, options: Options) -> None:
     if layout.tensor > 1:
         if not design.units:
             plans.settle_gradients(model)
+            plans.give_bare_dtensors(design.plan)
+            gather_when_read(model.parameters(), setup.core.share_to_apply)
         _share_generators(setup)
     attach(model, _ARRANGED, NotCopied())
 

@@ -15,6 +15,7 @@ from polyaccel.plugin import errors
 from polyaccel.plugin.layouts import Options
 from polyaccel_torch import private
 from polyaccel_torch.attachments import ForwardWrapper, has_forward
+from polyaccel_torch.stored import with_brought
 
 
 def find_blocks(model: nn.Module, options: Options) -> list[nn.Module]:
@@ -92,9 +93,17 @@ class _BlockForward(ForwardWrapper):
         super().__init__(block)
         call = partial(_recomputed, self.__wrapped__) if recompute else self.__wrapped__
         self._call = torch.compile(call, backend=compiler) if compiler else call
+        self._is_compiled = bool(compiler)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_compiled:
+            args, kwargs = with_brought((args, kwargs), torch.Tensor, _arrived)
         return self._call(*args, **kwargs)
+
+
+def _arrived(tensor: torch.Tensor) -> torch.Tensor:
+    """Compiled code would unwrap a split layer's pending output, and break its backward pass."""
+    return tensor.clone() if hasattr(tensor, "trigger_wait") else tensor
 
 
 def outermost_of(blocks: list[nn.Module]) -> list[nn.Module]:

@@ -13,7 +13,8 @@ from polyaccel.plugin import errors
 from polyaccel.plugin.layouts import Setup
 from polyaccel_torch import private
 from polyaccel_torch.layouts.entries import Entry
-from polyaccel_torch.layouts.shard_reads import gather_when_read, was_gathered_for_this_pass
+from polyaccel_torch.layouts.gathering import was_gathered_for_this_pass
+from polyaccel_torch.layouts.shard_reads import gather_when_read
 from polyaccel_torch.layouts.syncing import Sync, accumulator_of
 from polyaccel_torch.layouts.values import offloads
 from polyaccel_torch.stored import HostParameter

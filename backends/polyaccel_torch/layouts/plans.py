@@ -17,7 +17,9 @@ from torch.distributed.tensor.parallel import (
 )
 
 from polyaccel.plugin import errors
+from polyaccel_torch import private
 from polyaccel_torch.layouts.entries import Entry
+from polyaccel_torch.layouts.swapping import Swap, swap_while_running
 
 # transformers' names. The last is for a layer that stays whole but sees only some of the heads.
 _STYLES: dict[str, Callable[[], ParallelStyle]] = {
@@ -152,6 +154,19 @@ def split_layers(plan: Plan, entries: list[Entry], mesh: Any) -> None:
     for entry in entries:
         if entry.is_parameter:
             entry.set(entry.get())  # Each layer has made its own copy of a tied weight.
+
+
+def give_bare_dtensors(plan: Plan) -> None:
+    """A split layer's own code computes on DTensors, so its weights must not come whole there."""
+    for layer in plan.styles:
+        if type(layer) not in _SELF_CONTAINED:  # These use them only beside their input.
+            stores = [private.parameters_and_buffers(module)[0] for module in layer.modules()]
+            swaps = [Swap(store, name, _bare) for store in stores for name in store]
+            swap_while_running(layer, swaps)
+
+
+def _bare(parameter: Any) -> Any:
+    return parameter.view_as(parameter)
 
 
 def settle_gradients(model: nn.Module) -> None:

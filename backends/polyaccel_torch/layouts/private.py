@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+from torch._subclasses.fake_tensor import is_fake as is_fake
 from torch.nn.modules.batchnorm import _BatchNorm
 
 BatchNorm = _BatchNorm

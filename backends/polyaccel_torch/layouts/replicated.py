@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,36 +18,16 @@ from torch.distributed.tensor import DTensor, Replicate
 from polyaccel.plugin.layouts import AXES
 from polyaccel_torch import private
 from polyaccel_torch.layouts.entries import Entry
+from polyaccel_torch.layouts.swapping import Swap, swap_while_running
 
 
-class _Slot(NamedTuple):
-    store: dict[str, Any]
-    name: str
-    sum_over: Any  # A process group, if each of its ranks has only a part of the gradient.
-
-
-class _AsPlainTensors:
-    """The two forward hooks of one module."""
-
-    def __init__(self, slots: list[_Slot], kind: str) -> None:
-        self._slots, self._kind = slots, kind
-        self._taken: list[tuple[_Slot, Any]] = []
-
-    def before(self, *call: object) -> None:
-        for slot in self._slots:
-            parameter = slot.store[slot.name]
-            if isinstance(parameter, DTensor):  # Or an enclosing module has done it.
-                self._taken.append((slot, parameter))
-                with private.without_subclasses():
-                    on_device: Any = parameter.to(self._kind)
-                local = slot.store[slot.name] = on_device.to_local()
-                if slot.sum_over is not None and local.requires_grad:
-                    local.register_hook(partial(_sum, slot.sum_over))
-
-    def after(self, *call: object) -> None:
-        while self._taken:
-            slot, parameter = self._taken.pop()
-            slot.store[slot.name] = parameter
+@private.eagerly  # Compiled, it would give an unused parameter a gradient of zeros.
+def _as_plain(kind: str, sum_over: Any, parameter: Any) -> Any:
+    """`sum_over` is a process group, if each of its ranks has only a part of the gradient."""
+    local = parameter.to(kind).to_local()
+    if sum_over is not None and local.requires_grad:
+        local.register_hook(partial(_sum, sum_over))
+    return local
 
 
 def _sum(group: Any, grad: torch.Tensor) -> torch.Tensor:
@@ -71,7 +51,7 @@ def replicate_rest(
     mesh: Any,
 ) -> None:
     """Replicate the parameters that neither the plan nor FSDP will make DTensors of."""
-    own: dict[nn.Module, list[_Slot]] = {}
+    own: dict[nn.Module, list[Swap]] = {}
     for entry in entries:
         parameter = entry.get()
         if not entry.is_parameter or isinstance(parameter, DTensor):
@@ -83,11 +63,12 @@ def replicate_rest(
         entry.set(nn.Parameter(whole, parameter.requires_grad))
         for module, name in entry.slots:
             group = mesh.get_group("tensor") if module in summed else None
+            as_plain = partial(_as_plain, mesh.device_type, group)
             store = private.parameters_and_buffers(module)[0]
-            own.setdefault(module, []).append(_Slot(store, name, group))
+            own.setdefault(module, []).append(Swap(store, name, as_plain))
     boundaries = set(blocks)
 
-    def reachable(module: nn.Module) -> Iterator[_Slot]:
+    def reachable(module: nn.Module) -> Iterator[Swap]:
         """A module's code may read its children's parameters, short of another block's."""
         yield from own.get(module, ())
         for child in module.children():
@@ -95,7 +76,4 @@ def replicate_rest(
                 yield from reachable(child)
 
     for module in model.modules():
-        if slots := list(reachable(module)):
-            hooks = _AsPlainTensors(slots, mesh.device_type)
-            module.register_forward_pre_hook(hooks.before)
-            module.register_forward_hook(hooks.after, always_call=True)
+        swap_while_running(module, list(reachable(module)))

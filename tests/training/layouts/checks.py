@@ -17,6 +17,7 @@ from polyaccel.errors import (
 )
 from tests.training.layouts import (  # noqa: F401 (more cases)
     batch_norm_checks,
+    compile_checks,
     ordinary_checks,
     plain_loop_checks,
 )
@@ -247,23 +248,6 @@ def recompute_runs_blocks_twice_and_changes_nothing(kind):
     train(model, loss_of, data)
     assert len(calls) == 2 * 4
     assert_same_weights(model, train_alone(build(), loss_of, data))
-
-
-@case(2, ("replicate", False), ("shard", True), ("tensor=2", True))
-def each_block_is_compiled(recompute):
-    graphs = []
-
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-
-    torch.compiler.reset()
-    with torch.compiler.set_stance(force_backend=backend):
-        model = pa.parallelize(Net(), plan=MLP_PLAN, recompute=recompute, compile=True)
-        train(model, square_loss, ROWS)
-    assert graphs
-    assert all("tanh" in graph.print_readable(False) for graph in graphs)
-    assert_same_weights(model, train_alone(Net(), square_loss, ROWS))
 
 
 @case(2, *((layout, precision) for layout in ON_TWO for precision in ("bf16", "fp16")))

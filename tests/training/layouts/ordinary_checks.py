@@ -1,5 +1,6 @@
 """A sharded or offloaded model, used as an ordinary one. The reference stays on the host."""
 
+import os
 from functools import partial
 
 import pytest
@@ -9,6 +10,7 @@ from torch import nn
 import polyaccel as pa
 from polyaccel.errors import UnsupportedError
 from tests.training.layouts.kit import (
+    MLP_PLAN,
     ROWS,
     TOKENS,
     Net,
@@ -28,6 +30,7 @@ from tests.training.layouts.kit import (
 )
 
 STORED = ("shard", "offload", "shard,offload")
+SPLIT = ("shard", "shard,offload", "tensor=2")
 DATA = ROWS[:11]  # Batches of 5 leave one row for the last, and so a rank without any.
 
 
@@ -57,16 +60,16 @@ def encoded(model, rows):
 
 
 @case(2, *((layout, name) for layout in STORED for name in ("penalised", "encoded")))
+@case(2, ("tensor=2", "penalised"), ("tensor=2", "encoded"))
 @case(4, ("shard=2", "encoded"), ("shard=2,tensor=2", "penalised"))
 def stored_weights_may_be_read_directly(name):
     loss_of = globals()[name]
-    plan = {"layers.*.up": "colwise", "layers.*.down": "rowwise"}
-    model = plain_steps(pa.parallelize(Encoder(), plan=plan), pa.Loader(DATA, 5), loss_of)
+    model = plain_steps(pa.parallelize(Encoder(), plan=MLP_PLAN), pa.Loader(DATA, 5), loss_of)
     plain = plain_steps(Encoder(), DATA.split(5), loss_of)
     assert_same_state(model, plain)
     with torch.no_grad():
         torch.testing.assert_close(loss_of(model, pa.to_device(DATA)).cpu(), loss_of(plain, DATA))
-    model = train(pa.parallelize(Encoder(), plan=plan), loss_of, ROWS)
+    model = train(pa.parallelize(Encoder(), plan=MLP_PLAN), loss_of, ROWS)
     assert_same_weights(model, train_alone(Encoder(), loss_of, ROWS))
 
 
@@ -118,13 +121,112 @@ def stored_weights_may_be_indexed_and_scaled_by_each_rank_in_its_own_way():
         assert got.grad.norm().item() == pytest.approx(wanted.grad.norm().item(), rel=1e-5)
 
 
+@case(2, *SPLIT)
+@case(4, "shard=2,tensor=2")
+def stored_weights_take_writes_to_their_parts_and_views():
+    def run(model):
+        up, down, head = model.layers[0].up.weight, model.layers[0].down.weight, model.head.weight
+        torch.manual_seed(1)
+        nn.init.normal_(model.layers[1].up.weight)  # Each shard must get other numbers.
+        nn.init.orthogonal_(model.layers[1].down.weight)
+        up.data[1].zero_()
+        with torch.no_grad():
+            up[5] = torch.ones(4, device=up.device)
+            up[6][2:].data.fill_(3)
+            down.T[2].neg_()
+            head.view(-1).mul_(torch.arange(4.0, device=head.device))
+            for number, part in enumerate(down.chunk(4)):
+                part += number
+        with torch.inference_mode():
+            up[7].add_(1)
+        return model
+
+    assert_same_state(run(pa.parallelize(Net(), plan=MLP_PLAN)), run(Net()))
+
+
 @case(2, "shard")
-def a_part_of_a_shard_cannot_be_overwritten():
-    model = pa.parallelize(Net())
-    with torch.no_grad(), pytest.raises(UnsupportedError, match="before parallelize"):
-        model.layers[0].up.weight[1] = torch.ones(4)
-    with pytest.raises(UnsupportedError, match="zero_ cannot write to a part"):
-        model.layers[0].up.weight.data[1].zero_()
+def what_a_shard_cannot_follow_is_refused():
+    weight = pa.parallelize(Net()).layers[0].up.weight
+    row = weight.data[1]
+    weight.data.mul_(2)
+    with pytest.raises(UnsupportedError, match=r"sum was given a view.* Take the view again"):
+        row.sum()
+    with pytest.raises(UnsupportedError, match="with gradients on"):
+        weight[1].zero_()
+    with torch.no_grad(), pytest.raises(UnsupportedError, match="shape"):
+        weight.unsqueeze_(0)
+
+
+class OwnLinear(nn.Linear):
+    def forward(self, x):
+        return x @ (1 + self.weight.float()).T + self.bias
+
+
+@case(2, "tensor=2")
+def a_split_layers_own_code_computes_on_its_parts():
+    def build():
+        model = Net()
+        model.layers[0].up.__class__ = OwnLinear
+        return model
+
+    model = plain_steps(pa.parallelize(build(), plan=MLP_PLAN), DATA.split(5))
+    assert_same_state(model, plain_steps(build(), DATA.split(5)))
+
+
+FIGURES = {
+    "max": lambda w: w.max(),
+    "argmin": lambda w: w.argmin(),
+    "inf_norm": lambda w: w.norm(float("inf")),
+    "row_norms": lambda w: w.norm(dim=1),
+    "column_sums": lambda w: w.sum(0, keepdim=True),
+    "std": lambda w: w.std(),
+    "sorted": lambda w: w.flatten().sort().values,
+    "any": lambda w: torch.tensor(bool((w > 0.45).any())),
+    "of_state": lambda w: torch.tensor(float(torch.ones_like(w).mul_(w).sum())),
+    "norms": lambda w: torch.stack(torch._foreach_norm([w, 2 * w])),
+}
+
+
+@case(2, *SPLIT)
+def stored_weights_give_every_rank_the_whole_figure():
+    model, plain = pa.parallelize(Net(), plan=MLP_PLAN), Net()
+    for name in ("layers.0.up.weight", "head.weight"):  # One rank has no row of the second.
+        for figure, find in FIGURES.items():
+            got, wanted = (find(each.get_parameter(name).detach()) for each in (model, plain))
+            torch.testing.assert_close(got.cpu().numpy(), wanted.numpy(), msg=f"{name}: {figure}")
+
+
+# They branch on a maximum, keep sums and factors, or work on views.
+OPTIMIZERS = ("adamp", "adafactor", "adagc", "adalite", "lamb", "lars", "prodigy", "sgdp", "sm3")
+
+
+@case(2, "shard", "tensor=2")
+def optimizers_that_know_nothing_of_shards_train_and_resume():
+    import pytorch_optimizer
+
+    def start(name, place):
+        model = Net()
+        model.scale = nn.Parameter(torch.tensor([1.5]))  # Not all of them take a scalar.
+        model = place(model)
+        optimizer = pytorch_optimizer.load_optimizer(name)(model.parameters(), lr=0.01)
+        return {"model": model, "optimizer": optimizer}
+
+    def step(model, optimizer):
+        square_loss(model, DATA).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    for name in OPTIMIZERS:
+        split = partial(pa.parallelize, plan=MLP_PLAN)
+        first, resumed, plain = start(name, split), start(name, split), start(name, lambda m: m)
+        step(**first), step(**first)
+        run = folder(f"{name}-{os.environ['POLYACCEL_PARALLEL']}")
+        pa.save_checkpoint(run, first)
+        pa.load_checkpoint(run, into=resumed)
+        step(**resumed)
+        for _ in range(3):
+            step(**plain)
+        assert_same_state(resumed["model"], plain["model"])
 
 
 @case(2, *((layout, tied) for layout in STORED[1:] for tied in (False, True)))
