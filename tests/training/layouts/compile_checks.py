@@ -1,5 +1,6 @@
 """A split model under `torch.compile`, in the ways that scripts and libraries ask for it."""
 
+import gc
 from contextlib import contextmanager
 
 import torch
@@ -35,6 +36,8 @@ def compiled_graphs():
     with torch.compiler.set_stance(force_backend=backend):
         yield graphs
     assert graphs
+    torch.compiler.reset()  # Its caches may hold a batch, which later checks would take as kept.
+    gc.collect()
 
 
 @case(2, ("replicate", False), ("shard", True), ("tensor=2", True))
