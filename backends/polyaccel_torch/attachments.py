@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import copy
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 from weakref import WeakValueDictionary
 
 from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
 from torch.utils.hooks import RemovableHandle
+
+from polyaccel.plugin import errors
 
 SYNC = "polyaccel_sync"
 UNFILLED = "polyaccel_unfilled"
@@ -50,8 +54,11 @@ class _PlainState:
         self.hook_ids: set[int] = set()
 
     def __call__(self) -> dict[str, Any]:
+        return self.by_class(type(self.module))
+
+    def by_class(self, cls: type[nn.Module]) -> dict[str, Any]:
         finish_initialising(self.module)
-        state = dict(type(self.module).__getstate__(self.module))
+        state = dict(cls.__getstate__(self.module))
         for name, earlier in self.earlier_values.items():
             state.pop(name, None)
             if earlier is not None:
@@ -88,6 +95,41 @@ def attach(module: nn.Module, name: str, value: Any) -> None:
 def attach_hook(module: nn.Module, handle: RemovableHandle) -> None:
     """Leave one of the module's hooks out of its copies."""
     _plain_state(module).hook_ids.add(handle.id)
+
+
+@contextmanager
+def attaching_additions(model: nn.Module) -> Iterator[None]:
+    """Copies get none of the attributes, hooks and classes that an engine adds in this region."""
+    before = {module: (type(module), set(vars(module))) for module in model.modules()}
+    first_hook = RemovableHandle.next_id
+    yield
+    for module, (cls, names) in before.items():
+        plain = _plain_state(module)
+        for name, value in vars(module).items():
+            if name not in names:
+                plain.earlier_values.setdefault(name, None)
+            elif isinstance(value, OrderedDict):
+                plain.hook_ids.update(k for k in value if isinstance(k, int) and k >= first_hook)
+        if type(module) is not cls:
+            attach(module, "__deepcopy__", partial(_copy_as, cls, module))
+            attach(module, "__reduce_ex__", _refuse_pickle)
+
+
+def _copy_as(cls: type[nn.Module], module: Any, memo: dict[int, Any]) -> nn.Module:
+    """A copy of one of FSDP's units, in the class that it had before."""
+    module.reshard()  # It may hold its weights whole, and rounded to 16 bits.
+    twin = memo[id(module)] = cls.__new__(cls)
+    # A parametrized module's own class refuses to give its state.
+    state = _plain_state(module).by_class(nn.Module if is_parametrized(module) else cls)
+    twin.__setstate__(copy.deepcopy(state, memo))
+    return twin
+
+
+def _refuse_pickle(protocol: int) -> NoReturn:
+    raise errors.UnsupportedError(
+        "A sharded model cannot be pickled. On all ranks, call save_checkpoint, "
+        "export_checkpoint or full_state_dict."
+    )
 
 
 def find_sync(model: nn.Module) -> Any | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from math import inf
 from typing import Any, NamedTuple
@@ -15,13 +16,14 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from polyaccel.plugin import errors
 from polyaccel.plugin.layouts import Options, Setup
 from polyaccel_torch import private
-from polyaccel_torch.attachments import NotCopied, attach, find_sync
+from polyaccel_torch.attachments import NotCopied, attach, attaching_additions, find_sync
 from polyaccel_torch.collectives import COLLECTIVES
 from polyaccel_torch.layouts import blocks as blocking
 from polyaccel_torch.layouts import ddp, plans, recording, replicated, sharding
 from polyaccel_torch.layouts.batch_norm import Peers, prepare_batch_norms
 from polyaccel_torch.layouts.entries import Entry, find_entries
 from polyaccel_torch.layouts.guarded import is_plain
+from polyaccel_torch.layouts.parts import guard_save_pretrained
 from polyaccel_torch.layouts.shard_reads import gather_when_read
 from polyaccel_torch.layouts.syncing import SameBatchSync, Sync
 from polyaccel_torch.layouts.unfilled import UnfilledParameters
@@ -29,7 +31,7 @@ from polyaccel_torch.layouts.values import broadcast_in_place, offloads, reaches
 from polyaccel_torch.layouts.wrappers import from_outside_in
 from polyaccel_torch.modules import drop_foreign_kernels
 from polyaccel_torch.narrowing import narrowed_dtype
-from polyaccel_torch.offload.room import capacity_of, largest_group
+from polyaccel_torch.offload.room import capacity_of, largest_group, report_device
 from polyaccel_torch.offload.schedule import Schedule
 from polyaccel_torch.shards import is_dtensor
 
@@ -52,12 +54,8 @@ def arrange(model: Any, setup: Setup, options: Options) -> None:
     drop_foreign_kernels(model, setup.device)
     mesh = setup.core.get_mesh() if layout.splits_model else None
     waiting = [(entry, recording.find(entry.original)) for entry in entries if entry.is_unfilled]
-    # The engines work on meta parameters, so no device ever holds more than one whole tensor.
     if mesh is not None:
-        for entry in entries:
-            entry.empty_out()
-        plans.split_layers(design.plan, entries, mesh)
-        replicated.replicate_rest(model, entries, design.blocks, design.plan.summed, mesh)
+        _put_on_mesh(model, design, mesh)
     elif not (is_offloaded or waiting) and not any(entry.original.is_meta for entry in entries):
         setup.core.to_device(model)
         entries = find_entries(model)
@@ -71,11 +69,10 @@ def arrange(model: Any, setup: Setup, options: Options) -> None:
         blocking.wrap_blocks(model, design.blocks, options, setup.row.compiler)
     sync: Sync | None = None
     if mesh is not None and design.units:
-        data_axes = tuple(axis for axis in replicated.axes_in_use(mesh) if axis != "tensor")
-        sync = sharding.shard(model, design.units, entries, mesh[data_axes], setup)
-        sharding.spare_memory(design.units, design.largest_group)
+        sync = _shard(model, design, mesh, setup)
     elif layout.tensor > 1:
-        sync = SameBatchSync(model, setup)
+        split = [e for e in entries if e.is_parameter and e.slots[0][0] in design.plan.styles]
+        sync = SameBatchSync(model, setup, split)
     elif setup.ranks > 1:
         for_ddp = {"broadcast_buffers": False} | (_on_the_host() if is_offloaded else {})
         sync = _replica_sync(model, setup, for_ddp)
@@ -106,6 +103,26 @@ def replicate(model: Any, setup: Setup, options: Options, for_ddp: Mapping[str, 
     prepare_layers()
     _replica_sync(model, setup, for_ddp).start(prepare_layers)
     attach(model, _ARRANGED, NotCopied())
+
+
+def _put_on_mesh(model: nn.Module, design: _Design, mesh: Any) -> None:
+    """The engines work on meta parameters, so no device ever holds more than one whole tensor."""
+    for entry in design.entries:
+        entry.empty_out()
+    with attaching_additions(model) if design.units else nullcontext():
+        plans.split_layers(design.plan, design.entries, mesh)
+        replicated.replicate_rest(model, design.entries, design.blocks, design.plan.summed, mesh)
+    guard_save_pretrained(model)
+
+
+def _shard(model: nn.Module, design: _Design, mesh: Any, setup: Setup) -> Sync:
+    data_axes = tuple(axis for axis in replicated.axes_in_use(mesh) if axis != "tensor")
+    for module in model.modules() if offloads(setup) else ():
+        report_device(module, setup.device)
+    with attaching_additions(model):  # A copy has no engine, and gathers each weight at its use.
+        sync = sharding.shard(model, design.units, design.entries, mesh[data_axes], setup)
+    sharding.spare_memory(design.units, design.largest_group)
+    return sync
 
 
 def _schedule(model: nn.Module, blocks: list[nn.Module], options: Options, setup: Setup) -> None:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
+from polyaccel.plugin import errors
 from polyaccel.plugin.layouts import Setup
 from polyaccel_torch import private
 from polyaccel_torch.layouts.values import (
@@ -77,6 +79,19 @@ class Entry:
             local = local.to(home, copy=True, memory_format=torch.contiguous_format)
         new = from_local(current, local) if is_dtensor(current) else local
         self.set(replace(old, nn.Parameter(new, old.requires_grad)) if self.is_parameter else new)
+
+
+def check_still_split(entries: list[Entry], gathered: Container[int] = ()) -> None:
+    """Raise if an ordinary tensor has taken a split one's place. An engine would ignore it."""
+    for entry in entries:
+        module, attribute = entry.slots[0]
+        current = private.parameters_and_buffers(module)[0].get(attribute)
+        if not (is_dtensor(current) or id(current) in gathered):
+            raise errors.InvalidValueError(
+                f"{entry.name} is sharded, and was replaced after parallelize, as pruning and "
+                "functional_call do. Copy the values into it, replace its whole layer, or make "
+                "the change before parallelize."
+            )
 
 
 def find_entries(model: nn.Module) -> list[Entry]:

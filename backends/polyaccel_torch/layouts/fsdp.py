@@ -12,7 +12,7 @@ from torch import nn
 from polyaccel.plugin import errors
 from polyaccel.plugin.layouts import Setup
 from polyaccel_torch import private
-from polyaccel_torch.layouts.entries import Entry
+from polyaccel_torch.layouts.entries import Entry, check_still_split
 from polyaccel_torch.layouts.gathering import was_gathered_for_this_pass
 from polyaccel_torch.layouts.shard_reads import gather_when_read
 from polyaccel_torch.layouts.syncing import Sync, accumulator_of
@@ -26,8 +26,10 @@ class ShardSync(Sync):
     def __init__(self, model: nn.Module, setup: Setup) -> None:
         super().__init__(model, setup)
         self._entries: list[Entry] = []  # FSDP's parameters,
-        self._keys: dict[Entry, int] = {}  # the id of each one's shard,
+        self._shard_of: dict[Entry, Any] = {}  # each one's shard,
         self._gathered: dict[int, Any] = {}  # and by its own id, the whole one that FSDP keeps.
+        self._outermost: list[Entry] = []  # Those of the model's own unit.
+        self._is_gathered = False  # That unit, since the last forward pass.
         self._shard_accumulators: list[Any] = []
         self._direct: list[tuple[Any, Any]] = []  # Shards, with their gradients in this pass.
         self._used_directly: set[int] = set()
@@ -40,33 +42,55 @@ class ShardSync(Sync):
         """Call before `fully_shard`, whose own hook then gathers the parameters before this."""
         self._units += 1
         self._entries += entries
-        hook = private.eagerly(partial(self._on_unit, self._units, list(entries)))
+        self._outermost = entries
+        hook = private.eagerly(partial(self._on_unit, self._units, list(entries), list(entries)))
         module.register_forward_pre_hook(hook, prepend=True)
 
-    def _on_unit(self, number: int, unwatched: list[Entry], *call: object) -> None:
+    def _on_unit(
+        self, number: int, unseen: list[Entry], unwatched: list[Entry], *call: object
+    ) -> None:
+        while unseen:
+            whole = unseen.pop().get()
+            self._gathered[id(whole)] = whole
         if not torch.is_grad_enabled():
             return
         self._order = (self._order * 1_000_003 + number) % 2**31
         while unwatched:
             entry = unwatched.pop()
-            self._gathered[id(entry.get())] = entry.get()
-            self._watch(self._keys[entry], entry.get())
+            self._watch(id(self._shard_of[entry]), entry.get())
 
     def start(self, prepare_layers: Any) -> None:
-        self._keys = {entry: id(entry.get()) for entry in self._entries}
-        self._shards = set(self._keys.values())
+        self._shard_of = {entry: entry.get() for entry in self._entries}
+        self._shards = set(map(id, self._shard_of.values()))
+        for shard in self._shard_of.values():
+            shard.is_behind_fsdp = True
         super().start(prepare_layers)
         gather_when_read(self._model.parameters(), self._setup.core.share_to_apply)
         self._fills_unused = hasattr(self._model, "set_reduce_scatter_unused_params")  # Since 2.13.
         if self._fills_unused:
             self._model.set_reduce_scatter_unused_params(True)
 
+    def before_forward(self) -> None:
+        if private.current_backward_id() < 0:
+            if self._is_gathered:  # Its shards may have been written to since.
+                self._reshard()
+            check_still_split(self._entries, self._gathered)
+        super().before_forward()
+
     def after_forward(self, output: Any) -> None:
         super().after_forward(output)
-        # FSDP keeps the outermost unit gathered for the backward pass. Under tensor parallelism
-        # those weights are bare DTensors, which no loss term could be made of.
         if not torch.is_grad_enabled() or self._setup.layout.tensor > 1:
-            self._model.reshard()
+            self._reshard()
+            return
+        # FSDP keeps the outermost unit gathered for the backward pass. The script must not see
+        # those copies: what it wrote to them would be lost.
+        self._is_gathered = True
+        for entry in self._outermost:
+            entry.set(self._shard_of[entry])
+
+    def _reshard(self) -> None:
+        self._model.reshard()
+        self._is_gathered = False
 
     def _unknown_parameters(self) -> list[nn.Parameter]:
         return [p for p in super()._unknown_parameters() if id(p) not in self._gathered]
@@ -135,8 +159,8 @@ class ShardSync(Sync):
                 "parameters. Pass parallelize only blocks that every rank runs, in one order."
             )
         counts = dict(zip(self.parameters, users, strict=True))
-        for entry, key in () if self._fills_unused else self._keys.items():
-            if 0 < counts[key] < self._setup.ranks:
+        for entry, shard in () if self._fills_unused else self._shard_of.items():
+            if 0 < counts[id(shard)] < self._setup.ranks:
                 raise errors.UnsupportedError(
                     f"Only some ranks used {entry.name}, and this torch's FSDP then mixes up the "
                     "gradients. Install torch 2.13 or later, or set POLYACCEL_PARALLEL=replicate."

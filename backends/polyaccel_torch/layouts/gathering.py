@@ -88,7 +88,9 @@ class _WholeCopy:
         """Give the shards what `function` has written to this copy, if anything."""
         if self._whole_version == _version(self.whole):
             return
-        if self.whole.shape != self.weight.shape or self.whole.grad_fn is not self._node:
+        is_data = getattr(self.weight, "is_data", False)  # No gradient passes through `data`.
+        is_recorded = self.whole.grad_fn is not self._node and not is_data
+        if is_recorded or self.whole.shape != self.weight.shape:
             raise errors.UnsupportedError(
                 f"{name_of(function)} cannot change a sharded weight's shape, or write to it with "
                 "gradients on. Use an op that is not in place, or torch.no_grad()."

@@ -8,14 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import nn
 
 from polyaccel.plugin import errors
 from polyaccel_torch import private
-from polyaccel_torch.attachments import ForwardWrapper, attach, has_forward
+from polyaccel_torch.attachments import ForwardWrapper, has_forward
 
 
 class _ModelForward(ForwardWrapper):
@@ -60,13 +60,6 @@ class _PartForward(ForwardWrapper):
         return self._model.run_instead(self.__wrapped__, *args, **kwargs)
 
 
-def _refuse_copy(memo: object) -> NoReturn:
-    raise errors.UnsupportedError(
-        "A sharded model cannot be copied. For an EMA or a teacher, copy the model before "
-        "parallelize, and parallelize both. For its weights, use full_state_dict(model)."
-    )
-
-
 def _save_whole_weights(save: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
     if options.get("state_dict") is None:
         raise errors.UnsupportedError(
@@ -77,12 +70,15 @@ def _save_whole_weights(save: Callable[..., Any], /, *args: Any, **options: Any)
     return save(*args, **options)
 
 
+def guard_save_pretrained(model: nn.Module) -> None:
+    """A copy of the model keeps the guard, since its weights are sharded too."""
+    if callable(save := getattr(model, "save_pretrained", None)):
+        vars(model)["save_pretrained"] = partial(_save_whole_weights, save)
+
+
 def allow_calls_of_parts(model: nn.Module, blocks: Sequence[nn.Module]) -> None:
     """`blocks` are the model's other units, which FSDP gathers by themselves."""
     whole = _ModelForward(model)
-    attach(model, "__deepcopy__", _refuse_copy)
-    if callable(save := getattr(model, "save_pretrained", None)):
-        attach(model, "save_pretrained", partial(_save_whole_weights, save))
     for block in blocks:
         block.register_forward_pre_hook(whole.before_block, prepend=True)
     inside = {module for block in blocks for module in block.modules()}

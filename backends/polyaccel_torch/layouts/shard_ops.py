@@ -40,12 +40,13 @@ class OnlyShardOps(private.TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if any(isinstance(each, DTensor) for each in tensors_in(args)):
+        kwargs = kwargs or {}
+        if any(isinstance(each, DTensor) for each in tensors_in([*args, *kwargs.values()])):
             name = _family_of(func)
             is_allowed = name in _WITH_GRADIENTS if self._records_gradient else _is_allowed(name)
             if not is_allowed or (name in _NORMS and args[1:2] not in ((), (1,), (2,))):
                 raise NeedsWholeError
-        return func(*args, **kwargs or {})
+        return func(*args, **kwargs)
 
 
 @cache

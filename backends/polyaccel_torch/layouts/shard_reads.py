@@ -34,7 +34,6 @@ from polyaccel_torch.stored import (
 )
 
 _GRAD: Any = Tensor.grad
-_AS_FOR_A_DTENSOR = FACTS | DIFFERENTIATION
 # Most of an optimizer's calls. They are known to be elementwise, and so need no watching.
 _ARITHMETIC = {Tensor.mul_, Tensor.add_, Tensor.lerp_, Tensor.addcmul_, Tensor.addcdiv_}
 _ARITHMETIC |= {Tensor.sqrt, Tensor.div}
@@ -45,6 +44,7 @@ class ShardedWeight(Stored, DTensor):
     """A sharded parameter, or a tensor that was made of such parameters alone."""
 
     is_traced = False  # It is the compiler's stand-in for one.
+    is_behind_fsdp = False  # Its layer computes on FSDP's whole copy, and not on this tensor.
 
     @classmethod
     @private.eagerly
@@ -53,8 +53,10 @@ class ShardedWeight(Stored, DTensor):
     ) -> Any:
         kwargs = kwargs or {}
         with private.without_subclasses():
-            if function in _AS_FOR_A_DTENSOR:
+            if function in FACTS:
                 return function(*args, **kwargs)
+            if function in DIFFERENTIATION:
+                return _differentiate(function, args, kwargs)
             try:
                 return _run_on_shards(function, args, kwargs)
             except NeedsWholeError:
@@ -88,7 +90,9 @@ class ShardedWeight(Stored, DTensor):
 
     @property
     def data(self) -> Any:
-        return self.detach()  # Unlike torch's `data`, a write through it shows in the version.
+        alias: Any = self.detach()  # Unlike torch's `data`, a write to it shows in the version.
+        alias.is_data = True
+        return alias
 
     @data.setter
     def data(self, values: Tensor) -> None:
@@ -114,6 +118,20 @@ def _marked(value: Any) -> Any:
     if type(value) is DTensor:
         value.__class__ = ShardedWeight
     return value
+
+
+def _differentiate(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if function is not torch.autograd.grad:
+        return function(*args, **kwargs)
+    inputs = list(tensors_in(args[1:2]))
+    if any(getattr(each, "is_behind_fsdp", False) for each in inputs):
+        raise errors.UnsupportedError(
+            "torch.autograd.grad cannot find the gradient of a sharded weight, which FSDP only "
+            "stores. Call backward and read its grad, or set POLYACCEL_PARALLEL=replicate."
+        )
+    grads = function(*args, **kwargs)
+    is_traced = any(getattr(each, "is_traced", False) for each in inputs)
+    return grads if is_traced else with_brought(grads, DTensor, _marked)
 
 
 def _run_on_shards(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:

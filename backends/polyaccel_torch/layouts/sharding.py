@@ -26,7 +26,6 @@ from polyaccel_torch.layouts.entries import Entry
 from polyaccel_torch.layouts.fsdp import ShardSync
 from polyaccel_torch.layouts.parts import allow_calls_of_parts
 from polyaccel_torch.layouts.values import offloads
-from polyaccel_torch.offload.room import report_device
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -133,8 +132,6 @@ def shard(
     policy = MixedPrecisionPolicy(dtype, dtype and torch.float32, cast_forward_inputs=False)
     # FSDP would pin the whole shard and its gradients. Unpinned, the driver stages each copy.
     offload = CPUOffloadPolicy(pin_memory=False) if offloads(setup) else OffloadPolicy()
-    for module in model.modules() if offloads(setup) else ():
-        report_device(module, setup.device)
     for unit in units:
         sync.watch_unit(unit.module, unit.entries)
         unit.module.register_forward_hook(_own_memory)

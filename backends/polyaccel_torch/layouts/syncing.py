@@ -32,6 +32,7 @@ from polyaccel_torch.attachments import (
 )
 from polyaccel_torch.averaging import average_gradients
 from polyaccel_torch.layouts.batch_norm import uses_whole_batch
+from polyaccel_torch.layouts.entries import Entry, check_still_split
 from polyaccel_torch.layouts.values import broadcast_in_place, can_be_nan
 from polyaccel_torch.shards import is_dtensor
 from polyaccel_torch.tensors import PLAIN
@@ -214,6 +215,14 @@ class Sync(NotCopied):
 
 class SameBatchSync(Sync):
     """For ranks that all work on one batch, under tensor parallelism: nothing is averaged."""
+
+    def __init__(self, model: nn.Module, setup: Setup, split: list[Entry]) -> None:
+        super().__init__(model, setup)
+        self._split = split
+
+    def before_forward(self) -> None:
+        check_still_split(self._split)
+        super().before_forward()
 
     def _watch_new(self, parameter: nn.Parameter) -> None:
         pass

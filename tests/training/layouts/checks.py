@@ -18,6 +18,7 @@ from polyaccel.errors import (
 from tests.training.layouts import (  # noqa: F401 (more cases)
     batch_norm_checks,
     compile_checks,
+    idiom_checks,
     ordinary_checks,
     plain_loop_checks,
 )

@@ -1,11 +1,13 @@
 """A sharded or offloaded model, used as an ordinary one. The reference stays on the host."""
 
+import copy
 import os
 from functools import partial
 
 import pytest
 import torch
 from torch import nn
+from torch.optim import swa_utils
 
 import polyaccel as pa
 from polyaccel.errors import UnsupportedError
@@ -21,6 +23,7 @@ from tests.training.layouts.kit import (
     in_layout,
     language_loss,
     language_model,
+    local,
     optimizer_of,
     plain_steps,
     setting,
@@ -104,6 +107,58 @@ def stored_weights_may_be_averaged_and_overwritten():
     torch.testing.assert_close(ema(pa.to_device(DATA)).cpu(), wanted(DATA))
 
 
+@case(2, *STORED, "tensor=2")
+@case(4, "shard=2", "shard=2,tensor=2")
+def stored_models_may_be_copied_for_an_ema_or_a_teacher():
+    def run(model, batches, rows):
+        ema = swa_utils.AveragedModel(model, multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.5))
+        teacher = copy.deepcopy(model.layers[0]).requires_grad_(False)
+
+        def loss_of(model, rows):
+            ema.update_parameters(model)
+            return (model(rows) - teacher(rows)).square().mean()
+
+        plain_steps(model, batches, loss_of)
+        with torch.no_grad():
+            return ema, ema(rows).cpu(), plain_steps_of_a_copy(model, batches)
+
+    @torch.enable_grad()
+    def plain_steps_of_a_copy(model, batches):
+        return plain_steps(copy.deepcopy(model), batches)
+
+    model, plain = pa.parallelize(Net(), plan=MLP_PLAN), Net()
+    ema, output, trained = run(model, pa.Loader(DATA, 5), pa.to_device(DATA))
+    wanted_ema, wanted_output, wanted = run(plain, DATA.split(5), DATA)
+    torch.testing.assert_close(output, wanted_output)
+    assert_same_state(ema, wanted_ema)
+    assert_same_state(model, plain)
+    sizes = [[local(each).numel() for each in m.parameters()] for m in (ema, model)]
+    assert sizes[0] == sizes[1]
+    if os.environ["POLYACCEL_PARALLEL"] != "offload":  # Nothing averages a replica's copy.
+        assert_same_state(trained, wanted)
+
+
+@case(2, *((layout, precision) for layout in SPLIT for precision in ("fp32", "bf16")))
+def stored_language_models_may_be_copied_in_mid_step(precision):
+    import transformers
+
+    plain, options = language_model("llama", True), {"max_new_tokens": 3, "do_sample": False}
+    with setting("POLYACCEL_PRECISION", precision):
+        model = pa.parallelize(language_model("llama", True), recompute=True)
+        loss = language_loss(model, pa.to_device(TOKENS))
+        twin = copy.deepcopy(model).eval()
+        loss.backward()
+    assert twin.lm_head.weight is twin.model.embed_tokens.weight
+    tokens = twin.generate(TOKENS[:1].to(twin.device), **options)
+    assert torch.equal(tokens.cpu(), plain.generate(TOKENS[:1], **options))
+    run = folder(f"twin-{os.environ['POLYACCEL_PARALLEL']}-{precision}")
+    with pytest.raises(UnsupportedError, match="export_checkpoint"):
+        twin.save_pretrained(run)
+    pa.export_checkpoint(twin, run)
+    opened = transformers.AutoModelForCausalLM.from_pretrained(run)
+    torch.testing.assert_close(opened.state_dict(), plain.state_dict(), atol=0, rtol=0)
+
+
 @case(2, "shard", "shard,offload")
 def stored_weights_may_be_indexed_and_scaled_by_each_rank_in_its_own_way():
     def loss_of(model, rank, rows):
@@ -129,6 +184,7 @@ def stored_weights_take_writes_to_their_parts_and_views():
         torch.manual_seed(1)
         nn.init.normal_(model.layers[1].up.weight)  # Each shard must get other numbers.
         nn.init.orthogonal_(model.layers[1].down.weight)
+        nn.init.eye_(up)
         up.data[1].zero_()
         with torch.no_grad():
             up[5] = torch.ones(4, device=up.device)

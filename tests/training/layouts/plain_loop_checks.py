@@ -125,8 +125,6 @@ def what_fsdp_cannot_do_is_refused():
     with pytest.raises(UnsupportedError, match=r"create_graph.*POLYACCEL_PARALLEL=replicate"):
         torch.autograd.grad(model(rows).sum(), rows, create_graph=True)
     model = pa.parallelize(Net())
-    with pytest.raises(UnsupportedError, match=r"cannot be copied.* parallelize both"):
-        copy.deepcopy(model)
     with pytest.raises(UnsupportedError, match=r"part of layers.0.up.weight.* without to_local"):
         loss = square_loss(model, DATA) + model.layers[0].up.weight.to_local().square().sum()
         pa.LossScaler().step(loss, optimizer_of(model))

@@ -1,0 +1,167 @@
+"""What scripts and libraries do to a model's weights, each on a stored model and on a plain one."""
+
+import copy
+import pickle
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations, prune
+from torch.utils.checkpoint import checkpoint
+
+import polyaccel as pa
+from polyaccel.errors import InvalidValueError, UnsupportedError
+from tests.training.layouts.kit import (
+    MLP_PLAN,
+    ROWS,
+    TOKENS,
+    Net,
+    case,
+    language_model,
+    square_loss,
+)
+
+IDIOMS = {}
+
+
+def idiom(function):
+    """It takes the call that lays out a model, and a batch. It gives models and tensors."""
+    IDIOMS[function.__name__] = function
+    return function
+
+
+def stepped(model, loss):
+    loss.backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    model.zero_grad()
+    return model
+
+
+@idiom
+def an_ema_is_swapped_in_and_out(lay_out, rows):
+    from diffusers.training_utils import EMAModel
+
+    model = lay_out(Net())
+    ema = EMAModel(model.parameters(), 0.5)
+    for _ in range(3):
+        ema.step(stepped(model, square_loss(model, rows)).parameters())
+    model(rows)  # Neither this pass nor the next has a backward pass.
+    ema.store(model.parameters())
+    ema.copy_to(model.parameters())
+    output = model(rows)
+    ema.restore(model.parameters())
+    return model, output, model(rows)
+
+
+@idiom
+def an_optimizer_is_made_after_a_forward_pass(lay_out, rows):
+    model = lay_out(Net())
+    loss = square_loss(model, rows) + square_loss(model, -rows)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    loss.backward()
+    optimizer.step()
+    return [model]
+
+
+@idiom
+def an_outer_layer_is_recomputed(lay_out, rows):
+    class Recomputes(Net):
+        def forward(self, x):
+            return checkpoint(self.head, self.layers[0](x), use_reentrant=is_reentrant)
+
+    models = []
+    for is_reentrant in (False, True):  # noqa: B007
+        model = lay_out(Recomputes())
+        models.append(stepped(model, square_loss(model, rows)))
+    return models
+
+
+@idiom
+def gradients_are_clipped_and_replaced(lay_out, rows):
+    model = lay_out(Net())
+    square_loss(model, rows).backward()
+    largest = nn.utils.clip_grad_norm_(model.parameters(), 0.5, float("inf"))
+    nn.utils.clip_grad_value_(model.parameters(), 0.1)
+    for parameter in model.parameters():
+        parameter.grad = parameter.grad / (parameter.grad.norm() + 1)
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    return model, largest
+
+
+@idiom
+def weights_pass_through_a_vector(lay_out, rows):
+    model = lay_out(Net())
+    vector = nn.utils.parameters_to_vector(model.parameters()).detach()
+    nn.utils.vector_to_parameters(vector * (vector.abs() > 0.2), model.parameters())
+    return model, model(rows)
+
+
+@idiom
+def sharpness_aware_steps(lay_out, rows):
+    from pytorch_optimizer import SAM
+
+    model = lay_out(Net())
+    optimizer = SAM(model.parameters(), torch.optim.SGD, lr=0.1)
+    for step in (optimizer.first_step, optimizer.second_step):
+        square_loss(model, rows).backward()
+        step(zero_grad=True)
+    return [model]
+
+
+@idiom
+def parametrized_layers_are_copied(lay_out, rows):
+    torch.manual_seed(0)
+    norms = parametrizations.spectral_norm, parametrizations.weight_norm
+    model = nn.Sequential(*(norm(nn.Linear(4, 4)) for norm in norms), nn.Linear(4, 2))
+    model = lay_out(model, plan={"2": "colwise_gather_output"})
+    return stepped(model, square_loss(model, rows)), copy.deepcopy(model).eval()(rows)
+
+
+def on_the_host(results):
+    return [
+        dict(pa.full_state_dict(each)) if isinstance(each, nn.Module) else each.detach().cpu()
+        for each in results
+    ]
+
+
+@case(2, "shard", "shard,offload", "tensor=2")
+def stored_models_take_the_usual_idioms():
+    for name, use in IDIOMS.items():
+        got = on_the_host(use(partial(pa.parallelize, plan=MLP_PLAN), pa.to_device(ROWS)))
+        wanted = on_the_host(use(lambda model, plan=None: model, ROWS))
+        torch.testing.assert_close(got, wanted, msg=lambda text, name=name: f"{name}: {text}")
+
+
+@case(2, "shard")
+def dora_is_merged():
+    import peft
+
+    def merged(lay_out):
+        config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+        config.use_dora = True
+        model = lay_out(peft.get_peft_model(language_model("llama"), config))
+        return model.merge_and_unload()(TOKENS).logits
+
+    torch.testing.assert_close(merged(pa.parallelize), merged(lambda model: model))
+
+
+@case(2, "shard", "tensor=2")
+def an_ordinary_tensor_cannot_take_a_shards_place():
+    model = pa.parallelize(Net(), plan=MLP_PLAN)
+    with torch.no_grad():
+        model(ROWS)
+        with pytest.raises(InvalidValueError, match="is sharded, and was replaced"):
+            torch.func.functional_call(model, dict(Net(1).named_parameters()), ROWS)
+    prune.l1_unstructured(model.layers[0].up, "weight", 0.5)
+    with pytest.raises(InvalidValueError, match=r"layers.0.up.weight is sharded.* pruning"):
+        model(ROWS)
+
+
+@case(2, "shard")
+def a_sharded_model_is_not_pickled_and_gives_no_loose_gradients():
+    model = pa.parallelize(Net())
+    with pytest.raises(UnsupportedError, match="cannot be pickled"):
+        pickle.dumps(model)
+    with pytest.raises(UnsupportedError, match="Call backward and read its grad"):
+        torch.autograd.grad(square_loss(model, ROWS), list(model.parameters()), allow_unused=True)
