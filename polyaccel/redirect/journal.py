@@ -94,4 +94,8 @@ def _summary(notes: dict[str, list[str]]) -> str:
         ]
     for heading, texts in notes.items():
         lines.append(f"  {heading}: {abridged(texts, _MOST_SHOWN)}")
+    if layout := os.environ.get("POLYACCEL_PARALLEL", "").strip():
+        lines.append(
+            f"  POLYACCEL_PARALLEL={layout} reached only models given to polyaccel.parallelize."
+        )
     return "\n".join(lines)

@@ -41,6 +41,12 @@ def test_a_script_starts_as_it_does_under_python(redirected):
     assert "this run never used simnpu" in ours.stderr
 
 
+def test_the_summary_says_what_a_layout_reached(redirected):
+    assert "POLYACCEL_PARALLEL" not in redirected("pass").stderr
+    done = redirected("pass", POLYACCEL_PARALLEL="offload")
+    assert "POLYACCEL_PARALLEL=offload reached only models given to" in done.stderr
+
+
 def test_a_missing_script_is_named(tmp_path):
     done = run([sys.executable, "-m", "polyaccel.redirect", "absent.py"], cwd=tmp_path, check=False)
     assert done.returncode == 2 and "absent.py" in done.stderr and "Traceback" not in done.stderr
