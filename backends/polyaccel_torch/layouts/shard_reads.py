@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from polyaccel.plugin import errors
 from polyaccel_torch import private, shards
+from polyaccel_torch.layouts import aliases
 from polyaccel_torch.layouts.gathering import (
     FACTS,
     View,
@@ -37,6 +38,7 @@ _GRAD: Any = Tensor.grad
 # Most of an optimizer's calls. They are known to be elementwise, and so need no watching.
 _ARITHMETIC = {Tensor.mul_, Tensor.add_, Tensor.lerp_, Tensor.addcmul_, Tensor.addcdiv_}
 _ARITHMETIC |= {Tensor.sqrt, Tensor.div}
+_DETACH = {Tensor.detach, torch.detach}
 _COPIES = {Tensor.to, Tensor.clone, Tensor.view_as}
 
 
@@ -80,11 +82,8 @@ class ShardedWeight(Stored, DTensor):
     @grad.setter
     def grad(self, grad: Any) -> None:
         with private.without_subclasses():
-            if (
-                isinstance(grad, Tensor)
-                and not shards.is_dtensor(grad)
-                and grad.shape == self.shape
-            ):
+            is_whole = isinstance(grad, Tensor) and not isinstance(grad, DTensor)
+            if is_whole and grad.shape == self.shape:
                 grad = shards.from_whole(self, grad)
             _GRAD.__set__(self, _marked(grad))
 
@@ -101,8 +100,7 @@ class ShardedWeight(Stored, DTensor):
             raise errors.UnsupportedError(
                 "A sharded weight cannot change its shape or dtype. Do that before parallelize."
             )
-        with torch.no_grad():
-            self.copy_(values)
+        aliases.set_data(self, values)
 
     def full_tensor(self, *, grad_placements: Any = None) -> Tensor:
         if grad_placements is not None:
@@ -147,7 +145,10 @@ def _run_on_shards(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return _trace(function, args, kwargs, plain)
     if function is Tensor.view_as and args[0] is args[1]:  # How autograd finds a leaf's node.
         return _marked(function(*args))
-    if name_of(function).startswith("new"):  # It takes only the dtype and the device.
+    if function in _DETACH:
+        aliases.note_detached(alias := function(*args, **kwargs))
+        return _marked(alias)
+    if name_of(function).startswith("new") and not plain:  # It takes only the dtype and the device.
         return function(args[0].detach().to_local(), *args[1:], **kwargs)
     if plain:
         args, kwargs = _with_own_parts(args, kwargs, plain, written_by(function, args, kwargs))

@@ -55,6 +55,22 @@ def an_ema_is_swapped_in_and_out(lay_out, rows):
 
 
 @idiom
+def data_is_swapped_and_put_back(lay_out, rows):
+    model = lay_out(Net())
+    before, kept = model.state_dict(), [parameter.data for parameter in model.parameters()]
+    for parameter in model.parameters():
+        parameter.data += 1  # This is no swap, and shows in what was kept.
+        parameter.data = parameter.data / 2
+    output = model(rows)
+    square_loss(model, rows).backward()
+    grad = model.head.weight.grad.data
+    model.head.weight.grad.data = torch.ones_like(grad)
+    for parameter, values in zip(model.parameters(), kept, strict=True):
+        parameter.data = values
+    return model, output, before["head.weight"], grad, model.head.weight.grad
+
+
+@idiom
 def an_optimizer_is_made_after_a_forward_pass(lay_out, rows):
     model = lay_out(Net())
     loss = square_loss(model, rows) + square_loss(model, -rows)
@@ -120,7 +136,9 @@ def parametrized_layers_are_copied(lay_out, rows):
 
 def on_the_host(results):
     return [
-        dict(pa.full_state_dict(each)) if isinstance(each, nn.Module) else each.detach().cpu()
+        dict(pa.full_state_dict(each))
+        if isinstance(each, nn.Module)
+        else torch.tensor(each.tolist())
         for each in results
     ]
 
