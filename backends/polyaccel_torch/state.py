@@ -228,10 +228,12 @@ class TorchState(State):
                 load_into(target, _wrap(read()))
         elif (region := _own_region(tensor)) is not None:
             load_into(tensor.detach().to_local(), _wrap(read(region)))
+            torch.autograd.graph.increment_version(tensor)  # Its local part has its own count.
         return None
 
     def bytes_to_fill(self, tensor: Any) -> Array | None:
         if is_dtensor(tensor) and not tensor.is_inference():
+            torch.autograd.graph.increment_version(tensor)
             tensor = tensor.detach().to_local()
         if type(tensor) not in PLAIN or not (tensor.is_cpu and tensor.is_contiguous()):
             return None

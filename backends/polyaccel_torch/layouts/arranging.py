@@ -87,7 +87,6 @@ def arrange(model: Any, setup: Setup, options: Options) -> None:
         sync.start(prepare_layers)
     if layout.tensor > 1:
         if not design.units:
-            plans.settle_gradients(model)
             plans.give_bare_dtensors(design.plan)
             gather_when_read(model.parameters(), setup.core.share_to_apply)
         _share_generators(setup)

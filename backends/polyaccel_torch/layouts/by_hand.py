@@ -15,6 +15,7 @@ from polyaccel.plugin import errors
 from polyaccel.plugin.gradients import optimizer_parameters
 from polyaccel_torch.attachments import AVERAGED_BY
 from polyaccel_torch.shards import is_dtensor
+from polyaccel_torch.stored import Stored
 
 _VIA_AUTOGRAD = "polyaccel_gets_gradient_from_autograd"
 
@@ -48,6 +49,8 @@ def check_ranks_share_rows(parameter: Any, batch_parts: int) -> None:
 
 
 def _belongs_to_split_layer(parameter: Any) -> bool:
+    if isinstance(parameter, Stored):  # A copy of a model that parallelize has laid out.
+        return False
     *outer, last = parameter.placements
     if last.is_replicate() or not all(placement.is_replicate() for placement in outer):
         return True

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -81,12 +81,12 @@ class Entry:
         self.set(replace(old, nn.Parameter(new, old.requires_grad)) if self.is_parameter else new)
 
 
-def check_still_split(entries: list[Entry], gathered: Container[int] = ()) -> None:
-    """Raise if an ordinary tensor has taken a split one's place. An engine would ignore it."""
+def check_still_split(entries: list[Entry], is_own: Callable[[Any], bool]) -> None:
+    """Raise if another tensor has taken a split one's place. An engine would ignore it."""
     for entry in entries:
         module, attribute = entry.slots[0]
         current = private.parameters_and_buffers(module)[0].get(attribute)
-        if not (is_dtensor(current) or id(current) in gathered):
+        if not is_own(current):
             raise errors.InvalidValueError(
                 f"{entry.name} is sharded, and was replaced after parallelize, as pruning and "
                 "functional_call do. Copy the values into it, replace its whole layer, or make "

@@ -13,7 +13,7 @@ from polyaccel.plugin import errors
 from polyaccel.plugin.layouts import Setup
 from polyaccel_torch import private
 from polyaccel_torch.layouts.entries import Entry, check_still_split
-from polyaccel_torch.layouts.gathering import was_gathered_for_this_pass
+from polyaccel_torch.layouts.gathering import EngineCopy, was_gathered_for_this_pass
 from polyaccel_torch.layouts.shard_reads import gather_when_read
 from polyaccel_torch.layouts.syncing import Sync, accumulator_of
 from polyaccel_torch.layouts.values import offloads
@@ -29,7 +29,6 @@ class ShardSync(Sync):
         self._shard_of: dict[Entry, Any] = {}  # each one's shard,
         self._gathered: dict[int, Any] = {}  # and by its own id, the whole one that FSDP keeps.
         self._outermost: list[Entry] = []  # Those of the model's own unit.
-        self._is_gathered = False  # That unit, since the last forward pass.
         self._shard_accumulators: list[Any] = []
         self._direct: list[tuple[Any, Any]] = []  # Shards, with their gradients in this pass.
         self._used_directly: set[int] = set()
@@ -42,7 +41,8 @@ class ShardSync(Sync):
         """Call before `fully_shard`, whose own hook then gathers the parameters before this."""
         self._units += 1
         self._entries += entries
-        self._outermost = entries
+        if module is self._model:
+            self._outermost = entries
         hook = private.eagerly(partial(self._on_unit, self._units, list(entries), list(entries)))
         module.register_forward_pre_hook(hook, prepend=True)
 
@@ -72,40 +72,44 @@ class ShardSync(Sync):
 
     def before_forward(self) -> None:
         if private.current_backward_id() < 0:
-            if self._is_gathered:  # Its shards may have been written to since.
-                self._reshard()
-            check_still_split(self._entries, self._gathered)
+            check_still_split(self._entries, self._is_own)
+            self._put_back_copies()
         super().before_forward()
+
+    def _is_own(self, parameter: Any) -> bool:
+        return id(parameter) in self._shards or id(parameter) in self._gathered
 
     def after_forward(self, output: Any) -> None:
         super().after_forward(output)
         if not torch.is_grad_enabled() or self._setup.layout.tensor > 1:
-            self._reshard()
+            self._model.reshard()
             return
         # FSDP keeps the outermost unit gathered for the backward pass. The script must not see
-        # those copies: what it wrote to them would be lost.
-        self._is_gathered = True
+        # those copies, since what it wrote to them would be lost. Its reads still use them.
         for entry in self._outermost:
-            entry.set(self._shard_of[entry])
+            if (whole := entry.get()) is not (shard := self._shard_of[entry]):
+                shard.engine_copy = EngineCopy(shard, whole)
+                entry.set(shard)
 
-    def _reshard(self) -> None:
-        self._model.reshard()
-        self._is_gathered = False
+    def _put_back_copies(self) -> None:
+        """Undo `after_forward`, or have FSDP gather anew if a shard was written to since."""
+        copies = {}
+        for entry in self._outermost:
+            if copy := vars(self._shard_of[entry]).pop("engine_copy", None):
+                copies[entry] = copy
+        if all(copy.is_current(self._shard_of[entry]) for entry, copy in copies.items()):
+            for entry, copy in copies.items():
+                entry.set(copy.whole)
+        else:
+            self._model.reshard()
 
     def _unknown_parameters(self) -> list[nn.Parameter]:
         return [p for p in super()._unknown_parameters() if id(p) not in self._gathered]
 
     def _check_additions(self, new: list[nn.Parameter]) -> None:
-        new_ids = set(map(id, new))
         for parameter in new if offloads(self._setup) else ():
             if type(parameter) is nn.Parameter and parameter.is_cpu:  # As beside a host's shard.
                 parameter.__class__ = HostParameter
-        for entry in self._entries:
-            if id(entry.get()) in new_ids:
-                raise errors.InvalidValueError(
-                    f"{entry.name} is sharded, and was replaced after parallelize. Copy the values "
-                    "into it, replace its whole layer, or make the change before parallelize."
-                )
 
     def _watch_new(self, parameter: nn.Parameter) -> None:
         if id(parameter) not in self._shards:

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from polyaccel.plugin import errors
 from polyaccel_torch import private, shards
+from polyaccel_torch.layouts.shard_ops import is_fused
 from polyaccel_torch.stored import HostTensor, name_of, tensors_in, with_brought, written_by
 
 # What an optimizer asks of each parameter, several times in a step.
@@ -44,15 +45,19 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
-        like, share = ctx.like, _Job.share_to_apply()
-        _Job.averaged_in = private.current_backward_id()
-        mesh = like.device_mesh
-        mean = grad.contiguous() * (share / mesh.size()) if share else grad.new_zeros(grad.shape)
-        for axis in range(mesh.ndim):
-            dist.all_reduce(mean, group=mesh.get_group(axis))
-        local = shards.own_part(mean, like).to(ctx.device, copy=True).contiguous()
-        placements = [Replicate() if isinstance(p, Partial) else p for p in like.placements]
-        return shards.from_local(like, local, placements), None
+        return mean_in_shards(grad, ctx.like, ctx.device), None
+
+
+def mean_in_shards(grad: Tensor, like: Any, device: torch.device) -> Any:
+    """The ranks' weighted mean of a whole gradient, laid out as the DTensor `like`."""
+    share, mesh = _Job.share_to_apply(), like.device_mesh
+    _Job.averaged_in = private.current_backward_id()
+    mean = grad.contiguous() * (share / mesh.size()) if share else grad.new_zeros(grad.shape)
+    for axis in range(mesh.ndim):
+        dist.all_reduce(mean, group=mesh.get_group(axis))
+    local = shards.own_part(mean, like).to(device, copy=True).contiguous()
+    placements = [Replicate() if isinstance(p, Partial) else p for p in like.placements]
+    return shards.from_local(like, local, placements)
 
 
 def gathered(tensor: Any, device: torch.device | None = None) -> Tensor:
@@ -64,18 +69,44 @@ def gathered(tensor: Any, device: torch.device | None = None) -> Tensor:
     return whole
 
 
+class EngineCopy:
+    """A whole weight that FSDP keeps from the forward pass until the backward pass."""
+
+    def __init__(self, shard: Any, whole: Tensor) -> None:
+        self.whole, self._version = whole, private.version(shard)
+
+    def is_current(self, shard: Any) -> bool:
+        if self.whole.requires_grad != shard.requires_grad:
+            return False
+        return self._version == private.version(shard) and self.whole.untyped_storage().nbytes() > 0
+
+
+def _whole_of(weight: Any, device: torch.device | None) -> Tensor:
+    """FSDP's own copy takes no exchange, so each rank may use it as often as it likes."""
+    kept: EngineCopy | None = getattr(weight, "engine_copy", None)
+    has_gradients = torch.is_grad_enabled()
+    if kept and kept.is_current(weight):
+        is_in_pass = has_gradients or private.current_backward_id() >= 0
+        if is_in_pass or kept.whole.dtype == weight.dtype:  # It may be rounded to 16 bits.
+            return kept.whole
+    with torch.inference_mode(False), torch.set_grad_enabled(has_gradients):  # For a version.
+        return gathered(weight, device)
+
+
 class _WholeCopy:
     """A gathered weight, which is good until the weight changes."""
 
     def __init__(self, weight: Any, device: torch.device | None) -> None:
-        has_gradients = torch.is_grad_enabled()
-        with torch.inference_mode(False), torch.set_grad_enabled(has_gradients):  # For a version.
-            self.weight, self.whole = weight, gathered(weight, device)
+        self.weight, self.whole = weight, _whole_of(weight, device)
         self._node = self.whole.grad_fn
         self._note_versions()
 
     def _note_versions(self) -> None:
         self._weight_version, self._whole_version = _version(self.weight), _version(self.whole)
+
+    @property
+    def was_written(self) -> bool:
+        return self._whole_version != _version(self.whole)
 
     def check_is_current(self, function: Any) -> None:
         if self._weight_version != _version(self.weight):
@@ -85,9 +116,7 @@ class _WholeCopy:
             )
 
     def write_back(self, function: Any) -> None:
-        """Give the shards what `function` has written to this copy, if anything."""
-        if self._whole_version == _version(self.whole):
-            return
+        """Give the shards what `function` has written to this copy."""
         is_data = getattr(self.weight, "is_data", False)  # No gradient passes through `data`.
         is_recorded = self.whole.grad_fn is not self._node and not is_data
         if is_recorded or self.whole.shape != self.weight.shape:
@@ -101,7 +130,7 @@ class _WholeCopy:
 
 
 def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else private.version(tensor)
+    return 0 if tensor.is_inference() else private.grad_version(tensor)
 
 
 class View(Tensor):
@@ -155,16 +184,29 @@ def run_on_whole(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     whole_args, whole_kwargs = with_brought((args, kwargs), DTensor, lambda e: copies[id(e)].whole)
     result = HostTensor.__torch_function__(function, (), whole_args, whole_kwargs)  # If offloaded.
     written = [each for each in written_by(function, args, kwargs) if id(each) in copies]
-    # Fused optimizers' kernels do not count their writes.
-    torch.autograd.graph.increment_version([copies[id(each)].whole for each in written])
-    for copy in copies.values():
-        copy.write_back(function)
+    # Multi-tensor kernels may not count their writes, and a fused one writes to all its lists.
+    uncounted = copies if is_fused(function) else map(id, written)
+    torch.autograd.graph.increment_version([copies[key].whole for key in uncounted])
+    _write_back(function, [copy for copy in dict.fromkeys(copies.values()) if copy.was_written])
     if written and isinstance(result, Tensor):
         return written[0]
     if any(result is copy.whole for copy in copies.values()):
         result = result.view_as(result)  # It must not refer to itself, or it would outlive its use.
     _mark_views(result, copies.values())
     return result
+
+
+def _write_back(function: Any, copies: list[_WholeCopy]) -> None:
+    with torch.no_grad():
+        parts = [copy.weight.to_local() for copy in copies]
+    places = [(part.untyped_storage(), part.storage_offset()) for part in parts if part.numel()]
+    if len(set(places)) < len(places):
+        raise errors.UnsupportedError(
+            f"{name_of(function)} cannot write to several views of one sharded weight. Take "
+            "each view, and write to it, before the next."
+        )
+    for copy in copies:
+        copy.write_back(function)
 
 
 def _mark_views(result: Any, copies: Iterable[_WholeCopy]) -> None:

@@ -166,16 +166,5 @@ def give_bare_dtensors(plan: Plan) -> None:
 
 
 def _bare(parameter: Any) -> Any:
+    """A swap runs without subclasses, so this view is of torch's own class."""
     return parameter.view_as(parameter)
-
-
-def settle_gradients(model: nn.Module) -> None:
-    """Lay each gradient out as its parameter, which an embedding's is not. FSDP does so itself."""
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            placements = parameter.placements  # type: ignore[attr-defined]
-            parameter.register_hook(partial(_redistribute, placements))
-
-
-def _redistribute(placements: Any, grad: Any) -> Any:
-    return grad if grad.placements == placements else grad.redistribute(placements=placements)

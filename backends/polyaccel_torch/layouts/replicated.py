@@ -23,10 +23,10 @@ from polyaccel_torch.layouts.swapping import Swap, swap_while_running
 
 @private.eagerly  # Compiled, it would give an unused parameter a gradient of zeros.
 def _as_plain(kind: str, sum_over: Any, parameter: Any) -> Any:
-    """`sum_over` is a process group, if each of its ranks has only a part of the gradient."""
+    """`sum_over` is a mesh, if each of its ranks has only a part of the gradient."""
     local = parameter.to(kind).to_local()
     if sum_over is not None and local.requires_grad:
-        local.register_hook(partial(_sum, sum_over))
+        local.register_hook(partial(_sum, sum_over.get_group()))
     return local
 
 
@@ -62,8 +62,8 @@ def replicate_rest(
         whole = DTensor.from_local(parameter.detach(), over, [Replicate()] * over.ndim)
         entry.set(nn.Parameter(whole, parameter.requires_grad))
         for module, name in entry.slots:
-            group = mesh.get_group("tensor") if module in summed else None
-            as_plain = partial(_as_plain, mesh.device_type, group)
+            summed_over = mesh["tensor"] if module in summed else None
+            as_plain = partial(_as_plain, mesh.device_type, summed_over)
             store = private.parameters_and_buffers(module)[0]
             own.setdefault(module, []).append(Swap(store, name, as_plain))
     boundaries = set(blocks)

@@ -13,17 +13,20 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from polyaccel_torch import private
-from polyaccel_torch.stored import tensors_in
+from polyaccel_torch.stored import name_of, tensors_in
 
 _READ_NO_VALUES = {"detach", "alias", "is_same_size", "is_pinned", "record_stream"}
 _READ_NO_VALUES |= {f"{kind}_like" for kind in ("empty", "zeros", "ones", "full")}
 # A penalty's ops. Any other that records a gradient may use numbers that are the rank's own.
 _WITH_GRADIENTS = _READ_NO_VALUES | {"abs", "pow", "sum", "linalg_vector_norm", "clone", "to_copy"}
 _WITHOUT_GRADIENTS = _WITH_GRADIENTS | {"copy", "fill", "zero", "norm", "pin_memory"}
-_WITHOUT_GRADIENTS |= {f"fused_{kind}" for kind in ("adam", "adamw", "adagrad", "sgd")}
-_WITHOUT_GRADIENTS |= {"amp_foreach_non_finite_check_and_unscale"}
 _NORMS = ("norm", "linalg_vector_norm")
 _WRONGLY_TAGGED = ("max", "min", "equal")  # They have an overload that is not elementwise.
+
+
+def is_fused(function: Any) -> bool:
+    """Whether it is an optimizer's or a scaler's kernel, which goes through lists elementwise."""
+    return name_of(function).startswith(("_fused_", "_amp_foreach_"))
 
 
 class NeedsWholeError(Exception):

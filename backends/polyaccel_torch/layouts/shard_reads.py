@@ -6,11 +6,14 @@ is given whole copies (`gathering.py`), so all ranks must run it.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+import torch.distributed as dist
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from polyaccel.plugin import errors
@@ -18,13 +21,16 @@ from polyaccel_torch import private, shards
 from polyaccel_torch.layouts import aliases
 from polyaccel_torch.layouts.gathering import (
     FACTS,
+    EngineCopy,
     View,
     gathered,
+    mean_in_shards,
     run_on_whole,
     weigh_gradients_by,
 )
 from polyaccel_torch.layouts.private import is_fake
-from polyaccel_torch.layouts.shard_ops import NeedsWholeError, OnlyShardOps
+from polyaccel_torch.layouts.shard_ops import NeedsWholeError, OnlyShardOps, is_fused
+from polyaccel_torch.layouts.values import local_of
 from polyaccel_torch.stored import (
     DIFFERENTIATION,
     Stored,
@@ -35,18 +41,27 @@ from polyaccel_torch.stored import (
 )
 
 _GRAD: Any = Tensor.grad
+_REGISTER_HOOK: Any = Tensor.register_hook
 # Most of an optimizer's calls. They are known to be elementwise, and so need no watching.
-_ARITHMETIC = {Tensor.mul_, Tensor.add_, Tensor.lerp_, Tensor.addcmul_, Tensor.addcdiv_}
-_ARITHMETIC |= {Tensor.sqrt, Tensor.div}
+_IN_PLACE = {Tensor.mul_, Tensor.add_, Tensor.lerp_, Tensor.addcmul_, Tensor.addcdiv_}
+_ARITHMETIC = _IN_PLACE | {Tensor.sqrt, Tensor.div}
 _DETACH = {Tensor.detach, torch.detach}
 _COPIES = {Tensor.to, Tensor.clone, Tensor.view_as}
 
 
 class ShardedWeight(Stored, DTensor):
-    """A sharded parameter, or a tensor that was made of such parameters alone."""
+    """A sharded parameter, its gradient or its optimizer's state, or what is made of those alone.
 
-    is_traced = False  # It is the compiler's stand-in for one.
-    is_behind_fsdp = False  # Its layer computes on FSDP's whole copy, and not on this tensor.
+    Attributes:
+        is_made_of_weights: It was computed from parameters, with no gradient or state.
+        is_data: It is another's `data`, through which no gradient passes.
+        is_traced: It is the compiler's stand-in for one.
+        is_behind_fsdp: Its layer computes on FSDP's whole copy, and not on this tensor.
+        engine_copy: That copy, if FSDP has kept it after the forward pass.
+    """
+
+    is_made_of_weights = is_data = is_traced = is_behind_fsdp = False
+    engine_copy: EngineCopy | None = None
 
     @classmethod
     @private.eagerly
@@ -82,9 +97,6 @@ class ShardedWeight(Stored, DTensor):
     @grad.setter
     def grad(self, grad: Any) -> None:
         with private.without_subclasses():
-            is_whole = isinstance(grad, Tensor) and not isinstance(grad, DTensor)
-            if is_whole and grad.shape == self.shape:
-                grad = shards.from_whole(self, grad)
             _GRAD.__set__(self, _marked(grad))
 
     @property
@@ -102,6 +114,10 @@ class ShardedWeight(Stored, DTensor):
             )
         aliases.set_data(self, values)
 
+    def register_hook(self, hook: Any) -> Any:
+        _check_gets_gradients("register_hook", [self], "register_post_accumulate_grad_hook")
+        return _REGISTER_HOOK(self, hook)
+
     def full_tensor(self, *, grad_placements: Any = None) -> Tensor:
         if grad_placements is not None:
             return super().full_tensor(grad_placements=grad_placements)
@@ -118,15 +134,21 @@ def _marked(value: Any) -> Any:
     return value
 
 
-def _differentiate(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if function is not torch.autograd.grad:
-        return function(*args, **kwargs)
-    inputs = list(tensors_in(args[1:2]))
-    if any(getattr(each, "is_behind_fsdp", False) for each in inputs):
+def _is_of_weights(tensor: Any) -> bool:
+    return isinstance(tensor, nn.Parameter) or tensor.is_made_of_weights
+
+
+def _check_gets_gradients(call: str, tensors: Iterable[Any], way_out: str) -> None:
+    if any(getattr(each, "is_behind_fsdp", False) for each in tensors):
         raise errors.UnsupportedError(
-            "torch.autograd.grad cannot find the gradient of a sharded weight, which FSDP only "
-            "stores. Call backward and read its grad, or set POLYACCEL_PARALLEL=replicate."
+            f"{call} would miss a sharded weight's gradient, which FSDP only stores. Use "
+            f"{way_out}, or set POLYACCEL_PARALLEL=replicate."
         )
+
+
+def _differentiate(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    inputs = list(tensors_in([*args[1:2], kwargs.get("inputs")]))
+    _check_gets_gradients("autograd.grad or inputs=", inputs, "a plain backward and its grad")
     grads = function(*args, **kwargs)
     is_traced = any(getattr(each, "is_traced", False) for each in inputs)
     return grads if is_traced else with_brought(grads, DTensor, _marked)
@@ -134,27 +156,55 @@ def _differentiate(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _run_on_shards(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Raises `NeedsWholeError`, with nothing changed, if the call cannot be made that way."""
-    is_arithmetic = function in _ARITHMETIC and _NUMBERS_AND_SHARDS.issuperset(map(type, args))
-    if is_arithmetic and not (torch.is_grad_enabled() or args[0].is_traced):
+    if _is_optimizers_arithmetic(function, args):
         return _marked(_by_dtensor(function, args, kwargs))
     operands = [*tensors_in(args), *tensors_in(kwargs.values())]
+    sharded = [each for each in operands if isinstance(each, ShardedWeight)]
     plain = [each for each in operands if not isinstance(each, ShardedWeight)]
     if any(isinstance(each, DTensor) for each in plain):  # A split layer's input, or a script's.
         return function(*args, **kwargs)
-    if any(getattr(each, "is_traced", False) for each in operands):
+    if any(each.is_traced for each in sharded):
         return _trace(function, args, kwargs, plain)
     if function is Tensor.view_as and args[0] is args[1]:  # How autograd finds a leaf's node.
         return _marked(function(*args))
-    if function in _DETACH:
-        aliases.note_detached(alias := function(*args, **kwargs))
-        return _marked(alias)
     if name_of(function).startswith("new") and not plain:  # It takes only the dtype and the device.
-        return function(args[0].detach().to_local(), *args[1:], **kwargs)
-    if plain:
-        args, kwargs = _with_own_parts(args, kwargs, plain, written_by(function, args, kwargs))
+        return function(local_of(args[0]), *args[1:], **kwargs)
+    written = written_by(function, args, kwargs)
+    is_of_weights = all(map(_is_of_weights, sharded))
+    if not all(isinstance(each, ShardedWeight) for each in written):
+        raise NeedsWholeError
+    if any(each.dim() for each in plain):
+        args, kwargs = _with_own_parts(args, kwargs, plain, written)
+    elif plain and is_of_weights and not written:  # Unlike an optimizer's, it may be a rank's own.
+        raise NeedsWholeError
+    if is_fused(function):
+        _run_fused(function, args, kwargs, sharded)
+        return None
     with OnlyShardOps(torch.is_grad_enabled() and any(each.requires_grad for each in operands)):
         result = _by_dtensor(function, args, kwargs)
-    return _finished(result, operands)
+    if written and isinstance(args and args[0], list | tuple):
+        torch.autograd.graph.increment_version(written)  # DTensor does not count these writes.
+    if function in _DETACH:
+        aliases.note_detached(result)
+    return _finished(function, result, sharded, is_of_weights)
+
+
+def _is_optimizers_arithmetic(function: Any, args: Any) -> bool:
+    if function not in _ARITHMETIC or not _NUMBERS_AND_SHARDS.issuperset(map(type, args)):
+        return False
+    if torch.is_grad_enabled() or args[0].is_traced:
+        return False
+    return function in _IN_PLACE or not _is_of_weights(args[0])
+
+
+def _run_fused(function: Any, args: Any, kwargs: dict[str, Any], sharded: Sequence[Any]) -> None:
+    """DTensor has no rule for most such kernels, and may not tell all ranks of an overflow."""
+    local_args, local_kwargs = with_brought((args, kwargs), DTensor, local_of)
+    function(*local_args, **local_kwargs)
+    torch.autograd.graph.increment_version(sharded)
+    if function is private.unscale_:
+        for group in sharded[0].device_mesh.get_all_groups():
+            dist.all_reduce(args[1], dist.ReduceOp.MAX, group)
 
 
 def _trace(function: Any, args: Any, kwargs: dict[str, Any], plain: list[Tensor]) -> Any:
@@ -179,12 +229,8 @@ def _by_dtensor(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _with_own_parts(args: Any, kwargs: Any, plain: list[Tensor], written: list[Tensor]) -> Any:
-    """The arguments of a write of ordinary tensors to shards. All ranks must hold them alike."""
-    if not written or not all(isinstance(each, ShardedWeight) for each in written):
-        raise NeedsWholeError
-    if not any(each.dim() for each in plain):
-        return args, kwargs
-    if len(written) > 1 or any(e.shape != written[0].shape or isinstance(e, View) for e in plain):
+    """Cut the whole tensors that an op writes to one sharded one. All ranks hold them alike."""
+    if len(written) != 1 or any(e.shape != written[0].shape or isinstance(e, View) for e in plain):
         raise NeedsWholeError
 
     def own_part(tensor: Tensor) -> Any:
@@ -193,24 +239,22 @@ def _with_own_parts(args: Any, kwargs: Any, plain: list[Tensor], written: list[T
     return with_brought((args, kwargs), Tensor, own_part)
 
 
-def _finished(result: Any, operands: list[Tensor]) -> Any:
-    """What has a weight's shape stays sharded. A sum, or a scalar for the loss, comes whole."""
+def _finished(function: Any, result: Any, operands: list[Any], is_of_weights: bool) -> Any:
+    """Mark an op's elementwise results, and gather its sums and the scalars of a loss."""
     shapes = {each.shape for each in operands}
 
-    def stays_sharded(tensor: Any) -> bool:
-        is_term = tensor.grad_fn and not tensor.dim()
-        is_sum = tensor.shape not in shapes or any(each.is_partial() for each in tensor.placements)
-        return not (is_term or is_sum)
-
-    new = [each for each in tensors_in([result]) if type(each) is DTensor]
-    if len(new) > 1 and not any(each.dim() or stays_sharded(each) for each in new):
-        return gathered(_by_dtensor(torch.stack, [result], {})).unbind()  # Norms, in one exchange.
-    if not new:
-        return result
-
     def finish(tensor: Any) -> Any:
-        return _marked(tensor) if stays_sharded(tensor) else gathered(tensor)
+        if type(tensor) is not DTensor:  # The op was in place.
+            return tensor
+        is_sum = tensor.shape not in shapes or any(each.is_partial() for each in tensor.placements)
+        if is_sum or (tensor.grad_fn and not tensor.dim()):
+            return gathered(tensor)
+        vars(tensor)["is_made_of_weights"] = is_of_weights and "_like" not in name_of(function)
+        return _marked(tensor)
 
+    if function is private.foreach_norm:  # One exchange serves all the norms.
+        with suppress(NeedsWholeError):
+            return gathered(_by_dtensor(torch.stack, [result], {})).unbind()
     return with_brought(result, DTensor, finish)
 
 
@@ -220,7 +264,19 @@ def gather_when_read(parameters: Iterable[Any], share_to_apply: Callable[[], flo
     private.allow_foreach(ShardedWeight)
     for parameter in parameters:
         if isinstance(_marked(parameter), ShardedWeight) and parameter.requires_grad:
+            with private.without_subclasses():
+                like = torch.empty_like(parameter, device="meta")
+            _REGISTER_HOOK(parameter, partial(_laid_out, like, parameter.device))
             parameter.register_post_accumulate_grad_hook(_mark_gradient)
+
+
+def _laid_out(like: Any, device: torch.device, grad: Any) -> Any:
+    """A gradient, laid out as its parameter. An embedding's is not, nor an autograd Function's."""
+    if grad is None or getattr(grad, "placements", None) == like.placements:
+        return grad
+    if isinstance(grad, DTensor):
+        return grad.redistribute(placements=like.placements)
+    return mean_in_shards(grad, like, device)
 
 
 def _mark_gradient(parameter: Any) -> None:

@@ -109,7 +109,9 @@ class Sync(NotCopied):
     def _unknown_parameters(self) -> list[nn.Parameter]:
         # functional_call puts other kinds of tensor in the model for a while.
         found = (p for p in self._model.parameters() if isinstance(p, nn.Parameter))
-        return [parameter for parameter in found if id(parameter) not in self.parameters]
+        unknown = [parameter for parameter in found if id(parameter) not in self.parameters]
+        # A copy of a sharded part, added later, averages its own gradients as it gathers.
+        return [p for p in unknown if not (self.parameters and is_dtensor(p))]
 
     def _check_additions(self, new: list[nn.Parameter]) -> None:
         """Raise if parameters cannot join the model now."""
@@ -221,7 +223,7 @@ class SameBatchSync(Sync):
         self._split = split
 
     def before_forward(self) -> None:
-        check_still_split(self._split)
+        check_still_split(self._split, is_dtensor)
         super().before_forward()
 
     def _watch_new(self, parameter: nn.Parameter) -> None:

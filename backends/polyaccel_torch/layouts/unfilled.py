@@ -49,7 +49,8 @@ class UnfilledParameters(NotCopied):
         self._waiting = [each for each in waiting if each not in early]
         hook = private.eagerly(lambda *call: self.finish())
         self._hooks = [m.register_forward_pre_hook(hook, prepend=True) for m in model.modules()]
-        attach(model, UNFILLED, self)
+        for module in model.modules():  # A part may be copied or saved alone.
+            attach(module, UNFILLED, self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.finish()

@@ -41,8 +41,9 @@ def was_computed_on(tensor: torch.Tensor) -> bool:
 
 def local_of(tensor: Any) -> torch.Tensor:
     """The memory that this rank holds of a tensor."""
-    local: torch.Tensor = tensor.detach().to_local() if is_dtensor(tensor) else tensor.detach()
-    return local
+    with torch.no_grad():  # A DTensor cannot be detached in inference mode.
+        local: torch.Tensor = tensor.to_local() if is_dtensor(tensor) else tensor
+    return local.detach()
 
 
 def offloads(setup: Setup) -> bool:

@@ -17,6 +17,7 @@ from tests.training.layouts.kit import (
     ROWS,
     TOKENS,
     Net,
+    assert_same_state,
     case,
     language_model,
     square_loss,
@@ -126,6 +127,34 @@ def sharpness_aware_steps(lay_out, rows):
 
 
 @idiom
+def fused_optimizers_keep_their_state(lay_out, rows):
+    models = []
+    for make in (partial(torch.optim.SGD, momentum=0.9), torch.optim.Adagrad):
+        models.append(model := lay_out(Net()))
+        optimizer = make(model.parameters(), 0.01, fused=rows.is_cpu)
+        for _ in range(3):
+            square_loss(model, rows).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    return models
+
+
+@idiom
+def a_layer_is_frozen_after_a_forward_pass(lay_out, rows):
+    model = lay_out(Net())
+    model(rows)
+    model.head.requires_grad_(False)
+    return [stepped(model, square_loss(model, rows))]
+
+
+@idiom
+def a_copy_of_a_block_joins_the_model(lay_out, rows):
+    model = lay_out(Net())
+    model.layers.append(copy.deepcopy(model.layers[0]))
+    return [stepped(model, square_loss(model, rows))]
+
+
+@idiom
 def parametrized_layers_are_copied(lay_out, rows):
     torch.manual_seed(0)
     norms = parametrizations.spectral_norm, parametrizations.weight_norm
@@ -149,6 +178,98 @@ def stored_models_take_the_usual_idioms():
         got = on_the_host(use(partial(pa.parallelize, plan=MLP_PLAN), pa.to_device(ROWS)))
         wanted = on_the_host(use(lambda model, plan=None: model, ROWS))
         torch.testing.assert_close(got, wanted, msg=lambda text, name=name: f"{name}: {text}")
+
+
+class FusedHead(torch.autograd.Function):
+    """It takes the weight itself, as fused cross-entropies do."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x @ weight.T
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight = ctx.saved_tensors
+        return grad @ weight, grad.T @ x
+
+
+@case(2, "shard", "tensor=2")
+def a_weight_may_be_given_to_an_autograd_function():
+    def trained(lay_out, batches):
+        model = Net()
+        model.table = nn.Parameter(torch.randn(3, 4))
+        model = lay_out(model)
+        for rows in batches:
+            stepped(model, FusedHead.apply(rows * model(rows), model.table).square().mean())
+        return model
+
+    model = trained(partial(pa.parallelize, plan=MLP_PLAN), pa.Loader(ROWS[:11], 5))
+    assert_same_state(model, trained(lambda model: model, ROWS[:11].split(5)))
+
+
+@case(2, "replicate", "shard", "tensor=2")
+def a_part_that_was_built_empty_is_copied_with_its_values():
+    with pa.empty_parameters():
+        model = Net()
+    model = pa.parallelize(model, plan=MLP_PLAN)
+    twin = copy.deepcopy(model.layers[0])
+    model(ROWS)
+    torch.testing.assert_close(twin(ROWS), model.layers[0](ROWS))
+
+
+@case(2, ("shard", False), ("shard", True))
+def ranks_may_use_the_outer_weights_each_in_its_own_way(recomputes):
+    class Tasks(Net):
+        def __init__(self):
+            super().__init__()
+            self.heads = nn.ParameterDict({task: torch.randn(4, 4) for task in "ab"})
+
+        def head_of(self, task, x):
+            return x @ self.heads[task]
+
+        def forward(self, x, task):
+            chunks = self.layers[0](x).split(3 if task == "a" else 5)
+            if not recomputes:
+                return chunks
+            return [checkpoint(self.head_of, task, each, use_reentrant=False) for each in chunks]
+
+    def loss_of(model, rank):
+        chunks = model(ROWS.chunk(2)[rank], task := "ab"[rank])
+        outputs = chunks if recomputes else [model.head_of(task, each) for each in chunks]
+        return torch.cat(outputs).square().mean()
+
+    model, plain = pa.parallelize(Tasks()), Tasks()
+    stepped(model, loss_of(model, pa.get_rank()))
+    assert_same_state(model, stepped(plain, (loss_of(plain, 0) + loss_of(plain, 1)) / 2))
+
+
+@case(2, "shard")
+def torchs_optimizers_and_clip_gather_nothing():
+    model, rate, betas = pa.parallelize(Net()), torch.tensor(0.01), torch.tensor([0.9, 0.99])
+    optimizers = [
+        torch.optim.AdamW(model.parameters(), rate, betas.unbind(), foreach=False),
+        torch.optim.AdamW(model.parameters(), foreach=True),
+        torch.optim.SGD(model.parameters(), momentum=0.9, weight_decay=0.1, fused=True),
+    ]
+    square_loss(model, ROWS).backward()
+    with torch.profiler.profile() as profile:
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1, foreach=True)
+        for optimizer in optimizers:
+            optimizer.step()
+    exchanges = [event.name for event in profile.events() if event.name.startswith("gloo:")]
+    assert set(exchanges) == {"gloo:all_reduce"} and len(exchanges) <= 2
+
+
+@case(2, "shard")
+def torchs_scaler_skips_on_all_ranks():
+    model, scaler = pa.parallelize(Net()), torch.amp.GradScaler("cpu", init_scale=4)
+    scaler.scale(square_loss(model, ROWS)).backward()
+    model.head.weight.grad.fill_(float("inf"))  # Only rank 0 has a row of it.
+    scaler.step(torch.optim.SGD(model.parameters(), 0.1))
+    scaler.update()
+    assert scaler.get_scale() == 2
+    assert_same_state(model, Net())
 
 
 @case(2, "shard")
@@ -181,5 +302,9 @@ def a_sharded_model_is_not_pickled_and_gives_no_loose_gradients():
     model = pa.parallelize(Net())
     with pytest.raises(UnsupportedError, match="cannot be pickled"):
         pickle.dumps(model)
-    with pytest.raises(UnsupportedError, match="Call backward and read its grad"):
+    with pytest.raises(UnsupportedError, match="a plain backward"):
         torch.autograd.grad(square_loss(model, ROWS), list(model.parameters()), allow_unused=True)
+    with pytest.raises(UnsupportedError, match="a plain backward"):
+        square_loss(model, ROWS).backward(inputs=[model.head.weight])
+    with pytest.raises(UnsupportedError, match="register_post_accumulate_grad_hook"):
+        model.head.weight.register_hook(torch.zeros_like)

@@ -120,11 +120,15 @@ def stored_models_may_be_copied_for_an_ema_or_a_teacher():
 
         plain_steps(model, batches, loss_of)
         with torch.no_grad():
-            return ema, ema(rows).cpu(), plain_steps_of_a_copy(model, batches)
+            return ema, ema(rows).cpu(), trained_copy(model, batches)
 
     @torch.enable_grad()
-    def plain_steps_of_a_copy(model, batches):
-        return plain_steps(copy.deepcopy(model), batches)
+    def trained_copy(model, batches):
+        twin, scaler = copy.deepcopy(model), pa.LossScaler()
+        optimizer = torch.optim.SGD(twin.parameters(), 0.05)
+        for batch in batches:
+            scaler.step(square_loss(twin, batch), optimizer)
+        return twin
 
     model, plain = pa.parallelize(Net(), plan=MLP_PLAN), Net()
     ema, output, trained = run(model, pa.Loader(DATA, 5), pa.to_device(DATA))
@@ -134,8 +138,7 @@ def stored_models_may_be_copied_for_an_ema_or_a_teacher():
     assert_same_state(model, plain)
     sizes = [[local(each).numel() for each in m.parameters()] for m in (ema, model)]
     assert sizes[0] == sizes[1]
-    if os.environ["POLYACCEL_PARALLEL"] != "offload":  # Nothing averages a replica's copy.
-        assert_same_state(trained, wanted)
+    assert_same_state(trained, wanted)
 
 
 @case(2, *((layout, precision) for layout in SPLIT for precision in ("fp32", "bf16")))
@@ -200,13 +203,25 @@ def stored_weights_take_writes_to_their_parts_and_views():
     assert_same_state(run(pa.parallelize(Net(), plan=MLP_PLAN)), run(Net()))
 
 
-@case(2, "shard")
+@case(2, "shard", "tensor=2")
 def what_a_shard_cannot_follow_is_refused():
-    weight = pa.parallelize(Net()).layers[0].up.weight
-    row = weight.data[1]
-    weight.data.mul_(2)
-    with pytest.raises(UnsupportedError, match=r"sum was given a view.* Take the view again"):
-        row.sum()
+    model, run = pa.parallelize(Net(), plan=MLP_PLAN), folder(os.environ["POLYACCEL_PARALLEL"])
+    weight = model.layers[0].up.weight
+    pa.save_checkpoint(run, {"model": model})
+    square_loss(model, ROWS).backward()
+    writes = [
+        lambda: weight.data.mul_(2),
+        torch.optim.SGD(model.parameters(), foreach=True).step,
+        torch.optim.SGD(model.parameters(), fused=True).step,
+        lambda: pa.load_checkpoint(run, into={"model": model}),
+    ]
+    for write in writes:
+        row = weight.data[1]
+        write()
+        with pytest.raises(UnsupportedError, match=r"zero_ was given a view.* Take the view again"):
+            row.zero_()
+    with pytest.raises(UnsupportedError, match="several views"):
+        torch._foreach_zero_([weight.data[:2], weight.data[4:]])
     with pytest.raises(UnsupportedError, match="with gradients on"):
         weight[1].zero_()
     with torch.no_grad(), pytest.raises(UnsupportedError, match="shape"):
