@@ -78,7 +78,7 @@ class EngineCopy:
     def is_current(self, shard: Any) -> bool:
         if self.whole.requires_grad != shard.requires_grad:
             return False
-        return self._version == private.version(shard) and self.whole.untyped_storage().nbytes() > 0
+        return self._version == private.version(shard) and self.whole.untyped_storage().size() > 0
 
 
 def _whole_of(weight: Any, device: torch.device | None) -> Tensor:

@@ -140,6 +140,15 @@ def fused_optimizers_keep_their_state(lay_out, rows):
 
 
 @idiom
+def an_outer_weight_is_read_around_the_backward_pass(lay_out, rows):
+    model = lay_out(Net())
+    loss = square_loss(model, rows)
+    before = model.head.weight.max()
+    loss.backward()
+    return before, model.head.weight.min()
+
+
+@idiom
 def a_layer_is_frozen_after_a_forward_pass(lay_out, rows):
     model = lay_out(Net())
     model(rows)
