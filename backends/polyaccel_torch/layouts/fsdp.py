@@ -13,7 +13,7 @@ from polyaccel.plugin import errors
 from polyaccel.plugin.layouts import Setup
 from polyaccel_torch import private
 from polyaccel_torch.layouts.entries import Entry, check_still_split
-from polyaccel_torch.layouts.gathering import EngineCopy, was_gathered_for_this_pass
+from polyaccel_torch.layouts.gathering import EngineCopy, mean_in_shards, was_gathered_for_this_pass
 from polyaccel_torch.layouts.shard_reads import gather_when_read
 from polyaccel_torch.layouts.syncing import Sync, accumulator_of
 from polyaccel_torch.layouts.values import offloads
@@ -27,8 +27,10 @@ class ShardSync(Sync):
         super().__init__(model, setup)
         self._entries: list[Entry] = []  # FSDP's parameters,
         self._shard_of: dict[Entry, Any] = {}  # each one's shard,
-        self._gathered: dict[int, Any] = {}  # and by its own id, the whole one that FSDP keeps.
+        self._whole_of: dict[Entry, Any] = {}  # the whole one that FSDP keeps,
+        self._gathered: set[int] = set()  # and the ids of those.
         self._outermost: list[Entry] = []  # Those of the model's own unit.
+        self._awaits_backward = False  # That unit is still gathered from an earlier forward pass.
         self._shard_accumulators: list[Any] = []
         self._direct: list[tuple[Any, Any]] = []  # Shards, with their gradients in this pass.
         self._used_directly: set[int] = set()
@@ -50,8 +52,9 @@ class ShardSync(Sync):
         self, number: int, unseen: list[Entry], unwatched: list[Entry], *call: object
     ) -> None:
         while unseen:
-            whole = unseen.pop().get()
-            self._gathered[id(whole)] = whole
+            entry = unseen.pop()
+            self._whole_of[entry] = entry.get()
+            self._gathered.add(id(entry.get()))
         if not torch.is_grad_enabled():
             return
         self._order = (self._order * 1_000_003 + number) % 2**31
@@ -81,7 +84,7 @@ class ShardSync(Sync):
 
     def after_forward(self, output: Any) -> None:
         super().after_forward(output)
-        if not torch.is_grad_enabled() or self._setup.layout.tensor > 1:
+        if self._setup.layout.tensor > 1 or not (torch.is_grad_enabled() or self._awaits_backward):
             self._model.reshard()
             return
         # FSDP keeps the outermost unit gathered for the backward pass. The script must not see
@@ -97,10 +100,12 @@ class ShardSync(Sync):
         for entry in self._outermost:
             if copy := vars(self._shard_of[entry]).pop("engine_copy", None):
                 copies[entry] = copy
-        if all(copy.is_current(self._shard_of[entry]) for entry, copy in copies.items()):
+        are_current = [copy.is_current(self._shard_of[entry]) for entry, copy in copies.items()]
+        self._awaits_backward = bool(copies) and all(are_current)
+        if self._awaits_backward:
             for entry, copy in copies.items():
                 entry.set(copy.whole)
-        else:
+        elif copies:
             self._model.reshard()
 
     def _unknown_parameters(self) -> list[nn.Parameter]:
@@ -133,7 +138,21 @@ class ShardSync(Sync):
         self._direct.append((self.parameters[key], grad))
         self._used_directly.add(key)
 
+    def _reduce_left_over(self) -> None:
+        """FSDP reduces the outer weights' gradients only in a pass through the model's output."""
+        wholes = {e: self._whole_of[e] for e in self._outermost if e in self._whole_of}
+        has_grad = [int(whole.grad is not None) for whole in wholes.values()]
+        counts = self._setup.core.all_reduce(has_grad) if any(has_grad) else has_grad
+        for (entry, whole), count in zip(wholes.items(), counts, strict=True):
+            if count:
+                shard = self._shard_of[entry]
+                grad = whole.new_zeros(whole.shape) if whole.grad is None else whole.grad
+                mean = mean_in_shards(grad.to(shard.dtype), shard, shard.device, weighs=False)
+                self._direct.append((shard, mean))
+                whole.grad = None
+
     def _end(self) -> None:
+        self._reduce_left_over()
         # Only now, since FSDP writes to the same gradients from a stream of its own.
         while self._direct:
             shard, grad = self._direct.pop()

@@ -48,9 +48,12 @@ class _Gather(torch.autograd.Function):
         return mean_in_shards(grad, ctx.like, ctx.device), None
 
 
-def mean_in_shards(grad: Tensor, like: Any, device: torch.device) -> Any:
-    """The ranks' weighted mean of a whole gradient, laid out as the DTensor `like`."""
-    share, mesh = _Job.share_to_apply(), like.device_mesh
+def mean_in_shards(grad: Tensor, like: Any, device: torch.device, weighs: bool = True) -> Any:
+    """The ranks' mean of a whole gradient, laid out as the DTensor `like`.
+
+    If it `weighs`, each rank's counts by its share of the batch.
+    """
+    share, mesh = _Job.share_to_apply() if weighs else 1.0, like.device_mesh
     _Job.averaged_in = private.current_backward_id()
     mean = grad.contiguous() * (share / mesh.size()) if share else grad.new_zeros(grad.shape)
     for axis in range(mesh.ndim):
@@ -73,12 +76,12 @@ class EngineCopy:
     """A whole weight that FSDP keeps from the forward pass until the backward pass."""
 
     def __init__(self, shard: Any, whole: Tensor) -> None:
-        self.whole, self._version = whole, private.version(shard)
+        self.whole, self._version = whole, _version(shard)
 
     def is_current(self, shard: Any) -> bool:
         if self.whole.requires_grad != shard.requires_grad:
             return False
-        return self._version == private.version(shard) and self.whole.untyped_storage().size() > 0
+        return self._version == _version(shard) and self.whole.untyped_storage().size() > 0
 
 
 def _whole_of(weight: Any, device: torch.device | None) -> Tensor:
@@ -86,8 +89,9 @@ def _whole_of(weight: Any, device: torch.device | None) -> Tensor:
     kept: EngineCopy | None = getattr(weight, "engine_copy", None)
     has_gradients = torch.is_grad_enabled()
     if kept and kept.is_current(weight):
-        is_in_pass = has_gradients or private.current_backward_id() >= 0
-        if is_in_pass or kept.whole.dtype == weight.dtype:  # It may be rounded to 16 bits.
+        is_in_backward = private.current_backward_id() >= 0
+        may_round = is_in_backward or torch.is_autocast_enabled(kept.whole.device.type)
+        if may_round or kept.whole.dtype == weight.dtype:
             return kept.whole
     with torch.inference_mode(False), torch.set_grad_enabled(has_gradients):  # For a version.
         return gathered(weight, device)
@@ -123,6 +127,10 @@ class _WholeCopy:
             raise errors.UnsupportedError(
                 f"{name_of(function)} cannot change a sharded weight's shape, or write to it with "
                 "gradients on. Use an op that is not in place, or torch.no_grad()."
+            )
+        if self.whole.dtype != self.weight.dtype:
+            raise errors.UnsupportedError(
+                f"{name_of(function)} would round a sharded weight. Call it outside autocast."
             )
         with torch.no_grad():
             self.weight.copy_(shards.from_whole(self.weight, self.whole))

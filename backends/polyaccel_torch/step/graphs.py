@@ -60,7 +60,8 @@ def reach(loss: Tensor) -> Reach:
 
 def backward_through(loss: Tensor, change: Callable[[Any], Any]) -> None:
     """`loss.backward()`, with each leaf's gradient passed through `change`."""
-    hooks = [leaf.register_hook(change) for leaf in reach(loss).leaves]
+    register: Any = Tensor.register_hook  # A sharded weight refuses it as a method.
+    hooks = [register(leaf, change) for leaf in reach(loss).leaves]
     try:
         loss.backward()
     finally:

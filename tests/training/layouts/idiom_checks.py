@@ -20,6 +20,7 @@ from tests.training.layouts.kit import (
     assert_same_state,
     case,
     language_model,
+    setting,
     square_loss,
 )
 
@@ -149,6 +150,25 @@ def an_outer_weight_is_read_around_the_backward_pass(lay_out, rows):
 
 
 @idiom
+def a_head_takes_its_own_backward_passes(lay_out, rows):
+    model = lay_out(Net())
+    hidden = rows * model(rows)
+    cut = hidden.detach().requires_grad_()
+    for chunk in cut.split(16):
+        (chunk @ model.head.weight.T).square().mean().backward()
+    return [stepped(model, (hidden * cut.grad).sum())]
+
+
+@idiom
+def the_model_is_evaluated_before_the_backward_pass(lay_out, rows):
+    model = lay_out(Net())
+    scores = rows * model(rows) @ model.head.weight.T
+    with torch.no_grad():
+        reference = model(-rows)
+    return [stepped(model, (scores - reference).square().mean())]
+
+
+@idiom
 def a_layer_is_frozen_after_a_forward_pass(lay_out, rows):
     model = lay_out(Net())
     model(rows)
@@ -268,6 +288,29 @@ def torchs_optimizers_and_clip_gather_nothing():
             optimizer.step()
     exchanges = [event.name for event in profile.events() if event.name.startswith("gloo:")]
     assert set(exchanges) == {"gloo:all_reduce"} and len(exchanges) <= 2
+
+
+@case(2, "shard")
+def a_rank_without_rows_steps_on_a_penalty():
+    def trained(model, batches):
+        optimizer, scaler = torch.optim.SGD(model.parameters(), 0.05), pa.LossScaler()
+        for rows in batches:
+            penalty = sum(parameter.square().sum() for parameter in model.parameters())
+            scaler.step(square_loss(model, rows) + 0.01 * penalty, optimizer)
+        return model
+
+    model = trained(pa.parallelize(Net()), pa.Loader(ROWS[:7], 6))
+    assert_same_state(model, trained(Net(), ROWS[:7].split(6)))
+
+
+@case(2, "shard")
+def outside_autocast_an_outer_weight_is_not_rounded():
+    with setting("POLYACCEL_PRECISION", "bf16"):
+        model, wanted = pa.parallelize(Net()), Net().head.weight.detach()
+    model.head.requires_grad_(False)
+    model(ROWS)
+    model.head.weight[0, 0] = wanted[0, 0] = 0
+    assert torch.equal(model.head.weight - torch.zeros(1, 4), wanted)
 
 
 @case(2, "shard")
