@@ -156,8 +156,8 @@ def _differentiate(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _run_on_shards(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Raises `NeedsWholeError`, with nothing changed, if the call cannot be made that way."""
-    if _is_optimizers_arithmetic(function, args):
-        return _marked(_by_dtensor(function, args, kwargs))
+    if _is_optimizers_arithmetic(function, args, kwargs):
+        return _run_arithmetic(function, args, kwargs)
     operands = [*tensors_in(args), *tensors_in(kwargs.values())]
     sharded = [each for each in operands if isinstance(each, ShardedWeight)]
     plain = [each for each in operands if not isinstance(each, ShardedWeight)]
@@ -189,12 +189,30 @@ def _run_on_shards(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return _finished(function, result, sharded, is_of_weights)
 
 
-def _is_optimizers_arithmetic(function: Any, args: Any) -> bool:
-    if function not in _ARITHMETIC or not _NUMBERS_AND_SHARDS.issuperset(map(type, args)):
+def _is_optimizers_arithmetic(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    if function not in _ARITHMETIC:
+        return False
+    if not _NUMBERS_AND_SHARDS.issuperset(map(type, args)) or [*tensors_in(kwargs.values())]:
         return False
     if torch.is_grad_enabled() or args[0].is_traced:
         return False
     return function in _IN_PLACE or not _is_of_weights(args[0])
+
+
+def _run_arithmetic(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """In place, on tensors that are laid out alike, it needs none of DTensor's costly planning."""
+    target, others = args[0], [each for each in args[1:] if type(each) is ShardedWeight]
+    layout = _layout_of(target)
+    is_alike = all(_layout_of(each) == layout for each in others)
+    if function not in _IN_PLACE or not is_alike or any(p.is_partial() for p in target.placements):
+        return _marked(_by_dtensor(function, args, kwargs))
+    function(*[each.to_local() if type(each) is ShardedWeight else each for each in args], **kwargs)
+    torch.autograd.graph.increment_version(target)
+    return target
+
+
+def _layout_of(tensor: Any) -> tuple[Any, ...]:
+    return tensor.shape, tensor.placements, tensor.device_mesh
 
 
 def _run_fused(function: Any, args: Any, kwargs: dict[str, Any], sharded: Sequence[Any]) -> None:
