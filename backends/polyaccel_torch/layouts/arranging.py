@@ -24,7 +24,7 @@ from polyaccel_torch.layouts.batch_norm import Peers, prepare_batch_norms
 from polyaccel_torch.layouts.entries import Entry, find_entries
 from polyaccel_torch.layouts.guarded import is_plain
 from polyaccel_torch.layouts.parts import guard_save_pretrained
-from polyaccel_torch.layouts.shard_reads import gather_when_read
+from polyaccel_torch.layouts.shard_hooks import gather_when_read
 from polyaccel_torch.layouts.syncing import SameBatchSync, Sync
 from polyaccel_torch.layouts.unfilled import UnfilledParameters
 from polyaccel_torch.layouts.values import broadcast_in_place, offloads, reaches_device

@@ -14,7 +14,7 @@ from polyaccel.plugin.layouts import Setup
 from polyaccel_torch import private
 from polyaccel_torch.layouts.entries import Entry, check_still_split
 from polyaccel_torch.layouts.gathering import EngineCopy, mean_in_shards, was_gathered_for_this_pass
-from polyaccel_torch.layouts.shard_reads import gather_when_read
+from polyaccel_torch.layouts.shard_hooks import gather_when_read
 from polyaccel_torch.layouts.syncing import Sync, accumulator_of
 from polyaccel_torch.layouts.values import offloads
 from polyaccel_torch.stored import HostParameter

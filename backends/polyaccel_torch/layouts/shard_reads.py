@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import torch
@@ -24,9 +23,7 @@ from polyaccel_torch.layouts.gathering import (
     EngineCopy,
     View,
     gathered,
-    mean_in_shards,
     run_on_whole,
-    weigh_gradients_by,
 )
 from polyaccel_torch.layouts.private import is_fake
 from polyaccel_torch.layouts.shard_ops import NeedsWholeError, OnlyShardOps, is_fused
@@ -41,7 +38,6 @@ from polyaccel_torch.stored import (
 )
 
 _GRAD: Any = Tensor.grad
-_REGISTER_HOOK: Any = Tensor.register_hook
 # Most of an optimizer's calls. They are known to be elementwise, and so need no watching.
 _IN_PLACE = {Tensor.mul_, Tensor.add_, Tensor.lerp_, Tensor.addcmul_, Tensor.addcdiv_}
 _ARITHMETIC = _IN_PLACE | {Tensor.sqrt, Tensor.div}
@@ -86,18 +82,18 @@ class ShardedWeight(Stored, DTensor):
         unflatten: Callable[..., Any] = DTensor.__tensor_unflatten__
         made = unflatten(*parts)
         made.is_traced = is_fake(made)
-        return _marked(made)
+        return marked(made)
 
     @property
     def grad(self) -> Any:
         """It follows the same rule, so that its norm is the whole gradient's."""
         with private.without_subclasses():
-            return _marked(_GRAD.__get__(self))
+            return marked(_GRAD.__get__(self))
 
     @grad.setter
     def grad(self, grad: Any) -> None:
         with private.without_subclasses():
-            _GRAD.__set__(self, _marked(grad))
+            _GRAD.__set__(self, marked(grad))
 
     @property
     def data(self) -> Any:
@@ -116,7 +112,7 @@ class ShardedWeight(Stored, DTensor):
 
     def register_hook(self, hook: Any) -> Any:
         _check_gets_gradients("register_hook", [self], "register_post_accumulate_grad_hook")
-        return _REGISTER_HOOK(self, hook)
+        return Tensor.register_hook(self, hook)  # type: ignore[no-untyped-call]
 
     def full_tensor(self, *, grad_placements: Any = None) -> Tensor:
         if grad_placements is not None:
@@ -128,7 +124,8 @@ class ShardedWeight(Stored, DTensor):
 _NUMBERS_AND_SHARDS = {ShardedWeight, float, int}
 
 
-def _marked(value: Any) -> Any:
+def marked(value: Any) -> Any:
+    """`value`, which if it is a bare DTensor becomes a `ShardedWeight`."""
     if type(value) is DTensor:
         value.__class__ = ShardedWeight
     return value
@@ -151,7 +148,7 @@ def _differentiate(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     _check_gets_gradients("autograd.grad or inputs=", inputs, "a plain backward and its grad")
     grads = function(*args, **kwargs)
     is_traced = any(getattr(each, "is_traced", False) for each in inputs)
-    return grads if is_traced else with_brought(grads, DTensor, _marked)
+    return grads if is_traced else with_brought(grads, DTensor, marked)
 
 
 def _run_on_shards(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -166,7 +163,7 @@ def _run_on_shards(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if any(each.is_traced for each in sharded):
         return _trace(function, args, kwargs, plain)
     if function is Tensor.view_as and args[0] is args[1]:  # How autograd finds a leaf's node.
-        return _marked(function(*args))
+        return marked(function(*args))
     if name_of(function).startswith("new") and not plain:  # It takes only the dtype and the device.
         return function(local_of(args[0]), *args[1:], **kwargs)
     written = written_by(function, args, kwargs)
@@ -205,7 +202,7 @@ def _run_arithmetic(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     layout = _layout_of(target)
     is_alike = all(_layout_of(each) == layout for each in others)
     if function not in _IN_PLACE or not is_alike or any(p.is_partial() for p in target.placements):
-        return _marked(_by_dtensor(function, args, kwargs))
+        return marked(_by_dtensor(function, args, kwargs))
     function(*[each.to_local() if type(each) is ShardedWeight else each for each in args], **kwargs)
     torch.autograd.graph.increment_version(target)
     return target
@@ -268,35 +265,9 @@ def _finished(function: Any, result: Any, operands: list[Any], is_of_weights: bo
         if is_sum or (tensor.grad_fn and not tensor.dim()):
             return gathered(tensor)
         vars(tensor)["is_made_of_weights"] = is_of_weights and "_like" not in name_of(function)
-        return _marked(tensor)
+        return marked(tensor)
 
     if function is private.foreach_norm:  # One exchange serves all the norms.
         with suppress(NeedsWholeError):
             return gathered(_by_dtensor(torch.stack, [result], {})).unbind()
     return with_brought(result, DTensor, finish)
-
-
-def gather_when_read(parameters: Iterable[Any], share_to_apply: Callable[[], float]) -> None:
-    """Let code outside the engine's hooks use these parameters as ordinary ones."""
-    weigh_gradients_by(share_to_apply)
-    private.allow_foreach(ShardedWeight)
-    for parameter in parameters:
-        if isinstance(_marked(parameter), ShardedWeight) and parameter.requires_grad:
-            with private.without_subclasses():
-                like = torch.empty_like(parameter, device="meta")
-            _REGISTER_HOOK(parameter, partial(_laid_out, like, parameter.device))
-            parameter.register_post_accumulate_grad_hook(_mark_gradient)
-
-
-def _laid_out(like: Any, device: torch.device, grad: Any) -> Any:
-    """A gradient, laid out as its parameter. An embedding's is not, nor an autograd Function's."""
-    if grad is None or getattr(grad, "placements", None) == like.placements:
-        return grad
-    if isinstance(grad, DTensor):
-        return grad.redistribute(placements=like.placements)
-    return mean_in_shards(grad, like, device)
-
-
-def _mark_gradient(parameter: Any) -> None:
-    """A compiled optimizer's guards read the gradient's class, without calling `grad`."""
-    _marked(parameter.grad)

@@ -314,6 +314,19 @@ def outside_autocast_an_outer_weight_is_not_rounded():
 
 
 @case(2, "shard")
+def training_goes_on_after_an_error_and_a_reset():
+    model, plain = pa.parallelize(Net()), Net()
+    if hasattr(model, "reset_iter_state"):  # Since torch 2.13.
+        with pytest.raises(RuntimeError):
+            model(ROWS[:, :3])
+        model.reset_iter_state()
+    for each in (model, plain):
+        each.head.weight.data.mul_(2)
+        stepped(each, square_loss(each, ROWS))
+    assert_same_state(model, plain)
+
+
+@case(2, "shard")
 def torchs_scaler_skips_on_all_ranks():
     model, scaler = pa.parallelize(Net()), torch.amp.GradScaler("cpu", init_scale=4)
     scaler.scale(square_loss(model, ROWS)).backward()
