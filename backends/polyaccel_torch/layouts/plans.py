@@ -159,7 +159,8 @@ def split_layers(plan: Plan, entries: list[Entry], mesh: Any) -> None:
 def give_bare_dtensors(plan: Plan) -> None:
     """A split layer's own code computes on DTensors, so its weights must not come whole there."""
     for layer in plan.styles:
-        if type(layer) not in _SELF_CONTAINED:  # These use them only beside their input.
+        # torch's own layers use them only beside their input. fp8 replaces their `forward`.
+        if type(layer) not in _SELF_CONTAINED or "forward" in vars(layer):
             stores = [private.parameters_and_buffers(module)[0] for module in layer.modules()]
             swaps = [Swap(store, name, _bare) for store in stores for name in store]
             swap_while_running(layer, swaps)
